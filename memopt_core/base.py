@@ -1,0 +1,256 @@
+"""The base class: groups, the step loop, clipping, and exact save and load."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, Generic
+
+import torch
+from torch import Tensor, nn
+
+from memopt_core import checkpoint
+from memopt_core.clipping import clip_factor, scale_, total_norm
+from memopt_core.grouping import Group, Role
+from memopt_core.groups import normalised_group
+from memopt_core.kernels import Kernels, kernels_for, require_backend
+from memopt_core.member import Member
+from memopt_core.options import OptionError, OptionsT
+from memopt_core.recording import Record
+from memopt_core.state import Declaration, State, allocate, declared_bytes, state_bytes
+
+Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
+
+
+class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
+    """A method subclasses this, names its schema, declares its state and writes `_update`."""
+
+    method: ClassVar[str]
+    schema: type[OptionsT]
+    group_switch: ClassVar[str | None] = None  # the group key that overrides `_compresses`
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "schema" in vars(cls):  # so that help() and editors show the options
+            positional, keyword = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+            options = [
+                inspect.Parameter(name, positional if name == "lr" else keyword, default=spec.default)
+                for name, spec in vars(cls)["schema"].specs().items()
+            ]
+            cls.__signature__ = inspect.Signature([inspect.Parameter("params", positional), *options])  # type: ignore[attr-defined]
+
+    def __init__(self, params: Params, lr: float | None = None, **options: Any) -> None:
+        given = options if lr is None else options | {"lr": lr}
+        self._start_process_state()
+        super().__init__(params, dataclasses.asdict(self.schema.validated(given)))
+
+    # What a method provides
+
+    def _compresses(self, param: Tensor, name: str, role: Role, options: OptionsT) -> bool:
+        return True
+
+    def _declare(self, member: Member[OptionsT]) -> Declaration:
+        """The tensors that this parameter's state holds."""
+        raise NotImplementedError
+
+    def _update(self, members: Sequence[Member[OptionsT]], record: Record | None) -> None:
+        """Update these parameters. Their state exists, and their step counts include this step."""
+        raise NotImplementedError
+
+    def _check_member(self, member: Member[OptionsT]) -> None:
+        """Refuse, at set-up, a parameter that the method cannot handle with these options."""
+
+    def _check_loaded(self, member: Member[OptionsT]) -> None:
+        """Refuse loaded state that has the declared shapes but is still unusable."""
+
+    def _has_gradient(self, param: Tensor) -> bool:
+        return param.grad is not None
+
+    def _applied_gradients(self) -> Iterator[Tensor]:
+        """The gradient entries that the next step will use."""
+        return self.gradients()
+
+    def _start_process_state(self) -> None:
+        """Create the attributes that no checkpoint or copy carries."""
+        self._record: Record | None = None
+
+    # Groups
+
+    def add_param_group(self, param_group: Group) -> None:
+        if not isinstance(param_group, dict):
+            raise TypeError(f"A parameter group must be a dict; got {type(param_group).__name__}.")
+        group = normalised_group(param_group, self.schema, self.defaults, self.group_switch)
+        super().add_param_group(group | checkpoint.stamp(self.method))
+        try:
+            self._admit(self.param_groups[-1])
+        except Exception:
+            self.param_groups.pop()
+            raise
+
+    def _admit(self, group: Group) -> None:
+        options = self.schema.of_group(group)
+        forced = group.get(self.group_switch or "")
+        group["compressed"] = [
+            self._compresses(param, name, role, options) if forced is None else forced
+            for param, name, role in zip(group["params"], group["names"], group["roles"], strict=True)
+        ]
+        first_index = sum(len(earlier["params"]) for earlier in self.param_groups[:-1])
+        for member in self._members_of(group, first_index):
+            if member.param.requires_grad:
+                member.check_trainable()
+                self._check_member(member)
+                if not torch.cuda.is_available():  # otherwise the model may yet be moved
+                    require_backend(group.get("backend", "auto"), "cpu")
+
+    def _members_of(self, group: Group, first_index: int) -> Iterator[Member[OptionsT]]:
+        options = self.schema.of_group(group)
+        columns = zip(group["params"], group["names"], group["compressed"], strict=True)
+        for index, (param, name, compressed) in enumerate(columns, first_index):
+            yield Member(param, index, name, compressed, group, options, self.state.get(param, {}))
+
+    def members(self, groups: Sequence[Group] | None = None) -> Iterator[Member[OptionsT]]:
+        first_index = 0
+        for group in self.param_groups if groups is None else groups:
+            yield from self._members_of(group, first_index)
+            first_index += len(group["params"])
+
+    def set_total_steps(self, total_steps: int) -> None:
+        """Tell the schedules, if the method has any, how long the run is."""
+        if "total_steps" in self.defaults:
+            for group in (self.defaults, *self.param_groups):
+                group["total_steps"] = self.schema.spec("total_steps").checked(total_steps)
+
+    def attach(self, model: nn.Module) -> None:
+        """Show the optimizer the model that its parameters belong to. `create_optimizer` does this."""
+
+    def declared_state_bytes(self) -> dict[bool, int]:
+        """The size of the trainable parameters' state once they have stepped, by whether it is compressed."""
+        sizes = {True: 0, False: 0}
+        for member in self.members():
+            if member.param.requires_grad:
+                sizes[member.compressed] += declared_bytes(self._declare(member))
+        return sizes
+
+    def _kernels(self, member: Member[Any]) -> Kernels:
+        return kernels_for(member.group["backend"], member.param.device)
+
+    # Gradients
+
+    def backward(self, loss: Tensor) -> None:
+        """`loss.backward()`, plus whatever else this optimizer needs from the pass."""
+        loss.backward()
+
+    def gradients(self) -> Iterator[Tensor]:
+        """Every gradient that this optimizer will read, wherever it is held."""
+        return (param.grad for group in self.param_groups for param in group["params"] if param.grad is not None)
+
+    @torch.no_grad()
+    def grad_norm(self, norm_type: float = 2.0) -> Tensor:
+        """The norm of the gradient entries that the next step will apply."""
+        self._stepping_members()
+        return total_norm(self._applied_gradients(), norm_type)
+
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Scale the gradients so that `grad_norm()` is at most `max_norm`, and return what it was."""
+        if not max_norm >= 0:
+            raise OptionError(f"max_norm must be at least 0; got {max_norm!r}.")
+        norm = self.grad_norm(norm_type)
+        if max_norm != math.inf:
+            scale_(self.gradients(), clip_factor(norm, max_norm))
+        return norm
+
+    # The step
+
+    def _stepping_members(self) -> list[Member[OptionsT]]:
+        """All that can be refused is refused here, before any parameter has moved."""
+        members = [member for member in self.members() if self._has_gradient(member.param)]
+        for member in members:
+            member.check_steppable()
+            require_backend(member.group.get("backend", "auto"), member.param.device.type)
+            if member.state:
+                checkpoint.check_shape(member.label, member.state, member.param)
+                self._follow_device(member)
+            else:
+                self._check_member(member)
+        return members
+
+    def _follow_device(self, member: Member[OptionsT]) -> None:
+        held = next((value for value in member.state.values() if isinstance(value, Tensor)), None)
+        if held is not None and held.device != member.param.device:
+            member.state.update(checkpoint.copied_to(member.state, member.param.device))
+
+    def _new_state(self, member: Member[OptionsT]) -> State:
+        return {"step": 0, "shape": tuple(member.param.shape)} | allocate(self._declare(member), member.param.device)
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._step(self._stepping_members())
+        return loss
+
+    def _step(self, members: Sequence[Member[OptionsT]]) -> None:
+        for member in members:
+            if not member.state:
+                member.state = self.state[member.param] = self._new_state(member)
+        for member in members:
+            member.state["step"] += 1
+        step, log_every = self.steps_taken, self.defaults["log_every"]
+        due = members and log_every and step % log_every == 0
+        record = Record(member.param.device for member in members) if due else None
+        self._update([member for member in members if member.param.numel()], record)
+        if record is not None:
+            record.finish()
+            self._record = None  # or its tensors would count as state
+            record.set("step", step)
+            record.set("state_bytes", state_bytes(self))
+            self._record = record
+
+    @property
+    def steps_taken(self) -> int:
+        return max((int(state.get("step", 0)) for state in self.state.values()), default=0)
+
+    def stats(self) -> dict[str, float]:
+        """The figures of the latest `log_every`-th step; empty before the first."""
+        return {} if self._record is None else self._record.read()
+
+    # Save and load
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.defaults.pop("differentiable")  # torch adds it, and it is no option of ours
+        if "_record" not in vars(self):
+            self._start_process_state()
+
+    def _checked_states(self, state_dict: dict[str, Any]) -> dict[Tensor, State]:
+        saved = state_dict["param_groups"]
+        checkpoint.check_groups(saved, self.param_groups, self.method, self.schema)
+        groups = [old | {"params": new["params"]} for old, new in zip(saved, self.param_groups, strict=True)]
+        keys = [key for group in saved for key in group["params"]]
+        states = {}
+        for key, member in zip(keys, self.members(groups), strict=True):
+            if state := state_dict["state"].get(key):
+                checkpoint.check_shape(member.label, state, member.param)
+                member.state = states[member.param] = checkpoint.copied_to(state, member.param.device)
+                checkpoint.check_tensors(member.label, member.state, self._declare(member))
+                self._check_loaded(member)
+        return states
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # torch gets the groups only. Doing so from hooks keeps the user's own hooks around the whole load.
+        states: dict[Tensor, State] = {}
+
+        def take_states(_: torch.optim.Optimizer, loading: dict[str, Any]) -> dict[str, Any]:
+            states.update(self._checked_states(loading))
+            groups = checkpoint.resumed_groups(loading["param_groups"], self.param_groups, self.schema)
+            return {"state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(take_states),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(states), prepend=True),
+        ):
+            super().load_state_dict(state_dict)

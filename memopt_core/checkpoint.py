@@ -1,0 +1,101 @@
+"""The checkpoint format: what is checked before a load, and the exact copy that follows.
+
+The method and format version stand in every group, because `torch.distributed.checkpoint` keeps
+nothing of a state dict but its groups and per-parameter state.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memopt_core.grouping import Group
+from memopt_core.options import Options
+from memopt_core.state import Buffer, Declaration, State
+
+FORMAT_VERSION = 1
+
+_SCHEDULED = {"lr", "betas", "total_steps"}
+
+logger = logging.getLogger("memopt")
+
+
+class CheckpointError(ValueError):
+    """A checkpoint that does not belong to this optimizer. Nothing has been changed."""
+
+
+def stamp(method: str) -> dict[str, Any]:
+    return {"method": method, "format_version": FORMAT_VERSION}
+
+
+def check_groups(saved: Sequence[Group], current: Sequence[Group], method: str, schema: type[Options]) -> None:
+    for group in saved:
+        if group.get("method") != method:
+            writer = group.get("method", "an optimizer from another library")
+            raise CheckpointError(
+                f"This checkpoint was written by {writer}, not {method}. Resume with that optimizer, "
+                "or load only the model's weights."
+            )
+        if group["format_version"] > FORMAT_VERSION:
+            raise CheckpointError(
+                f"This checkpoint has format {group['format_version']}, and this memopt reads up to "
+                f"{FORMAT_VERSION}. Upgrade memopt."
+            )
+        schema.validated({name: group[name] for name in schema.specs() if name != "lr"})
+    sizes = [[len(group["params"]) for group in groups] for groups in (saved, current)]
+    if sizes[0] != sizes[1]:
+        raise CheckpointError(
+            f"This checkpoint has groups of {sizes[0]} parameters, and the optimizer {sizes[1]}. "
+            "Build the model and the groups as they were when it was saved."
+        )
+    names = [[name for group in groups for name in group["names"]] for groups in (saved, current)]
+    if names[0] != names[1] and sorted(names[0]) == sorted(names[1]):
+        raise CheckpointError("This checkpoint has the same parameters in another order. Pass them as before.")
+
+
+def resumed_groups(saved: Sequence[Group], current: Sequence[Group], schema: type[Options]) -> list[Group]:
+    """The saved options win, as in torch, except for those that say how this process runs."""
+    specs = schema.specs()
+    replaced = {
+        f"{name}={old[name]!r} (not {new[name]!r})"
+        for old, new in zip(saved, current, strict=True)
+        for name, spec in specs.items()
+        if spec.saved and name not in _SCHEDULED and old[name] != new[name]
+    }
+    if replaced:
+        logger.warning("Resuming with the checkpoint's options: %s.", ", ".join(sorted(replaced)))
+    return [
+        old | {name: new[name] for name, spec in specs.items() if not spec.saved}
+        for old, new in zip(saved, current, strict=True)
+    ]
+
+
+def check_shape(label: str, state: State, param: Tensor) -> None:
+    if tuple(state["shape"]) != param.shape:
+        raise CheckpointError(
+            f"The state of {label} is for shape {tuple(state['shape'])}, but the parameter has "
+            f"{tuple(param.shape)}. Use the model that the state was made for, or a new optimizer."
+        )
+
+
+def check_tensors(label: str, state: State, declaration: Declaration) -> None:
+    for name, declared in declaration.items():
+        value = state.get(name)
+        found = Buffer(tuple(value.shape), value.dtype) if isinstance(value, Tensor) else value
+        if found != declared:
+            raise CheckpointError(
+                f"The checkpoint's {name} of {label} is {found}, but should be {declared}. It is damaged, "
+                "or was converted, or was saved for a model of another dtype."
+            )
+
+
+def copied_to(state: Mapping[str, Any], device: torch.device) -> State:
+    """A copy in the same dtypes: torch's own loader would cast indices to the parameter's dtype."""
+    return {
+        name: value.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+        if isinstance(value, Tensor)
+        else value
+        for name, value in state.items()
+    }

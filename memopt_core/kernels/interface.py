@@ -1,0 +1,76 @@
+"""What every back end provides. Tensors are flat and contiguous unless a function says otherwise."""
+
+import math
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from memopt_core.kernels.layout import BlockLayout, Selection
+
+MAX_AGE = 0xFFFF
+SAME_SIZE_INTEGER = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def gradient_limit(dtype: torch.dtype) -> float:
+    """Finite gradients are clamped to this, since a square that overflowed would freeze its weight."""
+    return 1e150 if dtype == torch.float64 else 1e18
+
+
+class AdamStep(NamedTuple):
+    """The scalars of one parameter's step."""
+
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    decay: float  # the factor that multiplies the weights
+    noise_key: int
+
+    def corrections(self, age: int) -> tuple[float, float]:
+        return 1 - self.beta1**age, 1 - self.beta2**age
+
+    def log_betas(self) -> tuple[float, float]:
+        return math.log(max(self.beta1, 1e-300)), math.log(max(self.beta2, 1e-300))
+
+
+class SparseMoments(NamedTuple):
+    """Adam's state for each slot of a selection."""
+
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    ages: Tensor  # steps in the selection before it was last renewed: unsigned, stored as int16
+
+
+class Kernels(Protocol):
+    def select_blocks(self, values: Tensor, layout: BlockLayout, largest: bool) -> Selection:
+        """Select each block's smallest or largest magnitudes. Ties go to the lower index; NaN is largest."""
+
+    def gather_add(self, out: Tensor, values: Tensor, selection: Selection) -> None:
+        """Add the selected entries of `values` to `out`."""
+
+    def move_moments(self, moments: SparseMoments, old: Selection, new: Selection, elapsed: int) -> SparseMoments:
+        """Entries that stay keep their moments and age by `elapsed` steps; newcomers start from zero."""
+
+    def sparse_adamw(
+        self,
+        weights: Tensor,
+        grad: Tensor,
+        selection: Selection,
+        moments: SparseMoments,
+        elapsed: int,
+        step: AdamStep,
+    ) -> None:
+        """Decay all weights, then update the selected ones, each at its age plus `elapsed`.
+
+        `grad` has one entry per weight or one per slot.
+        """
+
+    def dense_adamw(
+        self, weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep
+    ) -> None:
+        """Take AdamW's step number `age`."""

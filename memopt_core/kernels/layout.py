@@ -1,0 +1,66 @@
+"""Where the selected entries of a tensor are."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+MAX_BLOCK_SIZE = 32768
+
+
+def _share(size: int, density: float) -> int:
+    # 100 * 0.07 is 7.000000000000001 in floating point, and must not become 8.
+    return math.ceil(size * density * (1 - 1e-12))
+
+
+@dataclass(frozen=True)
+class BlockLayout:
+    """A flat tensor cut into blocks, and how many entries each block contributes.
+
+    Selected entries are numbered by *slot*, block after block: slot `s` lies in block `s // per_block`.
+    """
+
+    numel: int
+    block_size: int
+    density: float
+
+    def __post_init__(self) -> None:
+        if not (0 < self.block_size <= MAX_BLOCK_SIZE and 0 < self.density <= 1):
+            raise ValueError(f"{self} needs a block size from 1 to {MAX_BLOCK_SIZE} and a density in (0, 1]")
+
+    @cached_property
+    def blocks(self) -> int:
+        return -(-self.numel // self.block_size)
+
+    @cached_property
+    def per_block(self) -> int:
+        return _share(self.block_size, self.density)
+
+    @cached_property
+    def count(self) -> int:
+        full_blocks, rest = divmod(self.numel, self.block_size)
+        return full_blocks * self.per_block + _share(rest, self.density)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """One int16 offset per slot, ascending within each block."""
+
+    layout: BlockLayout
+    offsets: Tensor
+
+    def positions(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """The flat int64 positions of a range of slots."""
+        offsets = self.offsets[start:stop]
+        slots = torch.arange(start, start + len(offsets), device=offsets.device)
+        return slots // self.layout.per_block * self.layout.block_size + offsets
+
+    def is_valid(self) -> bool:
+        """Whether kernels can follow these offsets without leaving the tensor."""
+        if len(self.offsets) != self.layout.count:
+            return False
+        positions = self.positions()
+        in_block = (self.offsets >= 0) & (self.offsets <= self.layout.block_size - 1)
+        return bool((in_block & (positions < self.layout.numel)).all() & (positions.diff() > 0).all())

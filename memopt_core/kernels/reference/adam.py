@@ -1,0 +1,81 @@
+"""AdamW on all entries or on a selection."""
+
+import torch
+from torch import Tensor
+
+from memopt_core.kernels.interface import MAX_AGE, AdamStep, SparseMoments, compute_dtype, gradient_limit
+from memopt_core.kernels.layout import Selection
+from memopt_core.kernels.noise import MOMENT_STREAM
+from memopt_core.kernels.reference.chunks import chunks
+from memopt_core.kernels.reference.rounding import rounded
+
+
+def _advance_moments(
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    corrections: tuple[Tensor, Tensor] | tuple[float, float],
+    step: AdamStep,
+    where: Tensor | slice,
+) -> Tensor:
+    """Update the moments in place and return Adam's direction."""
+    limit = gradient_limit(grad.dtype)
+    grad = grad.clamp(-limit, limit) + (grad - grad)  # the second term keeps an infinity from passing as finite
+    first = step.beta1 * exp_avg.to(grad.dtype) + (1 - step.beta1) * grad
+    second = step.beta2 * exp_avg_sq.to(grad.dtype) + (1 - step.beta2) * grad * grad
+    key = step.noise_key ^ MOMENT_STREAM
+    exp_avg.copy_(rounded(first, exp_avg.dtype, key, where))
+    exp_avg_sq.copy_(rounded(second, exp_avg_sq.dtype, key, where, high=True))
+    return first / corrections[0] / ((second / corrections[1]).sqrt() + step.eps)
+
+
+def dense_adamw(
+    weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep
+) -> None:
+    dtype = compute_dtype(weights.dtype)
+    for part in chunks(len(weights)):
+        direction = _advance_moments(
+            grad[part].to(dtype), exp_avg[part], exp_avg_sq[part], step.corrections(age), step, part
+        )
+        updated = weights[part].to(dtype) * step.decay - step.lr * direction
+        weights[part] = rounded(updated, weights.dtype, step.noise_key, part)
+
+
+def sparse_adamw(
+    weights: Tensor, grad: Tensor, selection: Selection, moments: SparseMoments, elapsed: int, step: AdamStep
+) -> None:
+    dtype = compute_dtype(weights.dtype)
+    if step.decay != 1:
+        for part in chunks(len(weights)):
+            decayed = weights[part].to(dtype) * step.decay
+            weights[part] = rounded(decayed, weights.dtype, step.noise_key, part, high=True)
+    log_beta1, log_beta2 = step.log_betas()
+    for slots in chunks(selection.layout.count):
+        positions = selection.positions(slots.start, slots.stop)
+        ages = (moments.ages[slots].int() & MAX_AGE).to(dtype) + elapsed
+        direction = _advance_moments(
+            grad[positions if len(grad) == len(weights) else slots].to(dtype),
+            moments.exp_avg[slots],
+            moments.exp_avg_sq[slots],
+            (-torch.expm1(ages * log_beta1), -torch.expm1(ages * log_beta2)),
+            step,
+            positions,
+        )
+        updated = weights[positions].to(dtype) - step.lr * direction
+        weights[positions] = rounded(updated, weights.dtype, step.noise_key, positions)
+
+
+def move_moments(moments: SparseMoments, old: Selection, new: Selection, elapsed: int) -> SparseMoments:
+    moved = SparseMoments(*(field.new_empty(new.layout.count) for field in moments))
+    for blocks in chunks(new.layout.blocks, max(old.layout.per_block, new.layout.per_block)):
+        first_old = blocks.start * old.layout.per_block
+        slots = slice(blocks.start * new.layout.per_block, blocks.stop * new.layout.per_block)
+        before = old.positions(first_old, blocks.stop * old.layout.per_block)
+        after = new.positions(slots.start, slots.stop)
+        found = torch.searchsorted(before, after).clamp(max=len(before) - 1)
+        stays, source = before[found] == after, found + first_old
+        ages = ((moments.ages[source].long() & MAX_AGE) + elapsed).clamp(max=MAX_AGE)
+        moved.exp_avg[slots] = moments.exp_avg[source].where(stays, 0)
+        moved.exp_avg_sq[slots] = moments.exp_avg_sq[source].where(stays, 0)
+        moved.ages[slots] = ages.where(stays, 0).to(torch.int16)
+    return moved

@@ -1,0 +1,40 @@
+"""Block selection, and reading the selected entries."""
+
+import torch
+from torch import Tensor
+
+from memopt_core.kernels.interface import SAME_SIZE_INTEGER
+from memopt_core.kernels.layout import BlockLayout, Selection
+from memopt_core.kernels.reference.chunks import chunks
+
+
+
+def _select_in_rows(rows: Tensor, count: int, largest: bool) -> Tensor:
+    # Without its sign, a float's bits sort as its magnitude does, and NaN has a place in the order.
+    integer = SAME_SIZE_INTEGER[rows.element_size()]
+    keys = rows.view(integer) & torch.iinfo(integer).max
+    if largest:
+        keys = -keys
+    threshold = keys.topk(count, largest=False, sorted=False).values.amax(1, keepdim=True)
+    below, tied = keys < threshold, keys == threshold
+    taken = below | (tied & (tied.cumsum(1) <= count - below.sum(1, keepdim=True)))
+    ranks = torch.arange(1, count + 1, device=rows.device).expand(len(rows), count)
+    return torch.searchsorted(taken.cumsum(1), ranks.contiguous()).flatten()
+
+
+def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> Selection:
+    offsets = torch.empty(layout.count, dtype=torch.int16, device=values.device)
+    size, per_block = layout.block_size, layout.per_block
+    full_blocks = layout.numel // size
+    for blocks in chunks(full_blocks, size):
+        rows = values[blocks.start * size : blocks.stop * size].view(-1, size)
+        offsets[blocks.start * per_block : blocks.stop * per_block] = _select_in_rows(rows, per_block, largest)
+    last = offsets[full_blocks * per_block :]
+    if len(last):
+        last.copy_(_select_in_rows(values[None, full_blocks * size :], len(last), largest))
+    return Selection(layout, offsets)
+
+
+def gather_add(out: Tensor, values: Tensor, selection: Selection) -> None:
+    for slots in chunks(len(out)):
+        out[slots] += values[selection.positions(slots.start, slots.stop)]

@@ -1,0 +1,6 @@
+"""Triton kernels. Positions are 64-bit, and each launch goes to its tensors' own device."""
+
+from memopt_core.kernels.triton.adam import dense_adamw, move_moments, sparse_adamw
+from memopt_core.kernels.triton.selection import gather_add, select_blocks
+
+__all__ = ["dense_adamw", "gather_add", "move_moments", "select_blocks", "sparse_adamw"]

@@ -1,0 +1,1 @@
+"""One file per method: its options, its state and its update rule."""

@@ -1,0 +1,54 @@
+"""Every optimizer by name. Adapters, the docs and the contract tests read this and nothing else."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from memopt_core.base import MemoptOptimizer
+from memopt_core.grouping import model_groups
+from memopt_core.optimizers.nanoadam import NanoAdam
+from memopt_core.options import OptionError, Options, suggestion
+
+
+@dataclass(frozen=True)
+class Entry:
+    optimizer: type[MemoptOptimizer[Any]]
+    purpose: str
+    compressed_word: str = "compressed"  # what the logs call the weights that the method applies to
+
+    @property
+    def name(self) -> str:
+        return self.optimizer.method
+
+    @property
+    def schema(self) -> type[Options]:
+        schema: type[Options] = self.optimizer.schema  # type: ignore[misc]
+        return schema
+
+    def takes(self, option: str) -> bool:
+        return option in self.schema.specs()
+
+
+_ENTRIES = (Entry(NanoAdam, "Fine-tuning in the least memory: trains only the smallest weights", "sparse"),)
+
+REGISTRY = {entry.name: entry for entry in _ENTRIES}
+
+
+def lookup(name: str) -> Entry:
+    if name not in REGISTRY:
+        raise OptionError(f"memopt has no optimizer {name!r}. {suggestion(name.lower(), REGISTRY)}")
+    return REGISTRY[name]
+
+
+def create_optimizer(
+    name: str, model: nn.Module, lr: float | None = None, *, no_decay: Collection[str] = (), **options: Any
+) -> MemoptOptimizer[Any]:
+    """Build an optimizer by name, with its embeddings, heads and norms told apart by the model.
+
+    `no_decay` names the parameters that are exempt from weight decay.
+    """
+    optimizer = lookup(name).optimizer(model_groups(model, no_decay), lr, **options)
+    optimizer.attach(model)
+    return optimizer

@@ -1,0 +1,77 @@
+"""What an optimizer keeps for a parameter: declared once, then allocated, checked and counted from that."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+State = dict[str, Any]
+
+
+class Buffer(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+Declaration = dict[str, Buffer]
+
+
+def allocate(declaration: Declaration, device: torch.device) -> State:
+    return {name: torch.zeros(shape, dtype=dtype, device=device) for name, (shape, dtype) in declaration.items()}
+
+
+def declared_bytes(declaration: Declaration) -> int:
+    return sum(buffer.nbytes for buffer in declaration.values())
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """The entries in row-major order, for reading: a view where the strides allow, otherwise a copy."""
+    return tensor.detach().contiguous().view(-1)
+
+
+@contextmanager
+def writable(tensor: Tensor) -> Iterator[Tensor]:
+    """`flat(tensor)`, copied back afterwards if it had to be a copy."""
+    entries = flat(tensor)
+    yield entries
+    if not tensor.is_contiguous():
+        tensor.detach().copy_(entries.view(tensor.shape))
+
+
+def unwrap(optimizer: Any) -> Any:
+    """The optimizer inside wrappers such as Accelerate's and fairseq's."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _tensors(value: Any, visited: set[int]) -> Iterator[Tensor]:
+    if id(value) in visited:
+        return
+    visited.add(id(value))
+    if isinstance(value, Tensor):
+        yield value.to_local() if hasattr(value, "to_local") else value
+    elif isinstance(value, Mapping | list | tuple | set):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item, visited)
+    elif hasattr(value, "__dict__") and not isinstance(value, type | torch.nn.Module) and not callable(value):
+        yield from _tensors(vars(value), visited)
+
+
+def state_bytes(optimizer: Any) -> int:
+    """The bytes of all tensors that any torch optimizer holds in this process, its parameters aside."""
+    optimizer = unwrap(optimizer)
+    parameters = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    storages = {}
+    for tensor in _tensors(vars(optimizer), parameters):
+        for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
+            storage = part.untyped_storage()
+            storages[part.device, storage.data_ptr()] = storage.nbytes()
+    return sum(storages.values())

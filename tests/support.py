@@ -1,0 +1,65 @@
+"""Helpers that several test files share."""
+
+import importlib.util
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+GPU = torch.cuda.is_available()
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
+TRITON = pytest.param("triton", "cuda" if GPU else "cpu", marks=needs_triton)
+COMPILED_TARGETS = [("cpu", "cpu"), TRITON]
+TARGETS = [("torch", "cpu"), *([("torch", "cuda")] if GPU else []), *COMPILED_TARGETS]
+
+every_backend = pytest.mark.parametrize(("backend", "device"), TARGETS)
+compiled_backends = pytest.mark.parametrize(("backend", "device"), COMPILED_TARGETS)
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
+
+
+def randn(*shape, seed=0, dtype=torch.float32, device="cpu"):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
+
+
+def through_disk(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def assert_identical(actual, expected):
+    """Nested containers of tensors and primitives are equal bit for bit, in the same dtypes."""
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
+    elif isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for key in expected:
+            assert_identical(actual[key], expected[key])
+    elif isinstance(expected, list | tuple):
+        for left, right in zip(actual, expected, strict=True):
+            assert_identical(left, right)
+    else:
+        assert actual == expected
+
+
+def run(*command, env=None, cwd=None, succeeds=True, timeout=900):
+    """Run a command and return all it printed. A variable set to None is removed from the environment."""
+    variables = {name: value for name, value in (os.environ | (env or {})).items() if value is not None}
+    result = subprocess.run(
+        list(map(str, command)), env=variables, cwd=cwd, timeout=timeout, text=True,
+        stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+    )  # fmt: skip
+    assert (result.returncode == 0) == succeeds, result.stdout[-6000:]
+    return result.stdout
+
+
+def python(*arguments, **keywords):
+    return run(sys.executable, *arguments, **keywords)
