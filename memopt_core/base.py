@@ -132,7 +132,7 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         return sizes
 
     def _kernels(self, member: Member[Any]) -> Kernels:
-        return kernels_for(member.group["backend"], member.param.device)
+        return kernels_for(member.group.get("backend", "torch"), member.param.device)
 
     # Gradients
 
@@ -167,7 +167,7 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         members = [member for member in self.members() if self._has_gradient(member.param)]
         for member in members:
             member.check_steppable()
-            require_backend(member.group.get("backend", "auto"), member.param.device.type)
+            self._kernels(member)
             if member.state:
                 checkpoint.check_shape(member.label, member.state, member.param)
                 self._follow_device(member)
@@ -176,9 +176,11 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         return members
 
     def _follow_device(self, member: Member[OptionsT]) -> None:
-        held = next((value for value in member.state.values() if isinstance(value, Tensor)), None)
-        if held is not None and held.device != member.param.device:
-            member.state.update(checkpoint.copied_to(member.state, member.param.device))
+        for held in member.state.values():
+            if type(held) is Tensor:
+                if held.device != member.param.device:
+                    member.state.update(checkpoint.copied_to(member.state, member.param.device))
+                return
 
     def _new_state(self, member: Member[OptionsT]) -> State:
         return {"step": 0, "shape": tuple(member.param.shape)} | allocate(self._declare(member), member.param.device)

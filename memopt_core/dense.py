@@ -9,7 +9,7 @@ from memopt_core.kernels import Kernels
 from memopt_core.kernels.interface import AdamStep, compute_dtype
 from memopt_core.member import Member
 from memopt_core.options import Betas, KernelOptions, option
-from memopt_core.state import Buffer, Declaration, flat, writable
+from memopt_core.state import Buffer, Declaration, flat, write_back
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -35,7 +35,7 @@ def adam_step(member: Member[Any], lr_scale: float = 1.0) -> AdamStep:
 
 
 def dense_update(kernels: Kernels, member: Member[Any], lr_scale: float = 1.0) -> None:
-    exp_avg, exp_avg_sq = (member.state[name].view(-1) for name in MOMENTS)
-    step = adam_step(member, lr_scale)
-    with writable(member.param) as weights:
-        kernels.dense_adamw(weights, flat(member.grad), exp_avg, exp_avg_sq, member.steps_taken, step)
+    state, weights = member.state, flat(member.param)
+    moments = state["exp_avg"].flatten(), state["exp_avg_sq"].flatten()
+    kernels.dense_adamw(weights, flat(member.grad), *moments, state["step"], adam_step(member, lr_scale))
+    write_back(member.param, weights)

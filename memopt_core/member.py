@@ -12,6 +12,7 @@ from memopt_core.options import OptionsT
 from memopt_core.state import State
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_FLATTENED_MARKS = {"_is_flat_param", "_fsdp_flattened", "ds_id"}  # left by FSDP1 and DeepSpeed
 
 
 @dataclass(slots=True)
@@ -49,9 +50,7 @@ class Member(Generic[OptionsT]):
         param = self.param
         if param.dtype not in DTYPES:
             raise TypeError(f"{self.label} is {param.dtype}. Freeze it, or keep it in fp64, fp32, bf16 or fp16.")
-        if hasattr(param, "placements") or any(
-            hasattr(param, mark) for mark in ("_is_flat_param", "_fsdp_flattened", "ds_id")
-        ):
+        if hasattr(param, "placements") or not _FLATTENED_MARKS.isdisjoint(vars(param)):
             raise TypeError(f"{self.label} is sharded, which memopt does not support. Use DDP or device_map.")
 
     def check_steppable(self) -> None:

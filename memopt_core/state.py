@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -33,14 +32,11 @@ def declared_bytes(declaration: Declaration) -> int:
 
 def flat(tensor: Tensor) -> Tensor:
     """The entries in row-major order, for reading: a view where the strides allow, otherwise a copy."""
-    return tensor.detach().contiguous().view(-1)
+    return tensor.detach().ravel()
 
 
-@contextmanager
-def writable(tensor: Tensor) -> Iterator[Tensor]:
-    """`flat(tensor)`, copied back afterwards if it had to be a copy."""
-    entries = flat(tensor)
-    yield entries
+def write_back(tensor: Tensor, entries: Tensor) -> None:
+    """Finish changing `entries = flat(tensor)`, which may have been a copy."""
     if not tensor.is_contiguous():
         tensor.detach().copy_(entries.view(tensor.shape))
 

@@ -15,17 +15,10 @@ Backend = Literal["auto", "torch", "cpu", "triton"]
 _PACKAGES = {"torch": "reference", "cpu": "cpu", "triton": "triton"}
 
 
-@functools.cache
-def _load(backend: str) -> Kernels:
-    return cast(Kernels, importlib.import_module(f"{__name__}.{_PACKAGES[backend]}"))
-
-
-@functools.cache
 def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
-@functools.cache
 def _fastest(device: torch.device) -> str:
     if device.type == "cpu":
         return "cpu"
@@ -49,6 +42,8 @@ def require_backend(backend: Backend, device_type: str) -> None:
         )
 
 
+@functools.cache
 def kernels_for(backend: Backend, device: torch.device) -> Kernels:
     require_backend(backend, device.type)
-    return _load(_fastest(device) if backend == "auto" else backend)
+    package = _PACKAGES[_fastest(device) if backend == "auto" else backend]
+    return cast(Kernels, importlib.import_module(f"{__name__}.{package}"))

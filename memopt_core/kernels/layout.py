@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -30,15 +29,15 @@ class BlockLayout:
         if not (0 < self.block_size <= MAX_BLOCK_SIZE and 0 < self.density <= 1):
             raise ValueError(f"{self} needs a block size from 1 to {MAX_BLOCK_SIZE} and a density in (0, 1]")
 
-    @cached_property
+    @property
     def blocks(self) -> int:
         return -(-self.numel // self.block_size)
 
-    @cached_property
+    @property
     def per_block(self) -> int:
         return _share(self.block_size, self.density)
 
-    @cached_property
+    @property
     def count(self) -> int:
         full_blocks, rest = divmod(self.numel, self.block_size)
         return full_blocks * self.per_block + _share(rest, self.density)

@@ -16,7 +16,7 @@ from memopt_core.kernels.layout import MAX_BLOCK_SIZE, BlockLayout, Selection
 from memopt_core.member import Member
 from memopt_core.options import Betas, Fragments, OptionError, option
 from memopt_core.recording import Record
-from memopt_core.state import Buffer, Declaration, State, flat, writable
+from memopt_core.state import Buffer, Declaration, State, flat, write_back
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,13 @@ NanoMember = Member[NanoAdamOptions]
 def _layout(member: NanoMember) -> BlockLayout:
     """The layout of the selection that the state holds, or will first hold."""
     state, options = member.state, member.options
-    block_size, density = state.get("block_size", options.block_size), state.get("density", options.density_at(1))
-    return BlockLayout(member.param.numel(), block_size, density)
+    if state:
+        return BlockLayout(member.param.numel(), state["block_size"], state["density"])
+    return BlockLayout(member.param.numel(), options.block_size, options.density_at(1))
 
 
 def _moments(state: State) -> SparseMoments:
-    return SparseMoments(*(state[name] for name in SparseMoments._fields))
+    return SparseMoments(state["exp_avg"], state["exp_avg_sq"], state["ages"])
 
 
 class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
@@ -148,8 +149,9 @@ class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
         if selection.offsets is not state["offsets"]:
             self._adopt(member, selection)
         elapsed = state["step"] - state["selected_at"] + 1
-        with writable(member.param) as weights:
-            self._kernels(member).sparse_adamw(weights, grad, selection, _moments(state), elapsed, adam_step(member))
+        weights = flat(member.param)
+        self._kernels(member).sparse_adamw(weights, grad, selection, _moments(state), elapsed, adam_step(member))
+        write_back(member.param, weights)
 
     def _update(self, members: Sequence[NanoMember], record: Record | None) -> None:
         for member in members:

@@ -8,13 +8,13 @@ from numba import prange
 from torch import Tensor
 
 from memopt_core.kernels.cpu.formats import load, noise_bits, store
-from memopt_core.kernels.cpu.intrinsics import prefetch
 from memopt_core.kernels.cpu.runtime import Array, inline, launch, parallel, part_range, serial
 from memopt_core.kernels.interface import MAX_AGE, AdamStep, SparseMoments, gradient_limit
 from memopt_core.kernels.layout import Selection
 from memopt_core.kernels.noise import MOMENT_STREAM
 
-_PREFETCH_SLOTS = 32
+_BATCH_SLOTS = 512
+_RECIPROCALS = tuple(1 / term for term in range(10, 1, -1))
 
 
 def _scalars(step: AdamStep, dtype: torch.dtype, *more: float) -> Array:
@@ -72,23 +72,45 @@ def dense_adamw(
     launch(_dense, len(weights), *arguments, writes=(weights, exp_avg, exp_avg_sq))
 
 
-@serial
-def _power_table(beta: float, elapsed: int) -> Array:
-    """`beta ** (age + elapsed)` is `table[age & 255] * table[256 + (age >> 8)]`, far cheaper than `pow`."""
-    table = np.empty(512)
-    table[0], table[256], stride = beta ** float(elapsed), 1.0, beta**256.0
-    for index in range(1, 256):
-        table[index] = table[index - 1] * beta
-        table[256 + index] = table[255 + index] * stride
-    for index in range(512):
-        if table[index] < 1e-20:  # invisible beside 1, and products of such would be slow subnormals
-            table[index] = 0.0
-    return table
-
-
 @inline
-def _correction(table: Array, age: int) -> Any:
-    return 1.0 - table[np.uintp(age & 255)] * table[np.uintp(256 + (age >> 8))]
+def _correction(exponent: Any, real: Any) -> Any:
+    """`1 - exp(exponent)` for a negative exponent, to full precision, in arithmetic that vectorises."""
+    small = max(exponent, real(-40)) * real(1 / 256)
+    series = real(1)
+    for reciprocal in _RECIPROCALS:
+        series = real(1) + series * (small * real(reciprocal))
+    result = small * series
+    for _ in range(8):
+        result *= result + real(2)  # expm1 of twice the argument
+    return -result
+
+
+@serial
+def _decay(start: int, stop: int, weights: Array, decay: Any, key: int) -> None:
+    for index in range(start, stop):
+        store(weights, index, load(weights, index) * decay, noise_bits(key, index) >> 16)
+
+
+@serial
+def _update_gathered(
+    positions: Array,
+    weights: Array,
+    grad: Array,
+    updated: Array,
+    exp_avg: Array,
+    exp_avg_sq: Array,
+    ages: Array,
+    scalars: Array,
+    key: int,
+) -> None:
+    adam, lr, _ = _unpack(scalars)
+    real, log_beta1, log_beta2, elapsed = scalars.dtype.type, scalars[8], scalars[9], scalars[10]
+    for index in range(len(ages)):
+        age = real(np.int32(ages[index] & MAX_AGE)) + elapsed
+        corrections = _correction(age * log_beta1, real), _correction(age * log_beta2, real)
+        noise = noise_bits(key ^ MOMENT_STREAM, positions[index])
+        direction = _advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
+        store(updated, index, load(weights, index) - lr * direction, noise_bits(key, positions[index]))
 
 
 @serial
@@ -98,39 +120,37 @@ def _sparse_range(
     weights: Array,
     grad: Array,
     offsets: Array,
-    exp_avg: Array,
-    exp_avg_sq: Array,
-    ages: Array,
+    moments: Any,
     block_size: int,
     per_block: int,
     scalars: Array,
-    powers1: Array,
-    powers2: Array,
     key: int,
 ) -> None:
-    adam, lr, decay = _unpack(scalars)
-    real = scalars.dtype.type
-    dense_grad = len(grad) == len(weights)
-    blocks_ahead = (_PREFETCH_SLOTS + per_block - 1) // per_block
-    for block in range(first, last):
-        start = block * block_size
+    """Gather, compute, scatter. A bare gather keeps many cache misses in flight, and the rest vectorises."""
+    exp_avg, exp_avg_sq, ages = moments
+    decay, dense_grad = _unpack(scalars)[2], len(grad) == len(weights)
+    batch_blocks = max(1, _BATCH_SLOTS // per_block)
+    room = batch_blocks * per_block
+    positions, grads = np.empty(room, np.int64), np.empty(room, grad.dtype)
+    gathered, updated = np.empty(room, weights.dtype), np.empty(room, weights.dtype)
+    for first_block in range(first, last, batch_blocks):
+        last_block = min(first_block + batch_blocks, last)
+        start, stop = first_block * per_block, min(last_block * per_block, len(offsets))
+        for block in range(first_block, last_block):
+            for slot in range(block * per_block, min((block + 1) * per_block, stop)):
+                positions[np.uintp(slot - start)] = block * block_size + offsets[np.uintp(slot)]
         if decay != 1:
-            for index in range(start, min(start + block_size, len(weights))):
-                store(weights, index, load(weights, index) * decay, noise_bits(key, index) >> 16)
-        for slot in range(block * per_block, min((block + 1) * per_block, len(offsets))):
-            # The step waits on memory, and no hardware prefetcher can guess these addresses.
-            later_slot = np.uintp(min(slot + blocks_ahead * per_block, len(offsets) - 1))
-            later = start + blocks_ahead * block_size + offsets[later_slot]
-            prefetch(weights, later)
-            if dense_grad:
-                prefetch(grad, later)
-            position = start + offsets[np.uintp(slot)]
-            age = ages[np.uintp(slot)] & MAX_AGE
-            corrections = real(_correction(powers1, age)), real(_correction(powers2, age))
-            value = load(grad, position if dense_grad else slot)
-            noise = noise_bits(key ^ MOMENT_STREAM, position)
-            direction = _advance_moments(value, exp_avg, exp_avg_sq, slot, corrections, adam, noise)
-            store(weights, position, load(weights, position) - lr * direction, noise_bits(key, position))
+            _decay(first_block * block_size, min(last_block * block_size, len(weights)), weights, decay, key)
+        for index in range(stop - start):
+            position = np.uintp(positions[index])
+            gathered[index] = weights[position]
+            grads[index] = grad[position if dense_grad else np.uintp(start + index)]
+        _update_gathered(
+            positions, gathered, grads, updated,
+            exp_avg[start:stop], exp_avg_sq[start:stop], ages[start:stop], scalars, key,
+        )  # fmt: skip
+        for index in range(stop - start):
+            weights[np.uintp(positions[index])] = updated[index]
 
 
 @parallel
@@ -146,27 +166,20 @@ def _sparse(
     block_size: int,
     per_block: int,
     scalars: Array,
-    beta1: float,
-    beta2: float,
-    elapsed: int,
     key: int,
 ) -> None:
-    powers1, powers2 = _power_table(beta1, elapsed), _power_table(beta2, elapsed)
     for part in prange(parts):
         first, last = part_range(part, parts, blocks)
-        _sparse_range(
-            first, last, weights, grad, offsets, exp_avg, exp_avg_sq, ages,
-            block_size, per_block, scalars, powers1, powers2, key,
-        )  # fmt: skip
+        moments = exp_avg, exp_avg_sq, ages
+        _sparse_range(first, last, weights, grad, offsets, moments, block_size, per_block, scalars, key)
 
 
 def sparse_adamw(
     weights: Tensor, grad: Tensor, selection: Selection, moments: SparseMoments, elapsed: int, step: AdamStep
 ) -> None:
-    layout = selection.layout
+    layout, scalars = selection.layout, _scalars(step, weights.dtype, *step.log_betas(), elapsed)
     tensors = (weights, grad, selection.offsets, *moments)
-    scalars = (_scalars(step, weights.dtype), float(step.beta1), float(step.beta2), elapsed, step.noise_key)
-    arguments = (layout.blocks, *tensors, layout.block_size, layout.per_block, *scalars)
+    arguments = (layout.blocks, *tensors, layout.block_size, layout.per_block, scalars, step.noise_key)
     launch(_sparse, layout.numel, *arguments, writes=(weights, moments.exp_avg, moments.exp_avg_sq))
 
 

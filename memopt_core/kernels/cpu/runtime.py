@@ -1,6 +1,7 @@
 """Compiling, caching and launching Numba kernels on torch's tensors and threads."""
 
 import hashlib
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ Array = NDArray[Any]
 # Numba has no half types. These stand-ins tell `load` and `store` which format the bits are in.
 _STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _MIN_WORK_PER_THREAD = 8192
+
+_this_thread = threading.local()
 
 
 def _source_digest() -> str:
@@ -51,13 +54,17 @@ def as_array(tensor: Tensor) -> Array:
     return (tensor if stand_in is None else tensor.view(stand_in)).numpy()
 
 
+def _follow_torch_threads() -> int:
+    threads = torch.get_num_threads()
+    if getattr(_this_thread, "threads", None) != threads:  # telling Numba costs as much as a small kernel
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        torch.set_num_threads(threads)  # starting Numba's pool resets the OpenMP setting that they share
+        _this_thread.threads = threads
+    return threads
+
+
 def launch(kernel: Any, work: int, *arguments: Any, writes: tuple[Tensor, ...] = ()) -> None:
     """Run a kernel on as many of torch's threads as `work` entries can keep busy."""
-    torch_threads = torch.get_num_threads()
-    threads = min(torch_threads, numba.config.NUMBA_NUM_THREADS)
-    numba.set_num_threads(threads)
-    if torch.get_num_threads() != torch_threads:  # starting Numba's pool resets OpenMP's shared setting
-        torch.set_num_threads(torch_threads)
-    parts = max(1, min(threads, work // _MIN_WORK_PER_THREAD))
-    kernel(parts, *(as_array(value) if isinstance(value, Tensor) else value for value in arguments))
+    parts = max(1, min(_follow_torch_threads(), work // _MIN_WORK_PER_THREAD))
+    kernel(parts, *[as_array(value) if type(value) is Tensor else value for value in arguments])
     torch.autograd.graph.increment_version(writes)
