@@ -8,12 +8,12 @@ from numba import prange
 from torch import Tensor
 
 from memopt_core.kernels.cpu.formats import load, noise_bits, store
-from memopt_core.kernels.cpu.runtime import Array, inline, launch, parallel, part_range, serial
+from memopt_core.kernels.cpu.runtime import Array, fused, inline, launch, parallel, part_range, serial
 from memopt_core.kernels.interface import MAX_AGE, AdamStep, SparseMoments, gradient_limit
 from memopt_core.kernels.layout import Selection
 from memopt_core.kernels.noise import MOMENT_STREAM
 
-_BATCH_SLOTS = 512
+_BATCH_SLOTS = 2048
 _RECIPROCALS = tuple(1 / term for term in range(10, 1, -1))
 
 
@@ -72,7 +72,7 @@ def dense_adamw(
     launch(_dense, len(weights), *arguments, writes=(weights, exp_avg, exp_avg_sq))
 
 
-@inline
+@fused
 def _correction(exponent: Any, real: Any) -> Any:
     """`1 - exp(exponent)` for a negative exponent, to full precision, in arithmetic that vectorises."""
     small = max(exponent, real(-40)) * real(1 / 256)

@@ -29,6 +29,7 @@ def _source_digest() -> str:
 _DIGEST = _source_digest()
 
 inline = numba.njit(error_model="numpy", forceinline=True)
+fused = numba.njit(error_model="numpy", forceinline=True, fastmath={"contract"})  # may use multiply-add
 serial = numba.njit(error_model="numpy")
 
 
