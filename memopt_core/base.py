@@ -66,9 +66,9 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
     def _has_gradient(self, param: Tensor) -> bool:
         return param.grad is not None
 
-    def _applied_gradients(self) -> Iterator[Tensor]:
+    def _applied_gradient(self, member: Member[OptionsT]) -> Tensor:
         """The gradient entries that the next step will use."""
-        return self.gradients()
+        return member.grad
 
     def _start_process_state(self) -> None:
         """Create the attributes that no checkpoint or copy carries."""
@@ -144,11 +144,20 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         """Every gradient that this optimizer will read, wherever it is held."""
         return (param.grad for group in self.param_groups for param in group["params"] if param.grad is not None)
 
+    def discard_held_gradients(self) -> None:
+        """Drop what a backward pass left outside `.grad`, where `model.zero_grad()` cannot reach."""
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self.discard_held_gradients()
+
+    def remove_hooks(self) -> None:
+        """Take this optimizer's hooks off the model. They also go when the optimizer does."""
+
     @torch.no_grad()
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
         """The norm of the gradient entries that the next step will apply."""
-        self._stepping_members()
-        return total_norm(self._applied_gradients(), norm_type)
+        return total_norm(map(self._applied_gradient, self._stepping_members()), norm_type)
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -166,14 +175,17 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         """All that can be refused is refused here, before any parameter has moved."""
         members = [member for member in self.members() if self._has_gradient(member.param)]
         for member in members:
-            member.check_steppable()
-            self._kernels(member)
-            if member.state:
-                checkpoint.check_shape(member.label, member.state, member.param)
-                self._follow_device(member)
-            else:
-                self._check_member(member)
+            self._prepare(member)
         return members
+
+    def _prepare(self, member: Member[OptionsT]) -> None:
+        member.check_steppable()
+        self._kernels(member)
+        if member.state:
+            checkpoint.check_shape(member.label, member.state, member.param)
+            self._follow_device(member)
+        else:
+            self._check_member(member)
 
     def _follow_device(self, member: Member[OptionsT]) -> None:
         for held in member.state.values():
@@ -207,9 +219,7 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         self._update([member for member in members if member.param.numel()], record)
         if record is not None:
             record.finish()
-            self._record = None  # or its tensors would count as state
             record.set("step", step)
-            record.set("state_bytes", state_bytes(self))
             self._record = record
 
     @property
@@ -218,7 +228,7 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
 
     def stats(self) -> dict[str, float]:
         """The figures of the latest `log_every`-th step; empty before the first."""
-        return {} if self._record is None else self._record.read()
+        return {} if self._record is None else self._record.read() | {"state_bytes": float(state_bytes(self))}
 
     # Save and load
 

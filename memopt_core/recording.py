@@ -13,6 +13,8 @@ Figure = Tensor | float
 class Record:
     """One step's figures. They stay on their devices until someone reads them."""
 
+    is_optimizer_state = False
+
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self._gpus = [device for device in set(devices) if device.type == "cuda"]
         self._values: dict[str, float] = {}

@@ -57,7 +57,7 @@ def _tensors(value: Any, visited: set[int]) -> Iterator[Tensor]:
     elif isinstance(value, Mapping | list | tuple | set):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors(item, visited)
-    elif hasattr(value, "__dict__") and not isinstance(value, type | torch.nn.Module) and not callable(value):
+    elif hasattr(value, "__dict__") and not callable(value) and getattr(value, "is_optimizer_state", True):
         yield from _tensors(vars(value), visited)
 
 

@@ -53,6 +53,14 @@ class Kernels(Protocol):
     def gather_add(self, out: Tensor, values: Tensor, selection: Selection) -> None:
         """Add the selected entries of `values` to `out`."""
 
+    def sampled_product(self, out: Tensor, left: Tensor, right: Tensor, selection: Selection) -> None:
+        """Add the selected entries of `leftᵀ·right` to an fp32 `out`. Both have one row per token."""
+
+    def sampled_row_sums(
+        self, out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: Selection
+    ) -> None:
+        """Add the selected entries of the matrix whose row r sums `grads[order[starts[r]:starts[r + 1]]]`."""
+
     def move_moments(self, moments: SparseMoments, old: Selection, new: Selection, elapsed: int) -> SparseMoments:
         """Entries that stay keep their moments and age by `elapsed` steps; newcomers start from zero."""
 

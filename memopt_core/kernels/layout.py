@@ -56,6 +56,14 @@ class Selection:
         slots = torch.arange(start, start + len(offsets), device=offsets.device)
         return slots // self.layout.per_block * self.layout.block_size + offsets
 
+    def of_blocks(self, blocks: slice) -> tuple[slice, slice, "Selection"]:
+        """The slots and the entries of a range of blocks, and their selection as a tensor of its own."""
+        size, per_block = self.layout.block_size, self.layout.per_block
+        slots = slice(blocks.start * per_block, blocks.stop * per_block)
+        entries = slice(blocks.start * size, min(blocks.stop * size, self.layout.numel))
+        layout = BlockLayout(entries.stop - entries.start, size, self.layout.density)
+        return slots, entries, Selection(layout, self.offsets[slots])
+
     def is_valid(self) -> bool:
         """Whether kernels can follow these offsets without leaving the tensor."""
         if len(self.offsets) != self.layout.count:

@@ -1,14 +1,14 @@
 """NanoAdam: Adam on the smallest weights only. Zhou and others, "Pay Attention to Small Weights"."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from memopt_core.base import MemoptOptimizer
 from memopt_core.checkpoint import CheckpointError
+from memopt_core.compact.optimizer import SelectingOptimizer
 from memopt_core.dense import AdamOptions, adam_step, declare_dense, declare_moments, dense_update
 from memopt_core.grouping import Role, is_large_head
 from memopt_core.kernels.interface import SparseMoments, compute_dtype
@@ -35,6 +35,9 @@ class NanoAdamOptions(AdamOptions):
     exclude_layers: Fragments = option(("classifier", "layernorm"), "Further name fragments that stay dense")
     dense_lr_scale: float = option(1.0, "Multiplies `lr` for the dense parameters", at_least=0)
     compress_heads: bool = option(False, "Make a large untied head sparse too")
+    compact_grads: bool = option(
+        False, "Keep only the selected entries of each gradient; automatic in adapters", per_group=False, saved=False
+    )
     state_dtype: Literal["float32", "bfloat16"] = option("float32", "Precision of the moments")
 
     def check_combination(self) -> None:
@@ -78,7 +81,7 @@ def _moments(state: State) -> SparseMoments:
     return SparseMoments(state["exp_avg"], state["exp_avg_sq"], state["ages"])
 
 
-class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
+class NanoAdam(SelectingOptimizer[NanoAdamOptions]):
     """Adam on a small, periodically renewed selection of each matrix, and AdamW on the rest."""
 
     method = "nanoadam"
@@ -116,7 +119,6 @@ class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
             raise CheckpointError(f"The checkpoint's offsets of {member.label} are damaged. Use an earlier one.")
 
     def _selection_for(self, member: NanoMember, step: int) -> Selection:
-        """The selection that this step will use. The state is untouched, since the step may yet be skipped."""
         options, held = member.options, _layout(member)
         if not options.selects_at(step):
             return Selection(held, member.state["offsets"])
@@ -124,17 +126,10 @@ class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
         layout = BlockLayout(held.numel, held.block_size, options.density_at(step))
         return self._kernels(member).select_blocks(flat(ranked), layout, options.largest)
 
-    def _applied_gradients(self) -> Iterator[Tensor]:
-        for member in self.members():
-            if member.param.grad is None:
-                continue
-            if not member.compressed:
-                yield member.grad
-                continue
-            selection = self._selection_for(member, member.steps_taken + 1)
-            values = member.grad.new_zeros(selection.layout.count, dtype=compute_dtype(member.param.dtype))
-            self._kernels(member).gather_add(values, flat(member.grad), selection)
-            yield values
+    def compact_obstacle(self) -> str | None:
+        if any(group["mask_criterion"] == "gradients" for group in self.param_groups):
+            return "mask_criterion='gradients' ranks the whole gradient"
+        return super().compact_obstacle()
 
     def _adopt(self, member: NanoMember, selection: Selection) -> None:
         state = member.state
@@ -145,7 +140,7 @@ class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
 
     def _sparse_update(self, member: NanoMember) -> None:
         state = member.state
-        selection, grad = self._selection_for(member, state["step"]), flat(member.grad)
+        grad, selection = self._selected_gradient(member, state["step"])
         if selection.offsets is not state["offsets"]:
             self._adopt(member, selection)
         elapsed = state["step"] - state["selected_at"] + 1
