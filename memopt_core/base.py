@@ -136,6 +136,11 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
 
     # Gradients
 
+    @property
+    def needs_adapter(self) -> bool:
+        """Whether a framework that knows only `loss.backward()` and `.grad` would get it wrong."""
+        return False
+
     def backward(self, loss: Tensor) -> None:
         """`loss.backward()`, plus whatever else this optimizer needs from the pass."""
         loss.backward()

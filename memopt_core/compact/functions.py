@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from memopt_core.compact.buffers import CompactGradient, owner_of
+from memopt_core.compact.factors import multiply_again, witness
 from memopt_core.compact.products import add_embedding, add_product
 
 
@@ -29,16 +30,20 @@ class Linear(torch.autograd.Function):
     """The weight is outputs by inputs, or the reverse if `transposed`. `inputs` sets the dtype."""
 
     @staticmethod
-    def forward(context: Any, weight: Tensor, inputs: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-        context.save_for_backward(weight, inputs)
+    def forward(
+        context: Any, weight: Tensor, inputs: Tensor, bias: Tensor | None, transposed: bool, factors: tuple[Tensor, ...]
+    ) -> Tensor:
+        context.save_for_backward(weight, *factors, witness(inputs) if factors else inputs)
+        context.input_shape = inputs.shape
         context.weight, context.transposed = weight, transposed  # offloading would hand back a copy
         matrix = weight.to(inputs.dtype)
         # Autograd forbids changing a custom function's result in place if it is a view, as this may be.
         return functional.linear(inputs, matrix.T if transposed else matrix, bias).detach()
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None, None]:
-        weight, inputs = context.saved_tensors
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *saved = context.saved_tensors
+        inputs = saved[0] if len(saved) == 1 else multiply_again(saved[0], saved[1], saved[2], context.input_shape)
         grad_rows = _token_rows(grad)
         weight_grad = input_grad = bias_grad = None
         if context.needs_input_grad[1]:
@@ -53,7 +58,7 @@ class Linear(torch.autograd.Function):
             add_product(kernels, values, left.detach(), right.detach(), selection)
         elif destination:
             weight_grad = left.T @ right
-        return weight_grad, input_grad, bias_grad, None
+        return weight_grad, input_grad, bias_grad, None, None
 
 
 class Embedding(torch.autograd.Function):

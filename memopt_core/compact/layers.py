@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from memopt_core.compact.buffers import CompactGradients, owner_of
+from memopt_core.compact.factors import held_factors
 from memopt_core.compact.functions import Embedding, Linear
 
 # What `Conv1D` and `device_map` do to an input before its product.
@@ -32,13 +33,13 @@ def _is_routed(weight: Any) -> bool:
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Any:
-    device = weight.device.type
+    device, factors = weight.device.type, held_factors(inputs)
     if torch.is_autocast_enabled(device) and torch.float64 not in (weight.dtype, inputs.dtype):
         dtype = torch.get_autocast_dtype(device)
         inputs, bias = inputs.to(dtype), None if bias is None else bias.to(dtype)
     elif inputs.dtype != weight.dtype:
         return None
-    return Linear.apply(weight, inputs, bias, transposed) if bias is None or bias.dim() == 1 else None
+    return Linear.apply(weight, inputs, bias, transposed, factors) if bias is None or bias.dim() == 1 else None
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:

@@ -33,6 +33,10 @@ class SelectingOptimizer(MemoptOptimizer[OptionsT]):
                 return "they are not synchronised between processes"
         return None
 
+    @property
+    def needs_adapter(self) -> bool:
+        return bool(self.defaults["compact_grads"])
+
     def _start_process_state(self) -> None:
         super()._start_process_state()
         self._compact = CompactGradients(self._choose)

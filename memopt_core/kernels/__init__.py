@@ -6,6 +6,7 @@ import importlib.util
 import os
 from typing import Literal, cast
 
+import numba  # noqa: F401  (so that a broken installation fails now, not at the first step)
 import torch
 
 from memopt_core.kernels.interface import Kernels

@@ -45,8 +45,9 @@ def _index_rows(
 def _pack(source: Array, width: int, token: int, feature: int, stage: Array, panel: Array, start: int) -> None:
     """Transpose `DOT_LENGTH` tokens of up to `_PANEL` features into fp32, with zeros past the last token."""
     features = min(_PANEL, width - feature)
-    for first in range(0, DOT_LENGTH, _STAGED_TOKENS):
-        for row in range(_STAGED_TOKENS):
+    staged = len(stage) // _PANEL  # not a constant, or LLVM would unroll this into megabytes
+    for first in range(0, DOT_LENGTH, staged):
+        for row in range(staged):
             origin = (token + first + row) * width + feature
             if origin < len(source):
                 for index in range(features):
@@ -55,7 +56,7 @@ def _pack(source: Array, width: int, token: int, feature: int, stage: Array, pan
                 for index in range(features):
                     stage[np.uintp(row * _PANEL + index)] = 0
         for column in range(0, features, SIDE):
-            for row in range(0, _STAGED_TOKENS, SIDE):
+            for row in range(0, staged, SIDE):
                 target = start + column * DOT_LENGTH + first + row
                 transpose_square(stage, row * _PANEL + column, _PANEL, panel, target, DOT_LENGTH)
 
@@ -103,16 +104,18 @@ def _sampled_product(
     stages: Array,
     panels: Array,
 ) -> None:
-    for part in prange(parts):
-        first, last = part_range(part, parts, len(ends) - 1)
-        _index_rows(first, last, width, offsets, block_size, per_block, ends, columns)
-    for token in range(0, len(right) // width, DOT_LENGTH):
-        for part in prange(parts):
-            first, last = part_range(part, parts, (width + _PANEL - 1) // _PANEL)
-            _pack_columns(first, last, right, width, token, stages[part], packed)
+    # One parallel loop runs every phase, since each such loop adds megabytes of compiled code.
+    for phase in range(-1, (len(right) // width + DOT_LENGTH - 1) // DOT_LENGTH * 2):
+        token = phase // 2 * DOT_LENGTH
         for part in prange(parts):
             first, last = part_range(part, parts, len(ends) - 1)
-            _add_rows(first, last, out, left, token, packed, ends, columns, stages[part], panels[part])
+            if phase < 0:
+                _index_rows(first, last, width, offsets, block_size, per_block, ends, columns)
+            elif phase % 2 == 0:
+                first_panel, last_panel = part_range(part, parts, (width + _PANEL - 1) // _PANEL)
+                _pack_columns(first_panel, last_panel, right, width, token, stages[part], packed)
+            else:
+                _add_rows(first, last, out, left, token, packed, ends, columns, stages[part], panels[part])
 
 
 def sampled_product(out: Tensor, left: Tensor, right: Tensor, selection: Selection) -> None:

@@ -1,0 +1,65 @@
+"""An optimizer from `TrainingArguments`, for `Trainer(optimizers=...)`. This module patches nothing."""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+
+from memopt_core import MemoptOptimizer, OptionError, create_optimizer
+from memopt_core.option_text import parse_options
+from memopt_core.registry import Entry, lookup
+from memopt_core.summary import summarize
+from memopt_integrations.extras import needs_extra
+from memopt_integrations.logs import announce
+
+with needs_extra("hf"):
+    from transformers import Trainer, TrainingArguments
+
+
+def _changed(args: Any, field: str) -> bool:
+    return bool(getattr(args, field) != TrainingArguments.__dataclass_fields__[field].default)
+
+
+def options_from(entry: Entry, args: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Trainer's own settings, overridden by the `given` ones."""
+    options = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
+    beta_fields = ("adam_beta1", "adam_beta2")
+    for name, fields in (("betas", beta_fields), ("eps", ("adam_epsilon",))):
+        changed = [field for field in fields if _changed(args, field)]
+        if changed and not entry.takes(name):
+            raise OptionError(f"{entry.name} has no use for {changed[0]}. Remove that argument.")
+    if any(_changed(args, field) for field in beta_fields):
+        defaults = zip(beta_fields, entry.schema.spec("betas").default, strict=True)
+        options["betas"] = tuple(getattr(args, field) if _changed(args, field) else ours for field, ours in defaults)
+    if _changed(args, "adam_epsilon"):
+        options["eps"] = args.adam_epsilon
+    if entry.takes("total_steps") and args.max_steps > 0:
+        options["total_steps"] = args.max_steps
+    if args.optim_target_modules:
+        raise OptionError(f"{entry.name} does not read optim_target_modules. Remove it, and freeze what must not train.")
+    return options | given
+
+
+def build(
+    entry: Entry, model: nn.Module, args: Any, decaying: Collection[str], options: dict[str, Any]
+) -> MemoptOptimizer[Any]:
+    no_decay = {name for name, _ in model.named_parameters()} - set(decaying)
+    optimizer = create_optimizer(entry.name, model, no_decay=no_decay, **options)
+    if args.should_log:
+        announce(summarize(optimizer))
+    return optimizer
+
+
+def make_optimizer(name: str, model: nn.Module, args: Any, **options: Any) -> MemoptOptimizer[Any]:
+    """Read `args` as `optim=name` would; keyword options win. Pass `optimizers=(optimizer, None)`.
+
+    An unpatched `Trainer` clips by the dense norm and cannot see compact gradients, so they stay off.
+    """
+    entry = lookup(name)
+    options = options_from(entry, args, parse_options(entry.schema, args.optim_args) | options)
+    if options.get("compact_grads"):
+        raise OptionError(
+            "An unpatched Trainer would not clip compact gradients. "
+            f"Import memopt_integrations.hf and pass optim={name!r} instead."
+        )
+    return build(entry, model, args, Trainer.get_decay_parameter_names(None, model), options)
