@@ -147,7 +147,9 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
 
     def gradients(self) -> Iterator[Tensor]:
         """Every gradient that this optimizer will read, wherever it is held."""
-        return (param.grad for group in self.param_groups for param in group["params"] if param.grad is not None)
+        return (
+            param.grad for group in self.param_groups for param in group["params"] if param.grad is not None
+        )
 
     def discard_held_gradients(self) -> None:
         """Drop what a backward pass left outside `.grad`, where `model.zero_grad()` cannot reach."""
@@ -200,7 +202,9 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
                 return
 
     def _new_state(self, member: Member[OptionsT]) -> State:
-        return {"step": 0, "shape": tuple(member.param.shape)} | allocate(self._declare(member), member.param.device)
+        return {"step": 0, "shape": tuple(member.param.shape)} | allocate(
+            self._declare(member), member.param.device
+        )
 
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -48,7 +48,10 @@ class Record:
             return self._finished - self._started  # type: ignore[operator]
         for event in self._finished:
             event.synchronize()
-        return max(start.elapsed_time(end) for start, end in zip(self._started, self._finished, strict=True)) / 1e3
+        return (
+            max(start.elapsed_time(end) for start, end in zip(self._started, self._finished, strict=True))
+            / 1e3
+        )
 
     def read(self) -> dict[str, float]:
         figures = self._values | {"step_seconds": self._seconds()}

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from memopt_core import REGISTRY
+
 ROOT = Path(__file__).parent.parent
 GPU = torch.cuda.is_available()
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -63,3 +65,15 @@ def run(*command, env=None, cwd=None, succeeds=True, timeout=900):
 
 def python(*arguments, **keywords):
     return run(sys.executable, *arguments, **keywords)
+
+
+# Values that make a few steps on tiny tensors reach every branch, for whichever methods take them.
+_SMALL_SCALE = {"lr": 0.01, "k_init": 0.25, "block_size": 32, "mask_interval": 3}
+
+
+def small_options(name, **more):
+    return {option: value for option, value in _SMALL_SCALE.items() if REGISTRY[name].takes(option)} | more
+
+
+def as_text(options):
+    return ",".join(f"{name}={value}" for name, value in options.items())

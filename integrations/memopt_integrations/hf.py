@@ -57,7 +57,9 @@ def _wrap_create_optimizer(original: Callable[..., Any]) -> Callable[..., Any]:
         if entry is None or trainer.optimizer is not None:
             return original(trainer, *args, **kwargs)
         if trainer.optimizer_cls_and_kwargs is not None:
-            raise OptionError(f"Both optim={entry.name!r} and optimizer_cls_and_kwargs are given. Remove one.")
+            raise OptionError(
+                f"Both optim={entry.name!r} and optimizer_cls_and_kwargs are given. Remove one."
+            )
         refuse_unsupported_mode(trainer.accelerator, entry.name)
         options = options_from(entry, trainer.args, parse_options(entry.schema, trainer.args.optim_args))
         options.pop("compact_grads", None)  # the run turns them on, and off again when it ends

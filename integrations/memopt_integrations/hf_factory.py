@@ -30,13 +30,17 @@ def options_from(entry: Entry, args: Any, given: dict[str, Any]) -> dict[str, An
             raise OptionError(f"{entry.name} has no use for {changed[0]}. Remove that argument.")
     if any(_changed(args, field) for field in beta_fields):
         defaults = zip(beta_fields, entry.schema.spec("betas").default, strict=True)
-        options["betas"] = tuple(getattr(args, field) if _changed(args, field) else ours for field, ours in defaults)
+        options["betas"] = tuple(
+            getattr(args, field) if _changed(args, field) else ours for field, ours in defaults
+        )
     if _changed(args, "adam_epsilon"):
         options["eps"] = args.adam_epsilon
     if entry.takes("total_steps") and args.max_steps > 0:
         options["total_steps"] = args.max_steps
     if args.optim_target_modules:
-        raise OptionError(f"{entry.name} does not read optim_target_modules. Remove it, and freeze what must not train.")
+        raise OptionError(
+            f"{entry.name} does not read optim_target_modules. Remove it, and freeze what must not train."
+        )
     return options | given
 
 

@@ -61,7 +61,9 @@ class Kernels(Protocol):
     ) -> None:
         """Add the selected entries of the matrix whose row r sums `grads[order[starts[r]:starts[r + 1]]]`."""
 
-    def move_moments(self, moments: SparseMoments, old: Selection, new: Selection, elapsed: int) -> SparseMoments:
+    def move_moments(
+        self, moments: SparseMoments, old: Selection, new: Selection, elapsed: int
+    ) -> SparseMoments:
         """Entries that stay keep their moments and age by `elapsed` steps; newcomers start from zero."""
 
     def sparse_adamw(

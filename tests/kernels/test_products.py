@@ -10,7 +10,10 @@ from support import DTYPES, every_backend, every_dtype, randn
 
 
 def start(backend, device, rows, columns, block_size, density):
-    kernels, layout = kernels_for(backend, torch.device(device)), BlockLayout(rows * columns, block_size, density)
+    kernels, layout = (
+        kernels_for(backend, torch.device(device)),
+        BlockLayout(rows * columns, block_size, density),
+    )
     selection = kernels.select_blocks(randn(layout.numel, seed=9, device=device), layout, False)
     return kernels, selection, torch.ones(layout.count, device=device)
 
@@ -19,7 +22,13 @@ def start(backend, device, rows, columns, block_size, density):
 @pytest.mark.parametrize("dtype", DTYPES[:3])
 @pytest.mark.parametrize(
     ("tokens", "rows", "columns", "block_size", "density"),
-    [(130, 300, 267, 4096, 0.01), (1, 5, 3, 4, 0.5), (64, 700, 1, 64, 0.1), (7, 1, 700, 100, 0.1), (0, 9, 9, 16, 1.0)],
+    [
+        (130, 300, 267, 4096, 0.01),
+        (1, 5, 3, 4, 0.5),
+        (64, 700, 1, 64, 0.1),
+        (7, 1, 700, 100, 0.1),
+        (0, 9, 9, 16, 1.0),
+    ],
 )
 def test_sampled_product(backend, device, dtype, tokens, rows, columns, block_size, density):
     kernels, selection, out = start(backend, device, rows, columns, block_size, density)

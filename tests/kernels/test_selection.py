@@ -51,7 +51,14 @@ def test_sizes_and_densities(backend, device, numel, block_size, density):
 @pytest.mark.parametrize("largest", [False, True])
 def test_ordered_constant_and_periodic_blocks(backend, device, largest):
     ramp = torch.arange(1024.0)
-    check(torch.cat([ramp, ramp.flip(0), ramp * 0, ramp % 32 + ramp / 1e4]), 1024, 0.01, largest, backend, device)
+    check(
+        torch.cat([ramp, ramp.flip(0), ramp * 0, ramp % 32 + ramp / 1e4]),
+        1024,
+        0.01,
+        largest,
+        backend,
+        device,
+    )
 
 
 @every_backend

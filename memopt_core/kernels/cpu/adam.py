@@ -35,7 +35,9 @@ def _advance_moments(
 ) -> Any:
     """Update one entry's moments and return Adam's direction."""
     beta1, rest1, beta2, rest2, eps, limit = adam
-    grad = min(max(grad, -limit), limit) + (grad - grad)  # the second term keeps an infinity from passing as finite
+    grad = min(max(grad, -limit), limit) + (
+        grad - grad
+    )  # the second term keeps an infinity from passing as finite
     first = beta1 * load(exp_avg, index) + rest1 * grad
     second = beta2 * load(exp_avg_sq, index) + rest2 * grad * grad
     store(exp_avg, index, first, noise)
@@ -45,7 +47,14 @@ def _advance_moments(
 
 @serial
 def _dense_range(
-    first: int, last: int, weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, scalars: Array, key: int
+    first: int,
+    last: int,
+    weights: Array,
+    grad: Array,
+    exp_avg: Array,
+    exp_avg_sq: Array,
+    scalars: Array,
+    key: int,
 ) -> None:
     adam, lr, decay = _unpack(scalars)
     corrections = scalars[8], scalars[9]

@@ -31,7 +31,14 @@ def _first_slot(position: int, offsets: Array, block_size: int, per_block: int) 
 
 @serial
 def _index_rows(
-    first: int, last: int, width: int, offsets: Array, block_size: int, per_block: int, ends: Array, columns: Array
+    first: int,
+    last: int,
+    width: int,
+    offsets: Array,
+    block_size: int,
+    per_block: int,
+    ends: Array,
+    columns: Array,
 ) -> None:
     slot = _first_slot(first * width, offsets, block_size, per_block)
     for row in range(first, last):
@@ -42,7 +49,9 @@ def _index_rows(
 
 
 @serial
-def _pack(source: Array, width: int, token: int, feature: int, stage: Array, panel: Array, start: int) -> None:
+def _pack(
+    source: Array, width: int, token: int, feature: int, stage: Array, panel: Array, start: int
+) -> None:
     """Transpose `DOT_LENGTH` tokens of up to `_PANEL` features into fp32, with zeros past the last token."""
     features = min(_PANEL, width - feature)
     staged = len(stage) // _PANEL  # not a constant, or LLVM would unroll this into megabytes
@@ -62,7 +71,9 @@ def _pack(source: Array, width: int, token: int, feature: int, stage: Array, pan
 
 
 @serial
-def _pack_columns(first: int, last: int, right: Array, width: int, token: int, stage: Array, packed: Array) -> None:
+def _pack_columns(
+    first: int, last: int, right: Array, width: int, token: int, stage: Array, packed: Array
+) -> None:
     for feature in range(first * _PANEL, last * _PANEL, _PANEL):
         _pack(right, width, token, feature, stage, packed, feature * DOT_LENGTH)
 
@@ -172,5 +183,13 @@ def _sampled_row_sums(
 
 def sampled_row_sums(out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: Selection) -> None:
     layout = selection.layout
-    inputs = (grads.view(-1), grads.shape[1], order, starts, selection.offsets, layout.block_size, layout.per_block)
+    inputs = (
+        grads.view(-1),
+        grads.shape[1],
+        order,
+        starts,
+        selection.offsets,
+        layout.block_size,
+        layout.per_block,
+    )
     launch(_sampled_row_sums, grads.numel(), out, *inputs, writes=(out,))

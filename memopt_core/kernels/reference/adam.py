@@ -20,7 +20,9 @@ def _advance_moments(
 ) -> Tensor:
     """Update the moments in place and return Adam's direction."""
     limit = gradient_limit(grad.dtype)
-    grad = grad.clamp(-limit, limit) + (grad - grad)  # the second term keeps an infinity from passing as finite
+    grad = grad.clamp(-limit, limit) + (
+        grad - grad
+    )  # the second term keeps an infinity from passing as finite
     first = step.beta1 * exp_avg.to(grad.dtype) + (1 - step.beta1) * grad
     second = step.beta2 * exp_avg_sq.to(grad.dtype) + (1 - step.beta2) * grad * grad
     key = step.noise_key ^ MOMENT_STREAM

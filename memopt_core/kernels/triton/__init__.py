@@ -4,4 +4,12 @@ from memopt_core.kernels.triton.adam import dense_adamw, move_moments, sparse_ad
 from memopt_core.kernels.triton.products import sampled_product, sampled_row_sums
 from memopt_core.kernels.triton.selection import gather_add, select_blocks
 
-__all__ = ["dense_adamw", "gather_add", "move_moments", "sampled_product", "sampled_row_sums", "select_blocks", "sparse_adamw"]
+__all__ = [
+    "dense_adamw",
+    "gather_add",
+    "move_moments",
+    "sampled_product",
+    "sampled_row_sums",
+    "select_blocks",
+    "sparse_adamw",
+]

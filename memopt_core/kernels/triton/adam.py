@@ -81,7 +81,12 @@ def dense_adamw(
 
 @triton.jit(do_not_specialize=["key"])
 def _decay(
-    weights: tl.tensor, numel: tl.tensor, decay: tl.float64, key: tl.tensor, REAL: tl.constexpr, TILE: tl.constexpr
+    weights: tl.tensor,
+    numel: tl.tensor,
+    decay: tl.float64,
+    key: tl.tensor,
+    REAL: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     positions = tile_indices(TILE)
     valid = positions < numel
@@ -187,5 +192,7 @@ def move_moments(moments: SparseMoments, old: Selection, new: Selection, elapsed
     moved = SparseMoments(*(field.new_empty(new.layout.count) for field in moments))
     before = (old.offsets, *moments, old.layout.count, old.layout.per_block)
     after = (new.offsets, *moved, new.layout.count, new.layout.per_block)
-    launch_tiles(_move, new.layout.count, *before, *after, elapsed, HALVINGS=old.layout.per_block.bit_length())
+    launch_tiles(
+        _move, new.layout.count, *before, *after, elapsed, HALVINGS=old.layout.per_block.bit_length()
+    )
     return moved

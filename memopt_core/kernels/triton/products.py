@@ -36,7 +36,9 @@ def _sampled_product(
     for start in range(0, tokens, TOKENS):
         token = start + tl.arange(0, TOKENS)[None, :]
         present = valid[:, None] & (token < tokens)
-        products += load(rows[:, None] + token, present, tl.float32) * load(columns[:, None] + token, present, tl.float32)
+        products += load(rows[:, None] + token, present, tl.float32) * load(
+            columns[:, None] + token, present, tl.float32
+        )
     tl.store(out + slots, tl.load(out + slots, mask=valid) + tl.sum(products, 1), mask=valid)
 
 
@@ -78,4 +80,6 @@ def _sampled_row_sums(
 def sampled_row_sums(out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: Selection) -> None:
     layout = selection.layout
     sizes = (grads.shape[1], layout.count, layout.block_size, layout.per_block)
-    launch_tiles(_sampled_row_sums, layout.count, out, grads, order, starts, selection.offsets, *sizes, writes=(out,))
+    launch_tiles(
+        _sampled_row_sums, layout.count, out, grads, order, starts, selection.offsets, *sizes, writes=(out,)
+    )

@@ -11,7 +11,6 @@ from memopt_core.kernels.triton.formats import load
 from memopt_core.kernels.triton.runtime import launch, launch_tiles, slot_positions, tile_indices
 
 
-
 @triton.jit
 def _select(
     bits: tl.tensor,

@@ -1,0 +1,64 @@
+"""Labelled text from a CSV, TSV or JSON Lines file."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from common import fail, read_text
+
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+def _delimited_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    reader = csv.reader(io.StringIO(read_text(path)), delimiter=DELIMITERS[path.suffix.lower()], strict=True)
+    rows = (row for row in reader if "".join(row).strip())
+    try:
+        header = [name.strip() for name in next(rows, [])]
+        if repeated := [name for name in header if name and header.count(name) > 1]:
+            fail(f"{path} has two columns named {repeated[0]!r}.")
+        for row in rows:
+            if len(header) > 1 and "".join(row[len(header) :]).strip():
+                fail(
+                    f"{path}, line {reader.line_num}: more fields than the header has. Put the text in quotes."
+                )
+            yield reader.line_num, dict(zip(header, row + [""] * len(header), strict=False))
+    except csv.Error as error:
+        fail(
+            f"{path}, line {reader.line_num}: {error}. Check its quotes, and that {reader.dialect.delimiter!r} separates fields."
+        )
+
+
+def _json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+        except json.JSONDecodeError as error:
+            fail(f"{path}, line {number}: {error.msg}. Each line must be one JSON object.")
+        if not isinstance(row, dict):
+            fail(f"{path}, line {number}: each line must be one JSON object.")
+        yield number, row
+
+
+def read_labelled(path: Path, text_column: str, label_column: str) -> list[tuple[str, str]]:
+    suffix = path.suffix.lower()
+    if suffix not in (*DELIMITERS, *JSON_SUFFIXES):
+        fail(f"{path} must end in .csv, .tsv or .jsonl.")
+    examples = []
+    for line, row in _delimited_rows(path) if suffix in DELIMITERS else _json_rows(path):
+        for column, flag in ((text_column, "--text-column"), (label_column, "--label-column")):
+            if column not in row:
+                fail(
+                    f"{path} has no column {column!r} on line {line}, only {list(row)}. Name it with {flag}."
+                )
+            if not isinstance(row[column], str | int | float) or not str(row[column]).strip():
+                fail(f"{path}, line {line}: {column!r} must hold one value, but holds {row[column]!r}.")
+        examples.append((str(row[text_column]).strip(), str(row[label_column]).strip()))
+    if not examples:
+        fail(f"{path} has no rows.")
+    return examples

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Fine-tunes distilgpt2 with NanoAdam. Arguments go to examples/finetune_lm.py.
+set -euo pipefail
+source "$(dirname "$0")/environment.sh"
+prepare hf
+python "$root/examples/finetune_lm.py" "$@"

@@ -1,0 +1,124 @@
+"""The model stays an ordinary model, and the buffers are never stale."""
+
+import copy
+import gc
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import models
+from memopt_core import NanoAdam, state_bytes
+from runs import OPTIONS, model_loss, nanoadam, run
+from support import assert_identical, randn
+
+
+def hook_count(model):
+    on_modules = sum(len(module._forward_pre_hooks) for module in model.modules())
+    return on_modules + sum(len(param._post_accumulate_grad_hooks or ()) for param in model.parameters())
+
+
+def has_dense_gradients(model):
+    model.zero_grad()
+    model_loss(model, 0).backward()
+    return all(param.grad is not None for param in model.parameters())
+
+
+def test_classes_keys_saving_and_generation(tmp_path):
+    model, plain = models.seeded(models.gpt2), models.seeded(models.gpt2)
+    optimizer = nanoadam(model)
+    run(model, optimizer, steps=1)
+    assert [type(module) for module in model.modules()] == [type(module) for module in plain.modules()]
+    assert model.state_dict().keys() == plain.state_dict().keys()
+    assert type(model(**models.batch(0)).logits) is torch.Tensor
+    model.eval().save_pretrained(tmp_path)
+    prompt = {"input_ids": models.batch(0)["input_ids"], "max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(model.generate(**prompt), type(model).from_pretrained(tmp_path).generate(**prompt))
+    torch.save(model, io.BytesIO())
+
+
+def test_a_copy_of_the_model_feeds_no_optimizer():
+    model = models.gpt2()
+    optimizer = nanoadam(model)
+    assert has_dense_gradients(copy.deepcopy(model))
+    assert optimizer.grad_norm() == 0
+
+
+def test_hooks_go_on_request_and_with_the_optimizer():
+    model = models.gpt2()
+    optimizer = nanoadam(model)
+    assert hook_count(model) > 0
+    optimizer.remove_hooks()
+    assert hook_count(model) == 0
+    optimizer = nanoadam(model)
+    run(model, optimizer, steps=1)
+    del optimizer
+    gc.collect()
+    assert hook_count(model) == 0
+    assert has_dense_gradients(model)
+
+
+def test_a_new_compact_optimizer_takes_over_and_any_other_is_told():
+    model = models.gpt2()
+    old, hooks = nanoadam(model), hook_count(model)
+    new = nanoadam(model)
+    assert hook_count(model) == hooks
+    run(model, new, steps=1)
+    model_loss(model, 0).backward()
+    for starved in (old, torch.optim.AdamW(model.parameters())):
+        with pytest.raises(RuntimeError, match=r"remove_hooks\(\)"):
+            starved.step()
+
+
+def test_zero_grad_and_step_clear_the_buffers():
+    model, reference = models.seeded(models.gpt2), models.seeded(models.gpt2)
+    optimizer = nanoadam(model)
+    model_loss(model, 99).backward()
+    optimizer.zero_grad()
+    assert_identical(run(model, optimizer), run(reference, nanoadam(reference)))
+    assert state_bytes(optimizer) == sum(optimizer.declared_state_bytes().values())
+
+
+def test_it_works_from_parameters_alone():
+    model, reference = models.seeded(models.gpt2), models.seeded(models.gpt2)
+    optimizer = NanoAdam(model.named_parameters(), compact_grads=True, **OPTIONS)
+    assert not has_dense_gradients(model)
+    optimizer.zero_grad()
+    assert_identical(run(model, optimizer), run(reference, nanoadam(reference, compact=False)))
+
+
+def test_autograd_grad_gets_whole_gradients_and_fills_no_buffer():
+    model = models.seeded(models.llama).eval()
+    expected = torch.autograd.grad(model_loss(model, 0), list(model.parameters()))
+    optimizer = nanoadam(model)
+    torch.testing.assert_close(torch.autograd.grad(model_loss(model, 0), list(model.parameters())), expected)
+    torch.autograd.grad(model_loss(model, 0), model.model.layers[0].input_layernorm.weight)
+    assert optimizer.grad_norm() == 0
+
+
+def test_an_overflow_in_a_buffer_alone_skips_the_step():
+    layer = nn.Linear(8, 8)
+    optimizer, scaler = nanoadam(layer), torch.amp.GradScaler("cpu", init_scale=1e10)
+    before = copy.deepcopy(layer.state_dict())
+    scaler.scale(layer(torch.full((1, 8), 1e30)).sum()).backward()
+    assert layer.bias.grad.isfinite().all()
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 5e9
+    assert_identical(layer.state_dict(), before)
+
+
+def test_a_product_that_autograd_holds_is_not_saved_again():
+    layer, gate, up = nn.Linear(8, 8), randn(5, 8).requires_grad_(), randn(5, 8, seed=1).requires_grad_()
+    optimizer = nanoadam(layer)
+    inputs = gate * up
+    output = layer(inputs)
+    assert inputs.data_ptr() not in {saved.data_ptr() for saved in output.grad_fn.saved_tensors}
+    output.sum().backward()
+    assert optimizer.grad_norm() > 0
+
+    inputs = gate * up
+    inputs.data = inputs.data.sign()
+    with pytest.raises(RuntimeError, match=r"changed through \.data"):
+        layer(inputs).sum().backward()

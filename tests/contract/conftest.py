@@ -1,0 +1,30 @@
+"""Every test here runs for each registry entry; those that take `method` also for each of its variants."""
+
+import pytest
+
+from harness import Method
+from memopt_core import REGISTRY
+from support import TARGETS
+
+
+def _variants():
+    for name, entry in REGISTRY.items():
+        for target in TARGETS if entry.takes("backend") else [(None, "cpu")]:
+            (backend, device), marks = (
+                (target.values, target.marks) if hasattr(target, "marks") else (target, ())
+            )
+            options = {"backend": backend} if backend else {}
+            yield pytest.param(Method(name, device, options), marks=marks, id=f"{name}-{backend}-{device}")
+        if entry.takes("compact_grads"):
+            yield pytest.param(Method(name, "cpu", {"compact_grads": True}), id=f"{name}-compact")
+
+
+@pytest.fixture(params=list(_variants()))
+def method(request):
+    return request.param
+
+
+@pytest.fixture(params=list(REGISTRY))
+def auto(request):
+    """Each method once, on its default back end."""
+    return Method(request.param, "cpu", {})

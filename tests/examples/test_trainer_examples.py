@@ -1,0 +1,116 @@
+"""The examples as commands, on a tiny model in a folder."""
+
+import json
+import re
+
+import pytest
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+from transformers import PreTrainedTokenizerFast
+
+import models
+from support import ROOT, assert_identical, python
+
+from tables import read_labelled
+
+WORDS = ["end", "red", "green", "blue", "cat", "dog", "bird"]
+ROWS = [('red, green\n"blue"', "colour"), ("cat dog é", "NA")]
+
+
+@pytest.fixture
+def model_folder(tmp_path):
+    words = Tokenizer(WordLevel({word: index for index, word in enumerate(WORDS)}, "end"))
+    words.pre_tokenizer = Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end").save_pretrained(tmp_path / "model")
+    models.seeded(models.gpt2).save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def before_and_after(output):
+    return tuple(map(float, re.search(r"([\d.]+)%? before, ([\d.]+)%? after", output).groups()))
+
+
+def test_finetune_lm_learns_resumes_and_guards_its_folder(model_folder, tmp_path):
+    (tmp_path / "text.txt").write_text(" ".join(WORDS * 60))
+    command = [
+        ROOT / "examples" / "finetune_lm.py",
+        "--model",
+        model_folder,
+        "--text",
+        "text.txt",
+        "--output",
+        "out",
+    ]
+    command += ["--max-length", 8, "--lr", 0.03, "--steps"]
+    first = python(*command, 10, cwd=tmp_path)
+    before, after = before_and_after(first)
+    assert after < before
+    assert "AdamW: 63.9 KiB" in first
+    assert "Resuming from out/checkpoint-10" in (second := python(*command, 20, cwd=tmp_path))
+    assert before_and_after(second)[1] < after
+    weights = load_file(tmp_path / "out" / "model.safetensors")
+    assert "another seed" in python(*command, 20, "--seed", 1, cwd=tmp_path, succeeds=False)
+    assert_identical(load_file(tmp_path / "out" / "model.safetensors"), weights)
+
+
+def test_classify_learns(model_folder, tmp_path):
+    rows = [{"words": f"{word} {word}", "kind": index < 3} for index, word in enumerate(WORDS[1:])] * 30
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = [
+        "--text-column",
+        "words",
+        "--label-column",
+        "kind",
+        "--epochs",
+        12,
+        "--warmup-steps",
+        0,
+        "--lr",
+        0.03,
+    ]
+    output = python(
+        ROOT / "examples" / "classify.py", "rows.jsonl", "--model", model_folder, *options, cwd=tmp_path
+    )
+    assert before_and_after(output)[1] == 100
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("plain.csv", 'text,label\n"red, green\n""blue""",colour\ncat dog é,NA\n'),
+        (
+            "excel.CSV",
+            '\ufeff\r\nlabel , text,\r\ncolour ,"red, green\r\n""blue""",\r\n,,\r\nNA,cat dog é,\r\n',
+        ),
+        ("tabs.tsv", 'text\tlabel\n"red, green\n""blue"""\tcolour\ncat dog é\tNA'),
+        ("lines.jsonl", "\n\n".join(json.dumps({"text": text, "label": label}) for text, label in ROWS)),
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read_labelled(tmp_path / name, "text", "label") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("absent.csv", None, r"cannot read .*absent\.csv"),
+        ("a.csv", b"text,class\nred,1\n", r"no column 'label'.*\['text', 'class'\]"),
+        ("a.csv", b"text;label\nred;1\n", r"\['text;label'\]"),
+        ("a.csv", b"text,label\nred, green,1\n", "line 2: more fields"),
+        ("a.csv", b"text,label\nred,\n", "line 2: 'label'"),
+        ("a.tsv", b'text\tlabel\n"red\t1\nblue\t2\n', "Check its quotes"),
+        ("a.csv", "text,label\né,1".encode("cp1252"), "not UTF-8"),
+        ("a.csv", b"text,label\n", "no rows"),
+        ("a.jsonl", b'{"text": "red", "label": null}', "line 1: 'label'"),
+        ("a.json", b"[\n]", "one JSON object"),
+        ("a.xlsx", b"", "must end in"),
+    ],
+)
+def test_bad_tables_name_the_cause(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        read_labelled(tmp_path / name, "text", "label")

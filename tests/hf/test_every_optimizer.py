@@ -1,0 +1,87 @@
+"""Real Trainers, for every registry entry."""
+
+import pytest
+import torch
+from transformers import HfArgumentParser, Seq2SeqTrainer, Seq2SeqTrainingArguments, TrainingArguments
+
+import models
+from memopt_core import REGISTRY, create_optimizer
+from memopt_core.state import unwrap
+from support import assert_identical, small_options
+from trainers import InOrderTrainer, arguments, logged, trained
+
+pytestmark = pytest.mark.parametrize("name", REGISTRY)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_resumed_run_equals_the_unbroken_one(name, dtype, tmp_path):
+    def run(resume=None):
+        args = arguments(
+            tmp_path, name, {}, save_strategy="steps", save_steps=2, weight_decay=0.1, warmup_steps=2
+        )
+        args.gradient_accumulation_steps = 2
+        return trained(args, models.seeded(models.gpt2).to(dtype), resume)
+
+    unbroken = run()
+    for step in (2, 4):
+        resumed = run(str(tmp_path / f"checkpoint-{step}"))
+        assert_identical(resumed.model.state_dict(), unbroken.model.state_dict())
+        assert_identical(resumed.optimizer.state_dict(), unbroken.optimizer.state_dict())
+
+
+def test_it_equals_a_plain_loop(name, tmp_path):
+    """With accumulation, clipping, a linear schedule, and no decay on norms."""
+    args = arguments(
+        tmp_path, name, {}, max_steps=4, gradient_accumulation_steps=2, weight_decay=0.5, max_grad_norm=0.3
+    )
+    trainer = trained(args, models.seeded(models.llama, attn_implementation="eager"), kind=InOrderTrainer)
+
+    model, ids, norms = (
+        models.seeded(models.llama, attn_implementation="eager"),
+        models.batch(0, 32)["input_ids"],
+        [],
+    )
+    no_decay = [key for key, _ in model.named_parameters() if "norm" in key]
+    optimizer = create_optimizer(name, model, no_decay=no_decay, **small_options(name, weight_decay=0.5))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 4)
+    for batch in ids.split(8):
+        for half in batch.split(4):
+            optimizer.backward(model(input_ids=half, labels=half).loss / 2)
+        norms.append(optimizer.clip_grad_norm_(0.3).item())
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+    torch.testing.assert_close(trainer.model.state_dict(), model.state_dict(), rtol=1e-3, atol=1e-4)
+    assert logged(trainer, "grad_norm") == pytest.approx(norms, rel=1e-3)
+
+
+def test_the_command_line_takes_the_name(name, tmp_path):
+    (args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses(
+        ["--output_dir", str(tmp_path), "--optim", name]
+    )
+    assert args.optim.value == name
+    assert args.to_dict()["optim"] == name
+
+
+def test_seq2seq_trainer(name, tmp_path):
+    args = arguments(tmp_path, name, {}, Seq2SeqTrainingArguments, max_steps=2)
+    trainer = trained(args, models.seeded(models.t5), kind=Seq2SeqTrainer)
+    assert (unwrap(trainer.optimizer).method, unwrap(trainer.optimizer).steps_taken) == (name, 2)
+
+
+def test_sft_trainer(name, tmp_path):
+    from datasets import Dataset
+    from tokenizers import Tokenizer
+    from tokenizers.models import WordLevel
+    from transformers import PreTrainedTokenizerFast
+    from trl import SFTConfig, SFTTrainer
+
+    words = Tokenizer(WordLevel({str(index): index for index in range(models.VOCABULARY)}, "0"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="0")
+    model, data = models.seeded(models.llama), Dataset.from_list(models.dataset()).remove_columns("labels")
+    before = model.model.layers[0].mlp.up_proj.weight.detach().clone()
+    args = arguments(tmp_path, name, {}, SFTConfig, max_steps=2, bf16=False)
+    trainer = SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer)
+    trainer.train()
+    assert (unwrap(trainer.optimizer).method, unwrap(trainer.optimizer).steps_taken) == (name, 2)
+    assert not torch.equal(before, model.model.layers[0].mlp.up_proj.weight)

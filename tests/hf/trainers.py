@@ -1,0 +1,43 @@
+import torch
+from transformers import Trainer, TrainingArguments
+
+import memopt_integrations.hf  # noqa: F401
+import models
+from support import as_text, small_options
+
+
+def arguments(folder, optim="nanoadam", options=None, kind=TrainingArguments, **more):
+    settings = {
+        "max_steps": 6,
+        "per_device_train_batch_size": 4,
+        "learning_rate": 0.01,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "use_cpu": True,
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+    if options is not None:
+        settings["optim_args"] = as_text(
+            {k: v for k, v in small_options(optim, **options).items() if k != "lr"}
+        )
+    return kind(output_dir=str(folder), optim=optim, **settings | more)
+
+
+class InOrderTrainer(Trainer):
+    def _get_train_sampler(self, *_):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+def new_trainer(args, model=None, kind=Trainer, **more):
+    return kind(model or models.seeded(models.gpt2), args, train_dataset=models.dataset(), **more)
+
+
+def trained(args, model=None, resume=None, **more):
+    trainer = new_trainer(args, model, **more)
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if key in entry]

@@ -1,0 +1,69 @@
+"""Compile, for one GPU, every kernel that the back end's functions launch. This needs no GPU.
+
+python compile_triton.py cuda 80 32
+"""
+
+import importlib
+import pkgutil
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from memopt_core.kernels import triton as kernels
+from memopt_core.kernels.interface import AdamStep, SparseMoments, compute_dtype
+from memopt_core.kernels.layout import BlockLayout
+
+backend, architecture, warp_size = sys.argv[1:]
+TARGET = GPUTarget(backend, int(architecture) if architecture.isdigit() else architecture, int(warp_size))
+compiled = set()
+
+
+def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **constants):
+    signature = {}
+    for parameter, value in zip(kernel.params, arguments, strict=False):
+        signature[parameter.name] = parameter.annotation_type or mangle_type(value)
+        if type(value) is int and value == 1 and not parameter.do_not_specialize:  # as a real launch does
+            constants[parameter.name] = 1
+    source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
+    binary = triton.compile(source, target=TARGET, options={"num_warps": num_warps})
+    assert binary.asm["cubin" if backend == "cuda" else "hsaco"]
+    compiled.add(kernel)
+
+
+def launch_all(dtype, rows, columns, block_size):
+    weights, real = torch.ones(rows * columns, dtype=dtype), compute_dtype(dtype)
+    state_dtype = dtype if dtype == torch.bfloat16 else real
+    step = AdamStep(0.1, 0.9, 0.999, 1e-8, 0.99, 5)
+    selection = kernels.select_blocks(
+        weights, BlockLayout(len(weights), block_size, 0.01), dtype == torch.float16
+    )
+    compact = torch.ones(selection.layout.count, dtype=real)
+    moments = SparseMoments(compact.to(state_dtype), compact.to(state_dtype), compact.short())
+    kernels.gather_add(compact, weights, selection)
+    kernels.move_moments(moments, selection, selection, 3)
+    kernels.sparse_adamw(
+        weights, compact if dtype == torch.bfloat16 else weights, selection, moments, 1, step
+    )
+    kernels.dense_adamw(weights, weights, weights.to(state_dtype), weights.to(state_dtype), 1, step)
+    matrix, ids = weights.view(rows, columns), torch.arange(rows + 1)
+    kernels.sampled_row_sums(compact, matrix, ids, ids, selection)
+    if dtype != torch.float64:
+        kernels.sampled_product(compact, matrix, matrix, selection)
+
+
+JITFunction.run = compile_instead
+for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+    launch_all(dtype, 128, 128, 4096)
+launch_all(torch.float32, 1, 1, 1)
+
+for module_info in pkgutil.iter_modules(kernels.__path__):
+    module = importlib.import_module(f"{kernels.__name__}.{module_info.name}")
+    for name, value in vars(module).items():
+        is_entry_point = isinstance(value, JITFunction) and value.fn.__annotations__.get("return") is None
+        if is_entry_point and name.startswith("_"):
+            assert value in compiled, f"{module.__name__}.{name} was never launched"
+print(f"compiled {len(compiled)} kernels")
