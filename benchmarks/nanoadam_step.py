@@ -37,9 +37,7 @@ def main() -> None:
         optimizer = ours[case]
         sparse_weights = sum(member.param.numel() for member in optimizer.members() if member.compressed)
         sparse_bytes = state_bytes(optimizer) - optimizer.declared_state_bytes()[False]
-        print(
-            f"{optimizer.defaults['state_dtype']} state: {sparse_bytes / sparse_weights:.4f} bytes per sparse weight"
-        )
+        print(f"{optimizer.defaults['state_dtype']} state: {sparse_bytes / sparse_weights:.4f} bytes per sparse weight")
 
 
 if __name__ == "__main__":

@@ -37,9 +37,7 @@ def main() -> None:
                     "sampled": functools.partial(kernels.sampled_product, *inputs),
                     "tiled": functools.partial(add_tiled_product, kernels, *inputs),
                 }
-                sampled, tiled = map(
-                    statistics.median, interleaved(ways, args.rounds, args.device, 1).values()
-                )
+                sampled, tiled = map(statistics.median, interleaved(ways, args.rounds, args.device, 1).values())
                 ratios.append(sampled / tiled)
             print(
                 f"{rows:>5} x {columns:<4} {tokens:>6}" + "".join(f"{ratio:7.2f}" for ratio in ratios),

@@ -25,9 +25,7 @@ def distilgpt2() -> dict[str, tuple[int, ...]]:
     return {"wte.weight": (50257, WIDTH), "wpe.weight": (1024, WIDTH)} | matrices | biases | norms
 
 
-def random_parameters(
-    shapes: dict[str, tuple[int, ...]], device: str, dtype: torch.dtype = torch.float32
-) -> Named:
+def random_parameters(shapes: dict[str, tuple[int, ...]], device: str, dtype: torch.dtype = torch.float32) -> Named:
     named = []
     for name, shape in shapes.items():
         param = torch.empty(shape, device=device, dtype=dtype).normal_(std=0.02).requires_grad_()

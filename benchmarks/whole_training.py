@@ -42,9 +42,7 @@ def training_step(method: str, args: argparse.Namespace) -> Callable[[], None]:
     if method.startswith("nanoadam"):
         variant = method.partition("-")[2]
         density = int(variant) / 100 if variant.isdigit() else 0.01
-        optimizer = create_optimizer(
-            "nanoadam", model, lr=1e-4, k_init=density, compact_grads=variant != "dense"
-        )
+        optimizer = create_optimizer("nanoadam", model, lr=1e-4, k_init=density, compact_grads=variant != "dense")
     else:
         if method == "lora":
             model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))

@@ -65,9 +65,7 @@ def main() -> None:
         return [{**tokenizer(text, **limit), "labels": labels[label]} for text, label in examples]
 
     arguments = common.training_arguments(args, logging_steps=50)
-    arguments.max_steps = args.epochs * math.ceil(
-        len(train) / (arguments.train_batch_size * arguments.world_size)
-    )
+    arguments.max_steps = args.epochs * math.ceil(len(train) / (arguments.train_batch_size * arguments.world_size))
     trainer = Trainer(
         model,
         arguments,

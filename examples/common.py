@@ -32,9 +32,7 @@ def positive(text: str) -> int:
 
 
 def new_parser(description: str | None, **defaults: Any) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--output", type=Path, help="where to save; a run found here is resumed")
     parser.add_argument("--optim", default="nanoadam", help="any of memopt's names, or one of Trainer's")
@@ -120,15 +118,11 @@ def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def train_and_report(
-    trainer: Trainer, checkpoint: Path | None, metric: str, measure: Callable[[], str]
-) -> None:
+def train_and_report(trainer: Trainer, checkpoint: Path | None, metric: str, measure: Callable[[], str]) -> None:
     before, started = measure(), time.perf_counter()
     finished = checkpoint is not None and _step_of(checkpoint) >= trainer.args.max_steps
     if checkpoint is not None:
-        print(
-            f"{checkpoint} is a finished run; evaluating it." if finished else f"Resuming from {checkpoint}."
-        )
+        print(f"{checkpoint} is a finished run; evaluating it." if finished else f"Resuming from {checkpoint}.")
     if finished:
         trainer.model.load_state_dict(type(trainer.model).from_pretrained(checkpoint).state_dict())
     else:
@@ -144,7 +138,5 @@ def train_and_report(
         adamw = sum(2 * param.nbytes for param in trainer.model.parameters() if param.requires_grad)
         print(f"Training time: {seconds:.0f} s")
         print(f"Peak memory: {format_bytes(_peak_bytes())}")
-        print(
-            f"Optimizer state: {format_bytes(state_bytes(trainer.optimizer))} (AdamW: {format_bytes(adamw)})"
-        )
+        print(f"Optimizer state: {format_bytes(state_bytes(trainer.optimizer))} (AdamW: {format_bytes(adamw)})")
     print(f"Saved in {trainer.args.output_dir}")

@@ -31,9 +31,7 @@ def main() -> None:
     pieces = [ids[start : start + args.max_length] for start in starts]
     sequences = [{"input_ids": piece, "labels": piece} for piece in pieces]
     if len(sequences) < 2:
-        common.fail(
-            f"{args.text} has {len(ids)} tokens, but needs {2 * args.max_length}. Lower --max-length."
-        )
+        common.fail(f"{args.text} has {len(ids)} tokens, but needs {2 * args.max_length}. Lower --max-length.")
     held_out = min(args.held_out, math.ceil(len(sequences) * HELD_OUT_SHARE))
     checkpoint = common.checkpoint_to_resume(args, text)
 

@@ -22,9 +22,7 @@ def _delimited_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             fail(f"{path} has two columns named {repeated[0]!r}.")
         for row in rows:
             if len(header) > 1 and "".join(row[len(header) :]).strip():
-                fail(
-                    f"{path}, line {reader.line_num}: more fields than the header has. Put the text in quotes."
-                )
+                fail(f"{path}, line {reader.line_num}: more fields than the header has. Put the text in quotes.")
             yield reader.line_num, dict(zip(header, row + [""] * len(header), strict=False))
     except csv.Error as error:
         fail(
@@ -53,9 +51,7 @@ def read_labelled(path: Path, text_column: str, label_column: str) -> list[tuple
     for line, row in _delimited_rows(path) if suffix in DELIMITERS else _json_rows(path):
         for column, flag in ((text_column, "--text-column"), (label_column, "--label-column")):
             if column not in row:
-                fail(
-                    f"{path} has no column {column!r} on line {line}, only {list(row)}. Name it with {flag}."
-                )
+                fail(f"{path} has no column {column!r} on line {line}, only {list(row)}. Name it with {flag}.")
             if not isinstance(row[column], str | int | float) or not str(row[column]).strip():
                 fail(f"{path}, line {line}: {column!r} must hold one value, but holds {row[column]!r}.")
         examples.append((str(row[text_column]).strip(), str(row[label_column]).strip()))

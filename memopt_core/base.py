@@ -147,9 +147,7 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
 
     def gradients(self) -> Iterator[Tensor]:
         """Every gradient that this optimizer will read, wherever it is held."""
-        return (
-            param.grad for group in self.param_groups for param in group["params"] if param.grad is not None
-        )
+        return (param.grad for group in self.param_groups for param in group["params"] if param.grad is not None)
 
     def discard_held_gradients(self) -> None:
         """Drop what a backward pass left outside `.grad`, where `model.zero_grad()` cannot reach."""
@@ -160,6 +158,11 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
 
     def remove_hooks(self) -> None:
         """Take this optimizer's hooks off the model. They also go when the optimizer does."""
+
+    @torch.no_grad()
+    def scale_gradients_(self, factor: Tensor | float) -> None:
+        """Multiply all that the backward passes left, as if the loss had been multiplied."""
+        scale_(self.gradients(), factor)
 
     @torch.no_grad()
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
@@ -202,9 +205,7 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
                 return
 
     def _new_state(self, member: Member[OptionsT]) -> State:
-        return {"step": 0, "shape": tuple(member.param.shape)} | allocate(
-            self._declare(member), member.param.device
-        )
+        return {"step": 0, "shape": tuple(member.param.shape)} | allocate(self._declare(member), member.param.device)
 
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -238,6 +239,13 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
     def stats(self) -> dict[str, float]:
         """The figures of the latest `log_every`-th step; empty before the first."""
         return {} if self._record is None else self._record.read() | {"state_bytes": float(state_bytes(self))}
+
+    def new_stats(self) -> dict[str, float]:
+        """`stats()` once after each record, and otherwise nothing, at no cost."""
+        if self._record is None or self._record.reported:
+            return {}
+        self._record.reported = True
+        return self.stats()
 
     # Save and load
 

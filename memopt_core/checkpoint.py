@@ -30,9 +30,7 @@ def stamp(method: str) -> dict[str, Any]:
     return {"method": method, "format_version": FORMAT_VERSION}
 
 
-def check_groups(
-    saved: Sequence[Group], current: Sequence[Group], method: str, schema: type[Options]
-) -> None:
+def check_groups(saved: Sequence[Group], current: Sequence[Group], method: str, schema: type[Options]) -> None:
     for group in saved:
         if group.get("method") != method:
             writer = group.get("method", "an optimizer from another library")
@@ -54,9 +52,7 @@ def check_groups(
         )
     names = [[name for group in groups for name in group["names"]] for groups in (saved, current)]
     if names[0] != names[1] and sorted(names[0]) == sorted(names[1]):
-        raise CheckpointError(
-            "This checkpoint has the same parameters in another order. Pass them as before."
-        )
+        raise CheckpointError("This checkpoint has the same parameters in another order. Pass them as before.")
 
 
 def resumed_groups(saved: Sequence[Group], current: Sequence[Group], schema: type[Options]) -> list[Group]:

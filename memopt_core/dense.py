@@ -31,9 +31,7 @@ def declare_dense(member: Member[Any], dtype: torch.dtype | None = None) -> Decl
 def adam_step(member: Member[Any], lr_scale: float = 1.0) -> AdamStep:
     options = member.options
     lr, (beta1, beta2) = options.lr * lr_scale, options.betas
-    return AdamStep(
-        lr, float(beta1), float(beta2), options.eps, 1 - lr * options.weight_decay, member.noise_key
-    )
+    return AdamStep(lr, float(beta1), float(beta2), options.eps, 1 - lr * options.weight_decay, member.noise_key)
 
 
 def dense_update(kernels: Kernels, member: Member[Any], lr_scale: float = 1.0) -> None:

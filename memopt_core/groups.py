@@ -41,16 +41,12 @@ def _check_keys(group: Group, schema: type[Options], defaults: dict[str, Any], s
             schema.spec(key)
     for name, spec in schema.specs().items():
         if not spec.per_group and name in group and spec.checked(group[name]) != defaults[name]:
-            raise OptionError(
-                f"{name} holds for the whole optimizer. Pass it to the constructor, not in a group."
-            )
+            raise OptionError(f"{name} holds for the whole optimizer. Pass it to the constructor, not in a group.")
     if switch and not isinstance(group.get(switch), bool | None):
         raise OptionError(f"A group's {switch} must be true or false; got {group[switch]!r}.")
 
 
-def normalised_group(
-    group: Group, schema: type[Options], defaults: dict[str, Any], switch: str | None
-) -> Group:
+def normalised_group(group: Group, schema: type[Options], defaults: dict[str, Any], switch: str | None) -> Group:
     """A copy with every option present and checked, and a name (perhaps empty) and role per parameter."""
     _check_keys(group, schema, defaults, switch)
     seen: set[int] = set()
@@ -63,11 +59,5 @@ def normalised_group(
         if id(member[0]) not in seen and not seen.add(id(member[0]))  # type: ignore[func-returns-value]
     ]
     options = schema.validated({name: group.get(name, defaults[name]) for name in schema.specs()})
-    lists = {
-        key: [member[place] for member in members] for place, key in enumerate(("params", "names", "roles"))
-    }
-    return (
-        {key: value for key, value in group.items() if key != "param_names"}
-        | dataclasses.asdict(options)
-        | lists
-    )
+    lists = {key: [member[place] for member in members] for place, key in enumerate(("params", "names", "roles"))}
+    return {key: value for key, value in group.items() if key != "param_names"} | dataclasses.asdict(options) | lists

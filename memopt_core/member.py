@@ -49,9 +49,7 @@ class Member(Generic[OptionsT]):
     def check_trainable(self) -> None:
         param = self.param
         if param.dtype not in DTYPES:
-            raise TypeError(
-                f"{self.label} is {param.dtype}. Freeze it, or keep it in fp64, fp32, bf16 or fp16."
-            )
+            raise TypeError(f"{self.label} is {param.dtype}. Freeze it, or keep it in fp64, fp32, bf16 or fp16.")
         if hasattr(param, "placements") or not _FLATTENED_MARKS.isdisjoint(vars(param)):
             raise TypeError(f"{self.label} is sharded, which memopt does not support. Use DDP or device_map.")
 

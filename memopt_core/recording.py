@@ -20,6 +20,7 @@ class Record:
         self._values: dict[str, float] = {}
         self._terms: defaultdict[str, list[tuple[Figure, Figure]]] = defaultdict(list)
         self._norms: defaultdict[str, list[Figure]] = defaultdict(list)
+        self.reported = False
         self._started = self._now()
 
     def _now(self) -> list[torch.Event] | float:
@@ -48,10 +49,7 @@ class Record:
             return self._finished - self._started  # type: ignore[operator]
         for event in self._finished:
             event.synchronize()
-        return (
-            max(start.elapsed_time(end) for start, end in zip(self._started, self._finished, strict=True))
-            / 1e3
-        )
+        return max(start.elapsed_time(end) for start, end in zip(self._started, self._finished, strict=True)) / 1e3
 
     def read(self) -> dict[str, float]:
         figures = self._values | {"step_seconds": self._seconds()}

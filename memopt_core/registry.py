@@ -17,6 +17,7 @@ class Entry:
     optimizer: type[MemoptOptimizer[Any]]
     purpose: str
     compressed_word: str = "compressed"  # what the logs call the weights that the method applies to
+    averageable_state: bool = False  # whether its moments mean the same on workers that step alone
 
     @property
     def name(self) -> str:

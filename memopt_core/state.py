@@ -23,9 +23,7 @@ Declaration = dict[str, Buffer]
 
 
 def allocate(declaration: Declaration, device: torch.device) -> State:
-    return {
-        name: torch.zeros(shape, dtype=dtype, device=device) for name, (shape, dtype) in declaration.items()
-    }
+    return {name: torch.zeros(shape, dtype=dtype, device=device) for name, (shape, dtype) in declaration.items()}
 
 
 def declared_bytes(declaration: Declaration) -> int:

@@ -3,6 +3,7 @@
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 prepare dev
+once fairseq install --no-deps fairseq==0.12.2
 cd "$root"
 if (($#)); then
     exec python -m pytest "$@"

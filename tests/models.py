@@ -50,9 +50,7 @@ class ConvNet(nn.Module):
             nn.Conv2d(4, 6, 1),
             nn.Flatten(),
         ]
-        self.layers = nn.Sequential(
-            *layers, nn.Linear(18, 20), nn.ReLU(inplace=True), nn.Linear(20, VOCABULARY)
-        )
+        self.layers = nn.Sequential(*layers, nn.Linear(18, 20), nn.ReLU(inplace=True), nn.Linear(20, VOCABULARY))
 
     def forward(self, input_ids, labels):
         images = (input_ids / VOCABULARY).view(-1, 1, 2, 4).to(self.layers[0].weight.dtype)

@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -77,3 +78,12 @@ def small_options(name, **more):
 
 def as_text(options):
     return ",".join(f"{name}={value}" for name, value in options.items())
+
+
+def torchrun(processes, *arguments, env=None, **keywords):
+    """Real processes, on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1"]
+    env = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)} | (env or {})
+    return python(*launcher, f"--master-port={port}", *arguments, env=env, **keywords)

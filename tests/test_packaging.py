@@ -3,7 +3,7 @@ import zipfile
 
 from support import ROOT, python
 
-SOURCES = {"memopt_core": ROOT, "memopt_integrations": ROOT / "integrations"}
+SOURCES = {"memopt_core": ROOT, "memopt_integrations": ROOT / "integrations", "memopt_fairseq": ROOT / "plugins"}
 
 
 def test_the_wheel_holds_every_module(tmp_path):

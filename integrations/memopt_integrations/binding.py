@@ -33,9 +33,7 @@ class Binding:
         while self._overridden:
             delattr(self.accelerator, self._overridden.pop())
 
-    def _clip_grad_norm(
-        self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2
-    ) -> Tensor:
+    def _clip_grad_norm(self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2) -> Tensor:
         self.accelerator.unscale_gradients()
         ours = {member.param for member in self.optimizer.members()}
         given = [parameters] if isinstance(parameters, Tensor) else parameters

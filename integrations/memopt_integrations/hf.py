@@ -4,50 +4,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from memopt_core import REGISTRY, OptionError
+from memopt_core import OptionError
 from memopt_core.option_text import parse_options
 from memopt_integrations.binding import refuse_unsupported_mode
 from memopt_integrations.extras import needs_extra
 from memopt_integrations.hf_factory import build, make_optimizer, options_from
+from memopt_integrations.hf_names import require
 from memopt_integrations.hf_run import TrainerRun, chosen_entry
 
 with needs_extra("hf"):
     import accelerate  # noqa: F401  (Trainer would only complain once it is built)
-    import transformers
-    from transformers import Trainer, training_args
+    from transformers.trainer import Trainer
 
 __all__ = ["make_optimizer"]
-
-_HOOKED = (
-    "training_args.OptimizerNames",
-    "Trainer.create_optimizer",
-    "Trainer.train",
-    "Trainer.get_decay_parameter_names",
-)
-
-
-def _require_hooks() -> None:
-    for path in _HOOKED:
-        owner, name = path.split(".")
-        if not hasattr(getattr(transformers, owner), name):
-            raise ImportError(
-                f"memopt needs {path}, which Transformers {transformers.__version__} lacks. "
-                "Install a supported version: pip install 'transformers>=4.57,<6'."
-            )
-
-
-def _add_member(enum: Any, value: str) -> None:
-    """Enums are closed, but every reference to this one must see our names, so it is extended in place."""
-    if value in enum._value2member_map_:
-        raise ImportError(f"Transformers or another library already has an optimizer named {value!r}.")
-    name = value.upper()
-    member = str.__new__(enum, value)
-    member._name_, member._value_, member._sort_order_ = name, value, len(enum._member_names_)
-    # As a plain string, so that `training_args.bin` opens where memopt is not installed.
-    member.__reduce_ex__ = lambda protocol: (str, (value,))
-    setattr(enum, name, member)
-    enum._member_names_.append(name)
-    enum._member_map_[name] = enum._value2member_map_[value] = member
 
 
 def _wrap_create_optimizer(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,9 +26,7 @@ def _wrap_create_optimizer(original: Callable[..., Any]) -> Callable[..., Any]:
         if entry is None or trainer.optimizer is not None:
             return original(trainer, *args, **kwargs)
         if trainer.optimizer_cls_and_kwargs is not None:
-            raise OptionError(
-                f"Both optim={entry.name!r} and optimizer_cls_and_kwargs are given. Remove one."
-            )
+            raise OptionError(f"Both optim={entry.name!r} and optimizer_cls_and_kwargs are given. Remove one.")
         refuse_unsupported_mode(trainer.accelerator, entry.name)
         options = options_from(entry, trainer.args, parse_options(entry.schema, trainer.args.optim_args))
         options.pop("compact_grads", None)  # the run turns them on, and off again when it ends
@@ -86,9 +53,7 @@ def _wrap_train(original: Callable[..., Any]) -> Callable[..., Any]:
 def _register() -> None:
     if getattr(Trainer, "_memopt_registered", False):
         return
-    _require_hooks()
-    for name in REGISTRY:
-        _add_member(training_args.OptimizerNames, name)
+    require(Trainer, "create_optimizer", "train", "get_decay_parameter_names")
     Trainer.create_optimizer = _wrap_create_optimizer(Trainer.create_optimizer)
     Trainer.train = _wrap_train(Trainer.train)
     Trainer._memopt_registered = True

@@ -9,14 +9,12 @@ from memopt_core import MemoptOptimizer, OptionError, create_optimizer
 from memopt_core.option_text import parse_options
 from memopt_core.registry import Entry, lookup
 from memopt_core.summary import summarize
-from memopt_integrations.extras import needs_extra
 from memopt_integrations.logs import announce
-
-with needs_extra("hf"):
-    from transformers import Trainer, TrainingArguments
 
 
 def _changed(args: Any, field: str) -> bool:
+    from transformers import TrainingArguments
+
     return bool(getattr(args, field) != TrainingArguments.__dataclass_fields__[field].default)
 
 
@@ -30,9 +28,7 @@ def options_from(entry: Entry, args: Any, given: dict[str, Any]) -> dict[str, An
             raise OptionError(f"{entry.name} has no use for {changed[0]}. Remove that argument.")
     if any(_changed(args, field) for field in beta_fields):
         defaults = zip(beta_fields, entry.schema.spec("betas").default, strict=True)
-        options["betas"] = tuple(
-            getattr(args, field) if _changed(args, field) else ours for field, ours in defaults
-        )
+        options["betas"] = tuple(getattr(args, field) if _changed(args, field) else ours for field, ours in defaults)
     if _changed(args, "adam_epsilon"):
         options["eps"] = args.adam_epsilon
     if entry.takes("total_steps") and args.max_steps > 0:
@@ -59,6 +55,8 @@ def make_optimizer(name: str, model: nn.Module, args: Any, **options: Any) -> Me
 
     An unpatched `Trainer` clips by the dense norm and cannot see compact gradients, so they stay off.
     """
+    from transformers import Trainer  # not above: with `memopt enable`, this import leads back here
+
     entry = lookup(name)
     options = options_from(entry, args, parse_options(entry.schema, args.optim_args) | options)
     if options.get("compact_grads"):

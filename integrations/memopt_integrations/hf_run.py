@@ -29,9 +29,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
     def is_needed(trainer: Any) -> bool:
         """For `optim=NAME`, and for an optimizer in `optimizers=` that Trainer could not drive unaided."""
         given = unwrap(trainer.optimizer)
-        return chosen_entry(trainer.args) is not None or (
-            isinstance(given, MemoptOptimizer) and given.needs_adapter
-        )
+        return chosen_entry(trainer.args) is not None or (isinstance(given, MemoptOptimizer) and given.needs_adapter)
 
     def __enter__(self) -> None:
         if self._entry is not None:

@@ -48,21 +48,15 @@ class Linear(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, *saved = context.saved_tensors
-        inputs = (
-            saved[0] if len(saved) == 1 else multiply_again(saved[0], saved[1], saved[2], context.input_shape)
-        )
+        inputs = saved[0] if len(saved) == 1 else multiply_again(saved[0], saved[1], saved[2], context.input_shape)
         grad_rows = _token_rows(grad)
         weight_grad = input_grad = bias_grad = None
         if context.needs_input_grad[1]:
-            matrix = weight.to(
-                grad.dtype
-            )  # cast again, so that no half copy of the model waits for this pass
+            matrix = weight.to(grad.dtype)  # cast again, so that no half copy of the model waits for this pass
             input_grad = (grad_rows @ (matrix.T if context.transposed else matrix)).view(inputs.shape)
         if context.needs_input_grad[2]:
             bias_grad = grad_rows.sum(0)
-        left, right = (
-            (_token_rows(inputs), grad_rows) if context.transposed else (grad_rows, _token_rows(inputs))
-        )
+        left, right = (_token_rows(inputs), grad_rows) if context.transposed else (grad_rows, _token_rows(inputs))
         destination = _destination(context, context.weight)
         if isinstance(destination, CompactGradient):
             values, selection, kernels = destination
@@ -86,9 +80,7 @@ class Embedding(torch.autograd.Function):
         destination = _destination(context, weight)
         if isinstance(destination, CompactGradient):
             values, selection, kernels = destination
-            add_embedding(
-                kernels, values, ids.reshape(-1), _token_rows(grad.detach()), padding_idx, selection
-            )
+            add_embedding(kernels, values, ids.reshape(-1), _token_rows(grad.detach()), padding_idx, selection)
         elif destination:
             padding = -1 if padding_idx is None else padding_idx % len(weight)
             weight_grad = torch.ops.aten.embedding_dense_backward(grad, ids, len(weight), padding, False)

@@ -39,9 +39,7 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bo
         inputs, bias = inputs.to(dtype), None if bias is None else bias.to(dtype)
     elif inputs.dtype != weight.dtype:
         return None
-    return (
-        Linear.apply(weight, inputs, bias, transposed, factors) if bias is None or bias.dim() == 1 else None
-    )
+    return Linear.apply(weight, inputs, bias, transposed, factors) if bias is None or bias.dim() == 1 else None
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:

@@ -44,9 +44,7 @@ class SelectingOptimizer(MemoptOptimizer[OptionsT]):
 
     def _refuse_obstacle(self) -> None:
         if obstacle := self.compact_obstacle():
-            raise OptionError(
-                f"compact_grads=True cannot be right here: {obstacle}. Set compact_grads=False."
-            )
+            raise OptionError(f"compact_grads=True cannot be right here: {obstacle}. Set compact_grads=False.")
 
     def _watch_new_parameters(self) -> None:
         if not self.defaults["compact_grads"]:
@@ -56,15 +54,8 @@ class SelectingOptimizer(MemoptOptimizer[OptionsT]):
         index = 0
         for group_index, group in enumerate(self.param_groups):
             for position, param in enumerate(group["params"]):
-                plain = (
-                    type(param) in (nn.Parameter, Tensor) or param.requires_grad
-                )  # unlike quantised weights
-                if (
-                    group["compressed"][position]
-                    and plain
-                    and param.is_floating_point()
-                    and param not in self._places
-                ):
+                plain = type(param) in (nn.Parameter, Tensor) or param.requires_grad  # unlike quantised weights
+                if group["compressed"][position] and plain and param.is_floating_point() and param not in self._places:
                     self._places[param] = group_index, position, index
                     self._compact.watch(param)
                 index += 1

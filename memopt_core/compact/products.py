@@ -17,9 +17,7 @@ _CPU_TILE_ENTRIES = 1 << 21
 _GPU_TILE_ENTRIES = 1 << 24
 
 
-def add_tiled_product(
-    kernels: Kernels, out: Tensor, left: Tensor, right: Tensor, selection: Selection
-) -> None:
+def add_tiled_product(kernels: Kernels, out: Tensor, left: Tensor, right: Tensor, selection: Selection) -> None:
     """Form `leftᵀ·right` a band of rows at a time, and gather from each."""
     layout, width = selection.layout, right.shape[1]
     blocks = (_CPU_TILE_ENTRIES if out.is_cpu else _GPU_TILE_ENTRIES) // layout.block_size

@@ -56,14 +56,10 @@ class Kernels(Protocol):
     def sampled_product(self, out: Tensor, left: Tensor, right: Tensor, selection: Selection) -> None:
         """Add the selected entries of `leftᵀ·right` to an fp32 `out`. Both have one row per token."""
 
-    def sampled_row_sums(
-        self, out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: Selection
-    ) -> None:
+    def sampled_row_sums(self, out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: Selection) -> None:
         """Add the selected entries of the matrix whose row r sums `grads[order[starts[r]:starts[r + 1]]]`."""
 
-    def move_moments(
-        self, moments: SparseMoments, old: Selection, new: Selection, elapsed: int
-    ) -> SparseMoments:
+    def move_moments(self, moments: SparseMoments, old: Selection, new: Selection, elapsed: int) -> SparseMoments:
         """Entries that stay keep their moments and age by `elapsed` steps; newcomers start from zero."""
 
     def sparse_adamw(

@@ -24,18 +24,14 @@ class NanoAdamOptions(AdamOptions):
     # Ages stop at 65535, where only a slower decay than this would still need correcting.
     betas: Betas = option((0.9, 0.999), "Decay rates of the two moments", at_least=0, at_most=0.9999)
     k_init: float = option(0.01, "Density: the share of each block that is trained", above=0, at_most=1)
-    block_size: int = option(
-        4096, "Entries in each block of the selection", at_least=1, at_most=MAX_BLOCK_SIZE
-    )
+    block_size: int = option(4096, "Entries in each block of the selection", at_least=1, at_most=MAX_BLOCK_SIZE)
     largest: bool = option(False, "Select the largest magnitudes, not the smallest")
     mask_criterion: Literal["weights", "gradients"] = option("weights", "What the selection ranks")
     mask_interval: int = option(100, "Steps between selections; 0 or less means `total_steps // 2`")
     dynamic_density: bool = option(False, "Shrink the density linearly to `end_density`")
     end_density: float = option(0.04, "Density at `total_steps`", above=0, at_most=1)
     density_interval: int = option(100, "Steps between changes of density", at_least=1)
-    total_steps: int | None = option(
-        None, "Length of the run, for the schedules; adapters supply it", at_least=1
-    )
+    total_steps: int | None = option(None, "Length of the run, for the schedules; adapters supply it", at_least=1)
     exclude_layers: Fragments = option(("classifier", "layernorm"), "Further name fragments that stay dense")
     dense_lr_scale: float = option(1.0, "Multiplies `lr` for the dense parameters", at_least=0)
     compress_heads: bool = option(False, "Make a large untied head sparse too")
@@ -105,9 +101,7 @@ class NanoAdam(SelectingOptimizer[NanoAdamOptions]):
 
     def _check_member(self, member: NanoMember) -> None:
         if not any(member.group["names"]) and "sparse" not in member.group and member.options.exclude_layers:
-            member.options.refuse_idle(
-                ["exclude_layers"], "pass model.named_parameters() so that it has names"
-            )
+            member.options.refuse_idle(["exclude_layers"], "pass model.named_parameters() so that it has names")
 
     def _declare(self, member: NanoMember) -> Declaration:
         half = member.options.state_dtype == "bfloat16"
@@ -124,14 +118,8 @@ class NanoAdam(SelectingOptimizer[NanoAdamOptions]):
 
     def _check_loaded(self, member: NanoMember) -> None:
         state = member.state
-        if (
-            member.compressed
-            and state["selected_at"]
-            and not Selection(_layout(member), state["offsets"]).is_valid()
-        ):
-            raise CheckpointError(
-                f"The checkpoint's offsets of {member.label} are damaged. Use an earlier one."
-            )
+        if member.compressed and state["selected_at"] and not Selection(_layout(member), state["offsets"]).is_valid():
+            raise CheckpointError(f"The checkpoint's offsets of {member.label} are damaged. Use an earlier one.")
 
     def _selection_for(self, member: NanoMember, step: int) -> Selection:
         options, held = member.options, _layout(member)
@@ -150,9 +138,7 @@ class NanoAdam(SelectingOptimizer[NanoAdamOptions]):
         state = member.state
         if state["selected_at"]:
             old, elapsed = Selection(_layout(member), state["offsets"]), state["step"] - state["selected_at"]
-            state.update(
-                self._kernels(member).move_moments(_moments(state), old, selection, elapsed)._asdict()
-            )
+            state.update(self._kernels(member).move_moments(_moments(state), old, selection, elapsed)._asdict())
         state.update(offsets=selection.offsets, density=selection.layout.density, selected_at=state["step"])
 
     def _sparse_update(self, member: NanoMember) -> None:
@@ -162,9 +148,7 @@ class NanoAdam(SelectingOptimizer[NanoAdamOptions]):
             self._adopt(member, selection)
         elapsed = state["step"] - state["selected_at"] + 1
         weights = flat(member.param)
-        self._kernels(member).sparse_adamw(
-            weights, grad, selection, _moments(state), elapsed, adam_step(member)
-        )
+        self._kernels(member).sparse_adamw(weights, grad, selection, _moments(state), elapsed, adam_step(member))
         write_back(member.param, weights)
 
     def _update(self, members: Sequence[NanoMember], record: Record | None) -> None:

@@ -15,12 +15,8 @@ def tied_llama():
     return models.llama(tie_word_embeddings=True)
 
 
-@pytest.mark.parametrize(
-    "make", [models.gpt2, models.llama, tied_llama, models.bert, models.t5, models.ConvNet]
-)
-@pytest.mark.parametrize(
-    "options", [{}, {"k_init": 0.6}, {"backend": "torch"}], ids=["sampled", "tiled", "torch"]
-)
+@pytest.mark.parametrize("make", [models.gpt2, models.llama, tied_llama, models.bert, models.t5, models.ConvNet])
+@pytest.mark.parametrize("options", [{}, {"k_init": 0.6}, {"backend": "torch"}], ids=["sampled", "tiled", "torch"])
 def test_architectures(make, options):
     assert_compact_equals_dense(make, compress_heads=True, **options)
 
@@ -105,9 +101,7 @@ def test_a_users_gradient_hook_still_applies():
 
 
 def test_peft_adapters_beside_frozen_layers():
-    config = peft.LoraConfig(
-        r=4, target_modules=["q_proj"], modules_to_save=["down_proj"], init_lora_weights=False
-    )
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["down_proj"], init_lora_weights=False)
     assert_compact_equals_dense(lambda: peft.get_peft_model(models.llama(), config))
 
 
@@ -115,9 +109,7 @@ def test_a_quantised_layer_beside_trainable_ones():
     bitsandbytes = pytest.importorskip("bitsandbytes")
 
     def make():
-        quantised = bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4", compute_dtype=torch.float32).to(
-            "cpu"
-        )
+        quantised = bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4", compute_dtype=torch.float32).to("cpu")
         assert quantised.weight.dtype == torch.uint8
         return nn.Sequential(nn.Linear(9, 64), quantised, nn.Linear(64, 9))
 
@@ -132,9 +124,7 @@ def test_a_device_map_with_a_frozen_part_on_disk(tmp_path):
         places = dict.fromkeys(
             ["model.embed_tokens", "model.layers.1", "model.norm", "model.rotary_emb", "lm_head"], last
         )
-        return dispatch_model(
-            model, places | {"model.layers.0": "disk"}, offload_dir=tmp_path, force_hooks=True
-        )
+        return dispatch_model(model, places | {"model.layers.0": "disk"}, offload_dir=tmp_path, force_hooks=True)
 
     assert_compact_equals_dense(make)
 

@@ -10,9 +10,7 @@ from support import TARGETS
 def _variants():
     for name, entry in REGISTRY.items():
         for target in TARGETS if entry.takes("backend") else [(None, "cpu")]:
-            (backend, device), marks = (
-                (target.values, target.marks) if hasattr(target, "marks") else (target, ())
-            )
+            (backend, device), marks = (target.values, target.marks) if hasattr(target, "marks") else (target, ())
             options = {"backend": backend} if backend else {}
             yield pytest.param(Method(name, device, options), marks=marks, id=f"{name}-{backend}-{device}")
         if entry.takes("compact_grads"):

@@ -13,9 +13,7 @@ ODD_SHAPES = [(), (1,), (0,), (0, 4), (5, 0), (1, 1), (1, 40), (3, 4, 5), (6, 3,
 
 @every_dtype
 def test_any_shape_trains(method, dtype):
-    params, optimizer = method.start(
-        {f"p{index}": shape for index, shape in enumerate(ODD_SHAPES)}, dtype, lr=0.05
-    )
+    params, optimizer = method.start({f"p{index}": shape for index, shape in enumerate(ODD_SHAPES)}, dtype, lr=0.05)
     before = snapshot(params)
     for name, value in train(params, optimizer, 3).items():
         assert value.dtype == dtype
@@ -88,9 +86,7 @@ def test_zero_tiny_rank_one_and_huge_gradients(method, size):
         optimizer.backward(sum(param.sum() for param in params.values()) * size)
         optimizer.step()
         optimizer.zero_grad()
-    tensors = [
-        value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)
-    ]
+    tensors = [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
     assert all(tensor.isfinite().all() for tensor in [*params.values(), *tensors])
 
 

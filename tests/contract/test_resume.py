@@ -61,17 +61,13 @@ def _edited(auto, edit):
 
 def _truncate(saved):
     state = saved["state"][2]
-    name = next(
-        name for name, value in state.items() if isinstance(value, torch.Tensor) and value.numel() > 1
-    )
+    name = next(name for name, value in state.items() if isinstance(value, torch.Tensor) and value.numel() > 1)
     state[name] = state[name].flatten()[1:]
 
 
 WRONG_CHECKPOINTS = {
     "another library": lambda auto: torch.optim.AdamW(auto.params().values()).state_dict(),
-    "Upgrade memopt": lambda auto: _edited(
-        auto, lambda saved: saved["param_groups"][0].update(format_version=99)
-    ),
+    "Upgrade memopt": lambda auto: _edited(auto, lambda saved: saved["param_groups"][0].update(format_version=99)),
     r"tall.weight is for shape \(7, 12\)": lambda auto: _stepped(auto, SHAPES | {"tall.weight": (7, 12)}),
     "groups of": lambda auto: _stepped(auto, {"wide.weight": (9, 14)}),
     "another order": lambda auto: _stepped(auto, dict(reversed(SHAPES.items()))),

@@ -152,9 +152,7 @@ def test_a_step_allocates_nothing_the_size_of_the_model(auto):
     with torch.profiler.profile(profile_memory=True) as profile:
         optimizer.step()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = torch.tensor(
-        [0] + [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    )
+    changes = torch.tensor([0] + [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
     assert changes.cumsum(0).max() < sum(param.nbytes for param in params.values()) / 2
 
 

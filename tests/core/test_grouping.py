@@ -68,6 +68,4 @@ def test_the_summary_hints_at_a_dense_head():
         "nanoadam: 20,352 sparse and 16,080 dense weights; state 128.1 KiB (AdamW: 284.6 KiB). "
         "Dense layers hold most of it, above all lm_head.weight: compress_heads=true would shrink that."
     )
-    assert "Dense" not in summarize(
-        create_optimizer("nanoadam", models.llama(vocab_size=1000), compress_heads=True)
-    )
+    assert "Dense" not in summarize(create_optimizer("nanoadam", models.llama(vocab_size=1000), compress_heads=True))

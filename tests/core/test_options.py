@@ -77,7 +77,4 @@ def test_state_bytes_counts_any_optimizer_and_its_caches_once():
 
 def test_the_import_loads_no_extra_and_no_kernel():
     heavy = "transformers accelerate triton wandb fairseq memopt_core.kernels.cpu"
-    assert (
-        python("-c", f"import sys, memopt_core; print(set({heavy!r}.split()) & set(sys.modules))")
-        == "set()\n"
-    )
+    assert python("-c", f"import sys, memopt_core; print(set({heavy!r}.split()) & set(sys.modules))") == "set()\n"

@@ -12,7 +12,6 @@ from transformers import PreTrainedTokenizerFast
 
 import models
 from support import ROOT, assert_identical, python
-
 from tables import read_labelled
 
 WORDS = ["end", "red", "green", "blue", "cat", "dog", "bird"]
@@ -70,9 +69,7 @@ def test_classify_learns(model_folder, tmp_path):
         "--lr",
         0.03,
     ]
-    output = python(
-        ROOT / "examples" / "classify.py", "rows.jsonl", "--model", model_folder, *options, cwd=tmp_path
-    )
+    output = python(ROOT / "examples" / "classify.py", "rows.jsonl", "--model", model_folder, *options, cwd=tmp_path)
     assert before_and_after(output)[1] == 100
 
 

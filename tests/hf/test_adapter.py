@@ -48,9 +48,7 @@ def test_total_steps_is_supplied(tmp_path, text, total):
 
 
 def test_model_init_and_one_summary_line(tmp_path, caplog):
-    trainer = Trainer(
-        args=arguments(tmp_path), model_init=lambda: models.gpt2(), train_dataset=models.dataset()
-    )
+    trainer = Trainer(args=arguments(tmp_path), model_init=lambda: models.gpt2(), train_dataset=models.dataset())
     trainer.train()
     (line,) = [record.message for record in caplog.records if record.name == "memopt"]
     assert line.startswith("nanoadam: 7,728 sparse and 448 dense weights; state 4.5 KiB (AdamW: 63.9 KiB).")
@@ -60,9 +58,7 @@ def test_compact_gradients_are_the_default_and_change_nothing(tmp_path):
     results = []
     for options, expected in (({}, True), ({"compact_grads": False}, False)):
         watcher = SeesCompactGradients()
-        trainer = trained(
-            arguments(tmp_path, options=options | {"eps": 1e-4}, max_grad_norm=0.1), callbacks=[watcher]
-        )
+        trainer = trained(arguments(tmp_path, options=options | {"eps": 1e-4}, max_grad_norm=0.1), callbacks=[watcher])
         assert watcher.compact == expected
         assert not any(module._forward_pre_hooks for module in trainer.model.modules())
         results.append((trainer.model.state_dict(), logged(trainer, "grad_norm")))
@@ -80,9 +76,7 @@ def test_where_compact_gradients_are_wrong(tmp_path, caplog):
 
 def test_a_scaled_run_that_overflows_equals_the_dense_one(tmp_path):
     def run(compact):
-        trainer = new_trainer(
-            arguments(tmp_path, options={"compact_grads": compact, "eps": 1e-4}, max_grad_norm=0.1)
-        )
+        trainer = new_trainer(arguments(tmp_path, options={"compact_grads": compact, "eps": 1e-4}, max_grad_norm=0.1))
         # Accelerate builds a scaler only on a GPU, so give it the one that it would build.
         accelerator = trainer.accelerator
         accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
@@ -107,9 +101,7 @@ def test_training_again_after_an_interruption_starts_clean(tmp_path):
         trainer.train()
     trainer.remove_callback(Interrupts)
     trainer.train()
-    assert_identical(
-        trainer.model.state_dict(), trained(args, models.seeded(models.llama)).model.state_dict()
-    )
+    assert_identical(trainer.model.state_dict(), trained(args, models.seeded(models.llama)).model.state_dict())
 
 
 def test_it_never_trains_with_another_optimizer(tmp_path):

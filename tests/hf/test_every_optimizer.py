@@ -16,9 +16,7 @@ pytestmark = pytest.mark.parametrize("name", REGISTRY)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_resumed_run_equals_the_unbroken_one(name, dtype, tmp_path):
     def run(resume=None):
-        args = arguments(
-            tmp_path, name, {}, save_strategy="steps", save_steps=2, weight_decay=0.1, warmup_steps=2
-        )
+        args = arguments(tmp_path, name, {}, save_strategy="steps", save_steps=2, weight_decay=0.1, warmup_steps=2)
         args.gradient_accumulation_steps = 2
         return trained(args, models.seeded(models.gpt2).to(dtype), resume)
 

@@ -18,9 +18,7 @@ def arguments(folder, optim="nanoadam", options=None, kind=TrainingArguments, **
         "disable_tqdm": True,
     }
     if options is not None:
-        settings["optim_args"] = as_text(
-            {k: v for k, v in small_options(optim, **options).items() if k != "lr"}
-        )
+        settings["optim_args"] = as_text({k: v for k, v in small_options(optim, **options).items() if k != "lr"})
     return kind(output_dir=str(folder), optim=optim, **settings | more)
 
 

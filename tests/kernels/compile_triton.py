@@ -38,16 +38,12 @@ def launch_all(dtype, rows, columns, block_size):
     weights, real = torch.ones(rows * columns, dtype=dtype), compute_dtype(dtype)
     state_dtype = dtype if dtype == torch.bfloat16 else real
     step = AdamStep(0.1, 0.9, 0.999, 1e-8, 0.99, 5)
-    selection = kernels.select_blocks(
-        weights, BlockLayout(len(weights), block_size, 0.01), dtype == torch.float16
-    )
+    selection = kernels.select_blocks(weights, BlockLayout(len(weights), block_size, 0.01), dtype == torch.float16)
     compact = torch.ones(selection.layout.count, dtype=real)
     moments = SparseMoments(compact.to(state_dtype), compact.to(state_dtype), compact.short())
     kernels.gather_add(compact, weights, selection)
     kernels.move_moments(moments, selection, selection, 3)
-    kernels.sparse_adamw(
-        weights, compact if dtype == torch.bfloat16 else weights, selection, moments, 1, step
-    )
+    kernels.sparse_adamw(weights, compact if dtype == torch.bfloat16 else weights, selection, moments, 1, step)
     kernels.dense_adamw(weights, weights, weights.to(state_dtype), weights.to(state_dtype), 1, step)
     matrix, ids = weights.view(rows, columns), torch.arange(rows + 1)
     kernels.sampled_row_sums(compact, matrix, ids, ids, selection)

@@ -24,9 +24,7 @@ def assert_same_rounding(actual, expected):
 def random_moments(count, dtype):
     ages = torch.randint(0, 3, (count,), generator=torch.Generator().manual_seed(0))
     ages[::5], ages[1::5] = MAX_AGE - 1, 700
-    return SparseMoments(
-        randn(count, seed=2, dtype=dtype), randn(count, seed=3, dtype=dtype).abs(), ages.short()
-    )
+    return SparseMoments(randn(count, seed=2, dtype=dtype), randn(count, seed=3, dtype=dtype).abs(), ages.short())
 
 
 def copies(tensors, device):
@@ -55,9 +53,7 @@ def test_sparse_adamw(backend, device, dtype, half_state, compact, decay):
     count = selection.layout.count
     grad = randn(count, seed=1, dtype=compute_dtype(dtype)) if compact else randn(SIZE, seed=1, dtype=dtype)
     moments = random_moments(count, torch.bfloat16 if half_state else compute_dtype(dtype))
-    our_weights, our_grad, offsets, *our_moments = copies(
-        [weights, grad, selection.offsets, *moments], device
-    )
+    our_weights, our_grad, offsets, *our_moments = copies([weights, grad, selection.offsets, *moments], device)
     reference.sparse_adamw(weights, grad, selection, moments, 2, step)
     kernels_for(backend, torch.device(device)).sparse_adamw(
         our_weights, our_grad, Selection(selection.layout, offsets), SparseMoments(*our_moments), 2, step
@@ -71,9 +67,7 @@ def test_sparse_adamw(backend, device, dtype, half_state, compact, decay):
 @pytest.mark.parametrize(("old_density", "new_density"), [(0.3, 0.3), (0.5, 0.1), (0.001, 0.6)])
 def test_moments_follow_their_weights(backend, device, dtype, old_density, new_density):
     old = reference.select_blocks(randn(2500), BlockLayout(2500, 300, old_density), False)
-    new = reference.select_blocks(
-        randn(2500) + randn(2500, seed=1), BlockLayout(2500, 300, new_density), False
-    )
+    new = reference.select_blocks(randn(2500) + randn(2500, seed=1), BlockLayout(2500, 300, new_density), False)
     moments = random_moments(old.layout.count, dtype)
     aged = moments._replace(ages=((moments.ages.long() & MAX_AGE) + 7).clamp(max=MAX_AGE).short())
     expected = [field.new_zeros(2500).index_put((old.positions(),), field)[new.positions()] for field in aged]

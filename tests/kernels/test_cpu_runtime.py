@@ -27,9 +27,7 @@ def test_kernels_follow_torchs_threads_and_are_cached(tmp_path):
 
 def test_kernels_work_where_nothing_can_be_cached(tmp_path):
     # Files where the folders would go stop root as well, which permissions do not.
-    shutil.copytree(
-        ROOT / "memopt_core", tmp_path / "memopt_core", ignore=shutil.ignore_patterns("__pycache__")
-    )
+    shutil.copytree(ROOT / "memopt_core", tmp_path / "memopt_core", ignore=shutil.ignore_patterns("__pycache__"))
     blocker = tmp_path / "memopt_core" / "kernels" / "cpu" / "__pycache__"
     blocker.touch()
     env = dict.fromkeys(["NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "HOME"], str(blocker / "cache"))
@@ -58,9 +56,7 @@ def test_the_number_of_threads_changes_no_bit(dtype):
         torch.set_num_threads(threads)
 
 
-@pytest.mark.skipif(
-    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12e9, reason="needs 12 GB of memory"
-)
+@pytest.mark.skipif(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12e9, reason="needs 12 GB of memory")
 @pytest.mark.parametrize("device", ["cpu", *(["cuda"] if GPU else [])])
 def test_positions_beyond_32_bits(device):
     param = torch.ones(2**19 + 1, 4096, dtype=torch.bfloat16, device=device)

@@ -16,6 +16,4 @@ def test_every_kernel_compiles(target):
 @pytest.mark.skipif(GPU, reason="with a GPU, the model could still be moved to it")
 def test_an_explicit_back_end_never_falls_back():
     code = "import torch, memopt_core; memopt_core.NanoAdam(torch.nn.Linear(2, 2).parameters(), backend='triton')"
-    assert "cannot update a parameter on cpu" in python(
-        "-c", code, env={"TRITON_INTERPRET": None}, succeeds=False
-    )
+    assert "cannot update a parameter on cpu" in python("-c", code, env={"TRITON_INTERPRET": None}, succeeds=False)

@@ -16,9 +16,7 @@ def test_reproduces_the_trajectory(path, backend, device):
     with safe_open(path, "pt") as file:
         metadata = file.metadata()
     tensors = load_file(path, device=device)
-    params = {
-        name: tensors[f"start/{name}"].clone().requires_grad_() for name in json.loads(metadata["order"])
-    }
+    params = {name: tensors[f"start/{name}"].clone().requires_grad_() for name in json.loads(metadata["order"])}
     options = json.loads(metadata["options"])
     optimizer = REGISTRY[metadata["optimizer"]].optimizer(params.items(), backend=backend, **options)
     for step in range(int(metadata["steps"])):

@@ -16,9 +16,7 @@ def oracle(weights, grads, lr, betas, decay, block_size, density_at, selects_at)
             chosen = np.zeros(len(weights), bool)
             for start in range(0, len(weights), block_size):
                 block = abs(weights[start : start + block_size])
-                chosen[start + block.argsort(kind="stable")[: math.ceil(len(block) * density_at(step))]] = (
-                    True
-                )
+                chosen[start + block.argsort(kind="stable")[: math.ceil(len(block) * density_at(step))]] = True
         age = (age + 1) * chosen
         first = (betas[0] * first + (1 - betas[0]) * grad) * chosen
         second = (betas[1] * second + (1 - betas[1]) * grad**2) * chosen
@@ -105,19 +103,14 @@ def test_a_falling_density_frees_state():
         "density_interval": 2,
         "total_steps": 2,
     }
-    sizes = [
-        state_bytes(stepped([randn(64, 64).requires_grad_()], randn(steps, 4096), **options))
-        for steps in (1, 6)
-    ]
+    sizes = [state_bytes(stepped([randn(64, 64).requires_grad_()], randn(steps, 4096), **options)) for steps in (1, 6)]
     assert sizes == [12 * 2048, 12 * 512]
 
 
 def test_a_bf16_second_moment_decays():
     param = randn(4000).requires_grad_()
     optimizer = stepped([param], [torch.ones(4000)] + [torch.zeros(4000)] * 300, state_dtype="bfloat16")
-    assert optimizer.state[param]["exp_avg_sq"].float().mean().item() == pytest.approx(
-        1e-3 * 0.999**300, rel=0.01
-    )
+    assert optimizer.state[param]["exp_avg_sq"].float().mean().item() == pytest.approx(1e-3 * 0.999**300, rel=0.01)
 
 
 def test_the_clipped_norm_is_that_of_the_selected_entries():

@@ -35,9 +35,7 @@ def _advance_moments(
 ) -> Any:
     """Update one entry's moments and return Adam's direction."""
     beta1, rest1, beta2, rest2, eps, limit = adam
-    grad = min(max(grad, -limit), limit) + (
-        grad - grad
-    )  # the second term keeps an infinity from passing as finite
+    grad = min(max(grad, -limit), limit) + (grad - grad)  # the second term keeps an infinity from passing as finite
     first = beta1 * load(exp_avg, index) + rest1 * grad
     second = beta2 * load(exp_avg_sq, index) + rest2 * grad * grad
     store(exp_avg, index, first, noise)
@@ -73,9 +71,7 @@ def _dense(
         _dense_range(first, last, weights, grad, exp_avg, exp_avg_sq, scalars, key)
 
 
-def dense_adamw(
-    weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep
-) -> None:
+def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep) -> None:
     scalars = _scalars(step, weights.dtype, *step.corrections(age))
     arguments = (weights, grad, exp_avg, exp_avg_sq, scalars, step.noise_key)
     launch(_dense, len(weights), *arguments, writes=(weights, exp_avg, exp_avg_sq))

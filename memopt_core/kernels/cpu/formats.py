@@ -38,9 +38,7 @@ def _from_fp16(bits: Any) -> Any:
     rebias = uint32(224 << 23) if magnitude >= int32(0x7C00) else uint32(112 << 23)
     normal = uint32(uint32(magnitude << 13) + rebias)
     subnormal = bits_of_float(float32(magnitude) * float32(2.0**-24))
-    return float_from_bits(
-        uint32((subnormal if magnitude < int32(0x400) else normal) | uint32((bits & 0x8000) << 16))
-    )
+    return float_from_bits(uint32((subnormal if magnitude < int32(0x400) else normal) | uint32((bits & 0x8000) << 16)))
 
 
 @inline

@@ -49,9 +49,7 @@ def _index_rows(
 
 
 @serial
-def _pack(
-    source: Array, width: int, token: int, feature: int, stage: Array, panel: Array, start: int
-) -> None:
+def _pack(source: Array, width: int, token: int, feature: int, stage: Array, panel: Array, start: int) -> None:
     """Transpose `DOT_LENGTH` tokens of up to `_PANEL` features into fp32, with zeros past the last token."""
     features = min(_PANEL, width - feature)
     staged = len(stage) // _PANEL  # not a constant, or LLVM would unroll this into megabytes
@@ -71,9 +69,7 @@ def _pack(
 
 
 @serial
-def _pack_columns(
-    first: int, last: int, right: Array, width: int, token: int, stage: Array, packed: Array
-) -> None:
+def _pack_columns(first: int, last: int, right: Array, width: int, token: int, stage: Array, packed: Array) -> None:
     for feature in range(first * _PANEL, last * _PANEL, _PANEL):
         _pack(right, width, token, feature, stage, packed, feature * DOT_LENGTH)
 

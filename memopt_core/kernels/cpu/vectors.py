@@ -34,10 +34,7 @@ def transpose_square(
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         read = element_pointer(context, builder, source, arguments[0], arguments[1])
         write = element_pointer(context, builder, target, arguments[3], arguments[4])
-        rows = [
-            load_vector(builder, _offset(builder, read, arguments[2], row), _FLOAT, SIDE)
-            for row in range(SIDE)
-        ]
+        rows = [load_vector(builder, _offset(builder, read, arguments[2], row), _FLOAT, SIDE) for row in range(SIDE)]
         for distance in (1, 2, 4):  # swap the off-diagonal blocks of each size
             low = [lane + (SIDE - distance if lane & distance else 0) for lane in range(SIDE)]
             high = [lane + distance for lane in low]
@@ -65,17 +62,13 @@ def dot(typing_context: Any, left: Any, left_start: Any, right: Any, right_start
         total = None
         for start in range(0, DOT_LENGTH, _DOT_LANES):
             place = [ir.IntType(64)(start)]
-            factors = [
-                load_vector(builder, builder.gep(pointer, place), _FLOAT, _DOT_LANES) for pointer in pointers
-            ]
+            factors = [load_vector(builder, builder.gep(pointer, place), _FLOAT, _DOT_LANES) for pointer in pointers]
             product = builder.fmul(*factors, flags=["contract"])
             total = product if total is None else builder.fadd(total, product, flags=["contract"])
         lanes = _DOT_LANES
         while lanes > 1:
             lanes //= 2
-            halves = [
-                shuffle(builder, total, total, list(range(start, start + lanes))) for start in (0, lanes)
-            ]
+            halves = [shuffle(builder, total, total, list(range(start, start + lanes))) for start in (0, lanes)]
             total = builder.fadd(*halves)
         return builder.extract_element(total, ir.IntType(32)(0))
 

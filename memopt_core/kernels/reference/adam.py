@@ -20,9 +20,7 @@ def _advance_moments(
 ) -> Tensor:
     """Update the moments in place and return Adam's direction."""
     limit = gradient_limit(grad.dtype)
-    grad = grad.clamp(-limit, limit) + (
-        grad - grad
-    )  # the second term keeps an infinity from passing as finite
+    grad = grad.clamp(-limit, limit) + (grad - grad)  # the second term keeps an infinity from passing as finite
     first = step.beta1 * exp_avg.to(grad.dtype) + (1 - step.beta1) * grad
     second = step.beta2 * exp_avg_sq.to(grad.dtype) + (1 - step.beta2) * grad * grad
     key = step.noise_key ^ MOMENT_STREAM
@@ -31,9 +29,7 @@ def _advance_moments(
     return first / corrections[0] / ((second / corrections[1]).sqrt() + step.eps)
 
 
-def dense_adamw(
-    weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep
-) -> None:
+def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep) -> None:
     dtype = compute_dtype(weights.dtype)
     for part in chunks(len(weights)):
         direction = _advance_moments(

@@ -16,9 +16,7 @@ def noise_bits(key: int, positions: Tensor) -> Tensor:
     return bits ^ (bits >> 16)
 
 
-def rounded(
-    values: Tensor, dtype: torch.dtype, key: int, where: Tensor | slice, high: bool = False
-) -> Tensor:
+def rounded(values: Tensor, dtype: torch.dtype, key: int, where: Tensor | slice, high: bool = False) -> Tensor:
     """`values` in `dtype`, rounded up with a probability that makes the result unbiased."""
     if dtype.itemsize > 2:
         return values.to(dtype)

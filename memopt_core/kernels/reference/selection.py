@@ -27,9 +27,7 @@ def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> Selecti
     full_blocks = layout.numel // size
     for blocks in chunks(full_blocks, size):
         rows = values[blocks.start * size : blocks.stop * size].view(-1, size)
-        offsets[blocks.start * per_block : blocks.stop * per_block] = _select_in_rows(
-            rows, per_block, largest
-        )
+        offsets[blocks.start * per_block : blocks.stop * per_block] = _select_in_rows(rows, per_block, largest)
     last = offsets[full_blocks * per_block :]
     if len(last):
         last.copy_(_select_in_rows(values[None, full_blocks * size :], len(last), largest))

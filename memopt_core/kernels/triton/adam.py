@@ -70,9 +70,7 @@ def _dense(
     store(weights + positions, updated, valid, noise_bits(key, positions))
 
 
-def dense_adamw(
-    weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep
-) -> None:
+def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep) -> None:
     tensors = (weights, grad, exp_avg, exp_avg_sq)
     scalars = (len(weights), *step, gradient_limit(weights.dtype), *step.corrections(age))
     writes = (weights, exp_avg, exp_avg_sq)
@@ -192,7 +190,5 @@ def move_moments(moments: SparseMoments, old: Selection, new: Selection, elapsed
     moved = SparseMoments(*(field.new_empty(new.layout.count) for field in moments))
     before = (old.offsets, *moments, old.layout.count, old.layout.per_block)
     after = (new.offsets, *moved, new.layout.count, new.layout.per_block)
-    launch_tiles(
-        _move, new.layout.count, *before, *after, elapsed, HALVINGS=old.layout.per_block.bit_length()
-    )
+    launch_tiles(_move, new.layout.count, *before, *after, elapsed, HALVINGS=old.layout.per_block.bit_length())
     return moved

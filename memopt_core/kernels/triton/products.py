@@ -80,6 +80,4 @@ def _sampled_row_sums(
 def sampled_row_sums(out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: Selection) -> None:
     layout = selection.layout
     sizes = (grads.shape[1], layout.count, layout.block_size, layout.per_block)
-    launch_tiles(
-        _sampled_row_sums, layout.count, out, grads, order, starts, selection.offsets, *sizes, writes=(out,)
-    )
+    launch_tiles(_sampled_row_sums, layout.count, out, grads, order, starts, selection.offsets, *sizes, writes=(out,))

@@ -15,9 +15,7 @@ def compute_type(tensor: Tensor) -> Any:
     return tl.float64 if tensor.dtype == torch.float64 else tl.float32
 
 
-def launch(
-    kernel: Any, programs: int, *arguments: Any, writes: tuple[Tensor, ...] = (), **constants: Any
-) -> None:
+def launch(kernel: Any, programs: int, *arguments: Any, writes: tuple[Tensor, ...] = (), **constants: Any) -> None:
     """Run a kernel on the device of its first argument."""
     if programs == 0:
         return

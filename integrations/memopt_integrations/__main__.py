@@ -1,0 +1,3 @@
+from memopt_integrations.cli import main
+
+main()

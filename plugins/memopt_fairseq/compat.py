@@ -1,0 +1,106 @@
+"""What fairseq 0.12 needs to run on today's Python and torch. No installed file is changed."""
+
+import argparse
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+
+_INSTALL = (
+    "Install it with `pip install '.[fairseq]'` in memopt's checkout, then `pip install --no-deps fairseq==0.12.2`."
+)
+
+
+def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace `owner.name` by the decorated function, which gets the original as its first argument."""
+
+    def replace(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+    return replace
+
+
+def _import_with_hashable_configs() -> None:
+    """Python 3.11 refuses unhashable dataclass defaults, and fairseq's configs default to other configs."""
+    dataclass = dataclasses.dataclass
+
+    def hashable_dataclass(cls: Any = None, /, **options: Any) -> Any:
+        if cls is None:
+            return functools.partial(hashable_dataclass, **options)
+        cls = dataclass(cls, **options)
+        if cls.__module__.startswith("fairseq.") and cls.__hash__ is None:
+            cls.__hash__ = object.__hash__
+        return cls
+
+    with mock.patch.object(dataclasses, "dataclass", hashable_dataclass):
+        importlib.import_module("fairseq")
+
+
+def _allow_namespaces_in_checkpoints() -> None:
+    """Checkpoints hold the flags as a `Namespace`, which `weights_only` refuses. It is plain data."""
+    torch.serialization.add_safe_globals([argparse.Namespace])
+
+
+def _broadcast_objects_with_torch(fairseq: Any) -> None:
+    """A resumed checkpoint goes to the other ranks through `torch.load`, which refuses its config objects."""
+
+    def broadcast(value: Any, src_rank: int, group: Any, dist_device: torch.device) -> Any:
+        holder = [value]
+        torch.distributed.broadcast_object_list(holder, src=src_rank, group=group, device=dist_device)
+        return holder[0]
+
+    fairseq.distributed.utils._broadcast_object_slow = broadcast
+
+
+def _avoid_the_encoder_fast_path(fairseq: Any) -> None:
+    """0.12.2 calls a private torch kernel for inference, with masks that it no longer takes."""
+
+    @around(fairseq.modules.transformer_layer.TransformerEncoderLayerBase, "__init__")
+    def initialise(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+        original(layer, *args, **kwargs)
+        if hasattr(layer, "can_use_fastpath"):
+            layer.can_use_fastpath = False
+
+
+def _allow_ddp_on_the_cpu(fairseq: Any) -> None:
+    """fairseq always passes `device_ids`, which torch refuses for a model on the CPU."""
+
+    @around(sys.modules["fairseq.models.distributed_fairseq_model"], "DistributedDataParallel")
+    def wrap(original: Callable[..., Any], module: torch.nn.Module, **options: Any) -> Any:
+        if all(param.is_cpu for param in module.parameters()):
+            options |= {"device_ids": None, "output_device": None}
+        return original(module, **options)
+
+
+def _allow_bf16_without_a_tpu(fairseq: Any) -> None:
+    """`--bf16` switches `--tpu` on, which cannot work where `torch_xla` is absent."""
+
+    @around(importlib.import_module("fairseq.options"), "parse_args_and_arch")
+    def parse(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        parsed = original(*args, **kwargs)
+        flags = parsed[0] if isinstance(parsed, tuple) else parsed
+        if getattr(flags, "bf16", False):
+            flags.tpu = False
+        return parsed
+
+
+def import_fairseq() -> None:
+    try:
+        if sys.version_info >= (3, 11):
+            _import_with_hashable_configs()
+        fairseq = importlib.import_module("fairseq")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"{error}. {_INSTALL}", name=error.name) from error
+    _allow_namespaces_in_checkpoints()
+    _broadcast_objects_with_torch(fairseq)
+    _avoid_the_encoder_fast_path(fairseq)
+    _allow_ddp_on_the_cpu(fairseq)
+    if importlib.util.find_spec("torch_xla") is None:
+        _allow_bf16_without_a_tpu(fairseq)

@@ -1,0 +1,48 @@
+"""Which of fairseq's modes an optimizer can run in. The rest are refused before training starts."""
+
+from typing import Any
+
+from memopt_core import OptionError
+from memopt_core.registry import Entry
+
+
+def keeps_master_weights(cfg: Any) -> bool:
+    common = cfg.common
+    return bool((common.fp16 or common.bf16) and not (common.memory_efficient_fp16 or common.memory_efficient_bf16))
+
+
+def refuse_unsupported(entry: Entry, cfg: Any) -> None:
+    distributed = cfg.distributed_training
+    refusals = [
+        (cfg.common.tpu, "--tpu", "Remove it."),
+        (cfg.common.model_parallel_size > 1, "--model-parallel-size", "Set it to 1."),
+        (
+            distributed.ddp_backend not in ("pytorch_ddp", "c10d", "legacy_ddp", "no_c10d"),
+            f"--ddp-backend {distributed.ddp_backend}",
+            "Use pytorch_ddp or legacy_ddp.",
+        ),
+        (
+            distributed.zero_sharding != "none",
+            f"--zero-sharding {distributed.zero_sharding}",
+            "It rebuilds the optimizer from a part of each group, which its state does not survive. Remove it.",
+        ),
+        (
+            cfg.lr_scheduler._name == "pass_through",
+            "--lr-scheduler pass_through",
+            "That is for optimizers with a schedule of their own. Choose another scheduler.",
+        ),
+        (
+            cfg.optimization.use_bmuf and cfg.bmuf.average_sync and not entry.averageable_state,
+            "--average-sync",
+            "Its compressed state means something else on each worker. Remove that flag.",
+        ),
+    ]
+    for applies, flag, remedy in refusals:
+        if applies:
+            raise OptionError(f"{entry.name} cannot run with {flag}. {remedy}")
+
+
+def compact_obstacle(cfg: Any) -> str | None:
+    if keeps_master_weights(cfg):
+        return "--fp16 and --bf16 train copies of the weights; their --memory-efficient forms do not"
+    return None

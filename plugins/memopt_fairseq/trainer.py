@@ -1,0 +1,74 @@
+"""Hooks on fairseq's `Trainer`. With any other optimizer, each one only calls the original."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
+from fairseq.optim import AMPOptimizer
+from fairseq.trainer import Trainer
+from torch import nn
+
+from memopt_core import REGISTRY
+from memopt_core.registry import Entry
+from memopt_fairseq import modes
+from memopt_fairseq.compat import around
+from memopt_fairseq.optimizer import building_trainer
+
+_FAST_PATH_COPIES = [
+    f"{layer}_{part}" for layer in ("in_proj", "out_proj", "fc1", "fc2") for part in ("weight", "bias")
+]
+
+
+def _entry(trainer: Any) -> Entry | None:
+    return REGISTRY.get(getattr(trainer.cfg.optimizer, "_name", ""))
+
+
+def _freeze_fast_path_copies(model: nn.Module) -> None:
+    """0.12.2's encoder layers hold copies of their weights that never train, but would get state."""
+    for layer in model.modules():
+        if isinstance(layer, TransformerEncoderLayerBase):
+            for name, param in layer.named_parameters(recurse=False):
+                if name in _FAST_PATH_COPIES:
+                    param.requires_grad_(False)
+
+
+def _route_amp(amp: Any) -> None:
+    """`AMPOptimizer` scales only `.grad`, and would unscale twice, once for each of two optimizer objects."""
+    ours = amp.fp32_optimizer
+
+    def step() -> None:
+        amp.scaler.step(ours.optimizer)
+        amp.scaler.update()
+        ours.log_stats()
+
+    amp.backward = lambda loss: ours.backward(amp.scaler.scale(loss))
+    amp.multiply_grads, amp.step = ours.multiply_grads, step
+
+
+def _initialise(original: Callable[..., None], trainer: Any, cfg: Any, *args: Any, **kwargs: Any) -> None:
+    entry = REGISTRY.get(getattr(getattr(cfg, "optimizer", None), "_name", ""))
+    if entry is not None:
+        modes.refuse_unsupported(entry, cfg)
+    original(trainer, cfg, *args, **kwargs)
+    if _entry(trainer) is not None:
+        _freeze_fast_path_copies(trainer.get_model())
+
+
+def _build_optimizer(original: Callable[..., None], trainer: Any) -> None:
+    if (entry := _entry(trainer)) is None:
+        original(trainer)
+        return
+    modes.refuse_unsupported(entry, trainer.cfg)
+    trainer.cfg.common.fp16_no_flatten_grads = True
+    token = building_trainer.set(trainer)
+    try:
+        original(trainer)
+    finally:
+        building_trainer.reset(token)
+    if isinstance(trainer.optimizer, AMPOptimizer):
+        _route_amp(trainer.optimizer)
+
+
+def install() -> None:
+    around(Trainer, "__init__")(_initialise)
+    around(Trainer, "_build_optimizer")(_build_optimizer)

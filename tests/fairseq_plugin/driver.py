@@ -1,0 +1,27 @@
+"""Runs the entry points of several fairseq commands in turn. A command that starts with `!` must be refused."""
+
+import importlib
+import json
+import sys
+
+import torch
+
+import memopt_fairseq  # noqa: F401
+from memopt_core import OptionError
+
+_, commands, prelude = sys.argv
+
+if prelude == "cpu_amp":  # fairseq asks for CUDA's scaler, which switches itself off without a GPU
+    torch.cuda.amp.GradScaler = lambda **options: torch.amp.GradScaler("cpu", **options)
+
+for name, *flags in json.loads(commands):
+    print("=== command", flush=True)
+    sys.argv = [name, *flags]
+    try:
+        importlib.import_module(f"fairseq_cli.{name.lstrip('!')}").cli_main()
+    except (OptionError, SystemExit) as error:
+        if not name.startswith("!"):
+            raise
+        print(f"refused: {error}", flush=True)
+    else:
+        assert not name.startswith("!"), f"accepted: {flags}"

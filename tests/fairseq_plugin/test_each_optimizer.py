@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+from commands import TWO_PROCESSES, load, logged, needs_fairseq, optimizer_flags, run_commands, train_command
+from memopt_core import REGISTRY
+from support import assert_identical
+
+pytestmark = [needs_fairseq, pytest.mark.parametrize("name", REGISTRY)]
+
+RECIPE = ["--update-freq", 2, "--clip-norm", 0.5, "--wd", 0.1, "--lr-scheduler", "inverse_sqrt", "--warmup-updates", 2]
+HALF_MODES = ["--fp16", "--bf16", "--memory-efficient-fp16", "--memory-efficient-bf16"]
+
+
+def stop_and_resume(data, folder, *flags):
+    """An unbroken run, and one that stops after three updates. The schedules must not depend on the length."""
+    unbroken = train_command(data, folder / "unbroken", *flags, "--save-interval-updates", 3)
+    stopped = folder / "unbroken" / "checkpoint_1_3.pt"
+    return [unbroken, train_command(data, folder / "resumed", *flags, "--restore-file", stopped)]
+
+
+def assert_resumed_exactly(folder):
+    unbroken, resumed = load(folder / "unbroken"), load(folder / "resumed")
+    assert_identical(resumed["model"], unbroken["model"])
+    assert_identical(resumed["last_optimizer_state"]["state"], unbroken["last_optimizer_state"]["state"])
+
+
+def test_train_resume_and_generate_in_every_precision(name, data, tmp_path):
+    flags, modes = [*optimizer_flags(name, log_every=2), *RECIPE], ["--amp", *HALF_MODES]
+    commands = stop_and_resume(data, tmp_path, *flags)
+    commands.append(["generate", data, "--path", tmp_path / "resumed" / "checkpoint_last.pt", "--cpu", "--max-len-b", 6])
+    for mode in modes:
+        commands += stop_and_resume(data, tmp_path / mode, *flags, mode, "--fp16-init-scale", 4)
+    unbroken, resumed, generated, *others = run_commands(*commands, prelude="cpu_amp")
+
+    assert logged(resumed, "num_updates") == [4, 5, 6]
+    assert logged(unbroken, "memopt_step") == [2, 4, 6]
+    assert "BLEU4" in generated
+    assert_resumed_exactly(tmp_path)
+    for mode, output in zip(modes, others[::2], strict=True):
+        assert_resumed_exactly(tmp_path / mode)
+        assert logged(output, "loss")[0] == pytest.approx(logged(unbroken, "loss")[0], rel=0.02), mode
+    torch.testing.assert_close(load(tmp_path / "--amp" / "unbroken")["model"], load(tmp_path / "unbroken")["model"])
+
+
+def test_two_processes_equal_one_and_resume(name, data, tmp_path):
+    flags = [*optimizer_flags(name), "--clip-norm", 0.5, "--dropout", 0]
+    flags += ["--adam-eps", 1e-4] if REGISTRY[name].takes("eps") else []
+    run_commands(train_command(data, tmp_path / "one", *flags, "--update-freq", 2))
+    commands = []
+    for backend in ("legacy_ddp", "pytorch_ddp"):
+        commands += stop_and_resume(data, tmp_path / backend, *flags, *TWO_PROCESSES, "--ddp-backend", backend)
+    bmuf = ["--use-bmuf", "--global-sync-iter", 2, "--warmup-iterations", 2, *TWO_PROCESSES]
+    bmuf += ["--average-sync"] if REGISTRY[name].averageable_state else []
+    run_commands(*commands, train_command(data, tmp_path / "bmuf", *flags, *bmuf), processes=2)
+
+    expected = load(tmp_path / "one")["model"]
+    for backend in ("legacy_ddp", "pytorch_ddp"):
+        assert_resumed_exactly(tmp_path / backend)
+        torch.testing.assert_close(load(tmp_path / backend / "unbroken")["model"], expected, rtol=1e-3, atol=1e-4)
+    assert load(tmp_path / "bmuf")["optimizer_history"][-1]["num_updates"] == 6
