@@ -2,16 +2,24 @@
 
 from memopt_core.base import MemoptOptimizer
 from memopt_core.checkpoint import CheckpointError
+from memopt_core.optimizers.dct_adamw import DCTAdamW
+from memopt_core.optimizers.ldadamw import LDAdamW
 from memopt_core.optimizers.nanoadam import NanoAdam
 from memopt_core.options import OptionError
 from memopt_core.registry import REGISTRY, create_optimizer
 from memopt_core.state import state_bytes
+from memopt_core.transforms import dct2, dct3_matrix, hadamard_transform
 
 __all__ = [
     "REGISTRY",
     "CheckpointError",
     "MemoptOptimizer",
     "NanoAdam",
+    "LDAdamW",
+    "DCTAdamW",
+    "dct2",
+    "dct3_matrix",
+    "hadamard_transform",
     "OptionError",
     "create_optimizer",
     "state_bytes",

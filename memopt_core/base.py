@@ -57,6 +57,10 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         """Update these parameters. Their state exists, and their step counts include this step."""
         raise NotImplementedError
 
+    def _declared_shared_bytes(self) -> int:
+        """The size of the tensors that belong to no one parameter."""
+        return 0
+
     def _check_member(self, member: Member[OptionsT]) -> None:
         """Refuse, at set-up, a parameter that the method cannot handle with these options."""
 
@@ -125,7 +129,7 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
 
     def declared_state_bytes(self) -> dict[bool, int]:
         """The size of the trainable parameters' state once they have stepped, by whether it is compressed."""
-        sizes = {True: 0, False: 0}
+        sizes = {True: self._declared_shared_bytes(), False: 0}
         for member in self.members():
             if member.param.requires_grad:
                 sizes[member.compressed] += declared_bytes(self._declare(member))
@@ -159,9 +163,18 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
     def remove_hooks(self) -> None:
         """Take this optimizer's hooks off the model. They also go when the optimizer does."""
 
+    def scaling_obstacle(self) -> str | None:
+        """Why gradients must not be clipped or scaled between the backward pass and the step, if so."""
+        return None
+
+    def refuse_scaling(self, cause: str) -> None:
+        if obstacle := self.scaling_obstacle():
+            raise OptionError(f"{cause} cannot be right here: {obstacle}.")
+
     @torch.no_grad()
     def scale_gradients_(self, factor: Tensor | float) -> None:
         """Multiply all that the backward passes left, as if the loss had been multiplied."""
+        self.refuse_scaling("Scaling gradients")
         scale_(self.gradients(), factor)
 
     @torch.no_grad()
@@ -176,6 +189,7 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
             raise OptionError(f"max_norm must be at least 0; got {max_norm!r}.")
         norm = self.grad_norm(norm_type)
         if max_norm != math.inf:
+            self.refuse_scaling("Clipping")
             scale_(self.gradients(), clip_factor(norm, max_norm))
         return norm
 

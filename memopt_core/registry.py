@@ -8,6 +8,8 @@ from torch import nn
 
 from memopt_core.base import MemoptOptimizer
 from memopt_core.grouping import model_groups
+from memopt_core.optimizers.dct_adamw import DCTAdamW
+from memopt_core.optimizers.ldadamw import LDAdamW
 from memopt_core.optimizers.nanoadam import NanoAdam
 from memopt_core.options import OptionError, Options, suggestion
 
@@ -32,7 +34,11 @@ class Entry:
         return option in self.schema.specs()
 
 
-_ENTRIES = (Entry(NanoAdam, "Fine-tuning in the least memory: trains only the smallest weights", "sparse"),)
+_ENTRIES = (
+    Entry(NanoAdam, "Fine-tuning in the least memory: trains only the smallest weights", "sparse"),
+    Entry(LDAdamW, "Training or fine-tuning all weights, with Adam's moments in a moving subspace", "low-rank"),
+    Entry(DCTAdamW, "As ldadamw, with the subspace picked from a fixed transform", "low-rank"),
+)
 
 REGISTRY = {entry.name: entry for entry in _ENTRIES}
 

@@ -69,7 +69,7 @@ def python(*arguments, **keywords):
 
 
 # Values that make a few steps on tiny tensors reach every branch, for whichever methods take them.
-_SMALL_SCALE = {"lr": 0.01, "k_init": 0.25, "block_size": 32, "mask_interval": 3}
+_SMALL_SCALE = {"lr": 0.01, "k_init": 0.25, "block_size": 32, "mask_interval": 3, "rank": 2}
 
 
 def small_options(name, **more):

@@ -21,6 +21,8 @@ class Binding:
     """Overrides methods on this one accelerator, until `remove()`."""
 
     def __init__(self, accelerator: Any, optimizer: MemoptOptimizer[Any]) -> None:
+        if accelerator.scaler is not None:
+            optimizer.refuse_scaling("fp16's loss scaling")
         self.accelerator, self.optimizer = accelerator, optimizer
         self._overridden: list[str] = []
         self._override("clip_grad_norm_", self._clip_grad_norm)

@@ -59,6 +59,8 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         given = parse_options(entry.schema, args.optim_args) if entry else {}
         if entry is not None and "total_steps" not in given:
             optimizer.set_total_steps(state.max_steps)
+        if args.max_grad_norm is not None and args.max_grad_norm > 0:
+            optimizer.refuse_scaling(f"max_grad_norm={args.max_grad_norm}")
         self._binding = Binding(trainer.accelerator, optimizer)
         optimizer.discard_held_gradients()
         already_on = optimizer.defaults.get("compact_grads", False)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
+from memopt_core.hooks import HookSet
 from memopt_core.kernels import Kernels
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.layout import Selection
@@ -42,11 +42,6 @@ def _after_accumulation(param: Tensor) -> None:
         owner.absorb(param)
 
 
-def _remove_all(handles: list[RemovableHandle]) -> None:
-    while handles:
-        handles.pop().remove()
-
-
 class CompactGradients:
     def __init__(self, choose: Chooser) -> None:
         """`choose` is the optimizer's method that gives a parameter's selection for the coming step."""
@@ -55,17 +50,14 @@ class CompactGradients:
         self._spent = False
         self.params: set[Tensor] = set()
         self.pending: dict[Tensor, CompactGradient] = {}
-        self.handles: list[RemovableHandle] = []
-        weakref.finalize(self, _remove_all, self.handles)
+        self.hooks = HookSet()
 
     def watch(self, param: Tensor) -> None:
         if (previous := owner_of(param)) is not None and previous is not self:
             previous.release()
         _OWNERS[id(param)] = self
         self.params.add(param)
-        trainable = param.requires_grad  # a frozen parameter takes no hook, but may be unfrozen later
-        self.handles.append(param.requires_grad_().register_post_accumulate_grad_hook(_after_accumulation))
-        param.requires_grad_(trainable)
+        self.hooks.after_accumulation(param, _after_accumulation)
 
     def unwatch(self, param: Tensor) -> None:
         if param in self.params:
@@ -73,7 +65,7 @@ class CompactGradients:
             del _OWNERS[id(param)]
 
     def release(self) -> None:
-        _remove_all(self.handles)
+        self.hooks.remove()
         for param in list(self.params):
             self.unwatch(param)
 

@@ -91,4 +91,4 @@ def route_layers(model: nn.Module, owner: CompactGradients) -> None:
     for module in model.modules():
         known = isinstance(module, nn.Linear | nn.Embedding) or type(module).__name__ == "Conv1D"
         if known and owner_of(module._parameters.get("weight")) is owner:
-            owner.handles.append(module.register_forward_pre_hook(_mark_input))
+            owner.hooks.add(module.register_forward_pre_hook(_mark_input))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from memopt_core.kernels.layout import BlockLayout, Selection
+from memopt_core.kernels.matrices import MatrixSum
 
 MAX_AGE = 0xFFFF
 SAME_SIZE_INTEGER = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -80,3 +81,12 @@ class Kernels(Protocol):
         self, weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep
     ) -> None:
         """Take AdamW's step number `age`."""
+
+    def read_sum(self, matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:
+        """A new tensor that holds this part of the sum."""
+
+    def project(self, matrix: MatrixSum, thin: Tensor, over_rows: bool) -> Tensor:
+        """`thin·A` if `over_rows`, else `thin·Aᵀ`. `thin` and the result may have any strides."""
+
+    def add_lowrank(self, matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
+        """`stored ← grad + factor·stored + leftᵀ·right`, rounded or quantised stochastically."""

@@ -59,6 +59,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
             self._optimizer = self.entry.optimizer(params, **options)
         else:
             self._build_for(trainer, list(params), options)
+        self._optimizer.refuse_scaling("fairseq's division of gradients by the sample size")
         self._optimizer.disable_mem_eff_fp16_loading_hack = True  # type: ignore[attr-defined]
 
     def _build_for(self, trainer: Any, params: list[Tensor], options: dict[str, Any]) -> None:

@@ -147,12 +147,14 @@ def test_state_is_as_declared_and_stays_flat(method):
 
 def test_a_step_allocates_nothing_the_size_of_the_model(auto):
     params, optimizer = auto.start({f"layer{index}.weight": (128, 128) for index in range(24)})
-    train(params, optimizer, 2)
-    optimizer.backward(loss_of(params, 2))
-    with torch.profiler.profile(profile_memory=True) as profile:
-        optimizer.step()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = torch.tensor([0] + [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
+    with torch.profiler.profile(profile_memory=True) as profile:  # it sees only frees of what it saw allocated
+        train(params, optimizer, 2)
+        optimizer.backward(loss_of(params, 2))
+        with torch.profiler.record_function("measured"):
+            optimizer.step()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    measured = events[[event.name() for event in events].index("measured") :]
+    changes = torch.tensor([0] + [event.nbytes() for event in measured if event.name() == "[memory]"])
     assert changes.cumsum(0).max() < sum(param.nbytes for param in params.values()) / 2
 
 

@@ -67,8 +67,9 @@ def test_classify_learns(model_folder, tmp_path):
         "--warmup-steps",
         0,
         "--lr",
-        0.03,
+        0.01,
     ]
+    options += ["--optim-args", "k_init=0.5"]
     output = python(ROOT / "examples" / "classify.py", "rows.jsonl", "--model", model_folder, *options, cwd=tmp_path)
     assert before_and_after(output)[1] == 100
 

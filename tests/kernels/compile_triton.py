@@ -16,6 +16,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 from memopt_core.kernels import triton as kernels
 from memopt_core.kernels.interface import AdamStep, SparseMoments, compute_dtype
 from memopt_core.kernels.layout import BlockLayout
+from memopt_core.kernels.matrices import MatrixSum
 
 backend, architecture, warp_size = sys.argv[1:]
 TARGET = GPUTarget(backend, int(architecture) if architecture.isdigit() else architecture, int(warp_size))
@@ -26,8 +27,8 @@ def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **constants):
     signature = {}
     for parameter, value in zip(kernel.params, arguments, strict=False):
         signature[parameter.name] = parameter.annotation_type or mangle_type(value)
-        if type(value) is int and value == 1 and not parameter.do_not_specialize:  # as a real launch does
-            constants[parameter.name] = 1
+        if value is None or (type(value) is int and value == 1 and not parameter.do_not_specialize):
+            constants[parameter.name] = value  # as a real launch does
     source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
     binary = triton.compile(source, target=TARGET, options={"num_warps": num_warps})
     assert binary.asm["cubin" if backend == "cuda" else "hsaco"]
@@ -47,6 +48,12 @@ def launch_all(dtype, rows, columns, block_size):
     kernels.dense_adamw(weights, weights, weights.to(state_dtype), weights.to(state_dtype), 1, step)
     matrix, ids = weights.view(rows, columns), torch.arange(rows + 1)
     kernels.sampled_row_sums(compact, matrix, ids, ids, selection)
+    thin, quantised = matrix.to(real), MatrixSum(matrix, matrix.to(torch.int8), torch.ones(rows, 1))
+    for summed in (quantised, MatrixSum(None, matrix)):
+        kernels.add_lowrank(summed, thin, thin, 1.0, 5)
+    kernels.read_sum(quantised, slice(None), slice(None))
+    kernels.project(quantised, thin, True)
+    kernels.project(MatrixSum(matrix, None), thin, False)
     if dtype != torch.float64:
         kernels.sampled_product(compact, matrix, matrix, selection)
 

@@ -1,0 +1,75 @@
+"""Moving a tile between a `MatrixSum` and a buffer in cache: dequantise-and-add, and quantise."""
+
+from typing import Any
+
+import numpy as np
+from numba import float32, int32, types, uint32
+from numba.extending import overload
+
+from memopt_core.kernels.cpu.formats import INLINED, load, noise_bits, store
+from memopt_core.kernels.cpu.intrinsics import bits_of_float, float_from_bits
+from memopt_core.kernels.cpu.runtime import Array, inline, serial
+from memopt_core.kernels.matrices import INT8_LIMIT, RUN, RUN_NOISE_STEP, SMALLEST_SCALE
+
+
+@serial
+def read_row(out: Array, start: int, matrix: Any, row: int, column: int, count: int, factor: Any) -> None:
+    """`matrix` is (grad, stored, scales, width), flat, with empty arrays for the absent ones."""
+    grad, stored, scales, width = matrix
+    real, origin = out.dtype.type, row * width + column
+    if len(stored) == 0:
+        for index in range(count):
+            out[np.uintp(start + index)] = load(grad, origin + index)
+    elif len(grad) == 0:
+        for index in range(count):
+            out[np.uintp(start + index)] = real(load(stored, origin + index)) * factor
+    else:
+        first = 0
+        while first < count:
+            run = (column + first) // RUN
+            last = min(count, (run + 1) * RUN - column) if len(scales) else count
+            scale = factor * scales[row * ((width + RUN - 1) // RUN) + run] if len(scales) else factor
+            for index in range(first, last):
+                held = real(load(stored, origin + index)) * scale
+                out[np.uintp(start + index)] = held + load(grad, origin + index)
+            first = last
+
+
+@inline
+def _quantise_run(values: Array, start: int, codes: Array, origin: int, count: int, noise: Any) -> Any:
+    largest = int32(0)
+    for index in range(count):  # as integers, which vectorises and lets a NaN win
+        largest = max(largest, int32(bits_of_float(float32(values[np.uintp(start + index)])) & 0x7FFFFFFF))
+    scale = float_from_bits(uint32(largest)) / float32(INT8_LIMIT)
+    inverse = float32(1) / scale if scale > float32(SMALLEST_SCALE) else float32(0)
+    for index in range(count):
+        offset = float32(int32(uint32(noise + uint32(index) * uint32(RUN_NOISE_STEP)) >> 16)) * float32(2.0**-16)
+        code = np.floor(float32(values[np.uintp(start + index)]) * inverse + offset)
+        code = code if code > float32(-INT8_LIMIT) else float32(-INT8_LIMIT)
+        codes[np.uintp(origin + index)] = int32(code if code < float32(INT8_LIMIT) else float32(INT8_LIMIT))
+    return scale
+
+
+def write_row(values: Array, start: int, matrix: Any, row: int, column: int, count: int, noise: Any) -> None:
+    """Store `count` values from a column that starts a run. `noise` is (key, first_row)."""
+    raise TypeError("write_row is for compiled code only")
+
+
+@overload(write_row, jit_options=INLINED, strict=False)
+def _write_row(values: Any, start: Any, matrix: Any, row: Any, column: Any, count: Any, noise: Any) -> Any:
+    def as_codes(values: Array, start: int, matrix: Any, row: int, column: int, count: int, noise: Any) -> None:
+        _, codes, scales, width = matrix
+        runs = (width + RUN - 1) // RUN
+        for first in range(0, count, RUN):
+            run, origin = row * runs + (column + first) // RUN, row * width + column + first
+            bits = noise_bits(noise[0], noise[1] * runs + run)
+            scales[run] = _quantise_run(values, start + first, codes, origin, min(RUN, count - first), bits)
+
+    def as_floats(values: Array, start: int, matrix: Any, row: int, column: int, count: int, noise: Any) -> None:
+        _, stored, _, width = matrix
+        origin = row * width + column
+        for index in range(count):
+            bits = noise_bits(noise[0], noise[1] * width + origin + index)
+            store(stored, origin + index, values[np.uintp(start + index)], bits)
+
+    return as_codes if matrix[1].dtype == types.int8 else as_floats

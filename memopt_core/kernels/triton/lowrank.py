@@ -1,0 +1,172 @@
+"""Thin products with a gradient plus its error, and low-rank updates of an error or a weight."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from memopt_core.kernels import matrices
+from memopt_core.kernels.matrices import MatrixSum, runs_in
+from memopt_core.kernels.triton.formats import load, noise_bits, scalar, store
+from memopt_core.kernels.triton.runtime import compute_type, launch
+
+_RUN = tl.constexpr(matrices.RUN)
+_INT8_LIMIT = tl.constexpr(matrices.INT8_LIMIT)
+_RUN_NOISE_STEP = tl.constexpr(matrices.RUN_NOISE_STEP)
+_SMALLEST_SCALE = tl.constexpr(matrices.SMALLEST_SCALE)
+_ROWS = tl.constexpr(16)
+_RANKS = tl.constexpr(16)
+_SIDE = tl.constexpr(32)
+_DEPTH = tl.constexpr(512)  # of the summed side in one program; the partial sums are added in a fixed order
+
+
+@triton.jit
+def _sum_at(
+    grad: tl.tensor,
+    stored: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    valid: tl.tensor,
+    width: tl.tensor,
+    factor: tl.tensor,
+    REAL: tl.constexpr,
+) -> tl.tensor:
+    """Dequantise and add."""
+    positions = rows * width + columns
+    total = tl.zeros(positions.shape, REAL)
+    if stored is not None:
+        total = tl.load(stored + positions, mask=valid, other=0).to(REAL) if scales is not None else load(stored + positions, valid, REAL)
+        if scales is not None:
+            total *= load(scales + rows * tl.cdiv(width, _RUN) + columns // _RUN, valid, REAL)
+        total *= scalar(factor, REAL)
+    if grad is not None:
+        total += load(grad + positions, valid, REAL)
+    return total
+
+
+@triton.jit
+def _tile_of_program(width: tl.tensor) -> tl.tensor:
+    program, runs = tl.program_id(0).to(tl.int64), tl.cdiv(width, _RUN)
+    return program // runs * _ROWS + tl.arange(0, _ROWS)[:, None], program % runs
+
+
+@triton.jit
+def _read(
+    out: tl.tensor,
+    grad: tl.tensor,
+    stored: tl.tensor,
+    scales: tl.tensor,
+    width: tl.tensor,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+    out_height: tl.tensor,
+    out_width: tl.tensor,
+    REAL: tl.constexpr,
+) -> None:
+    rows, run = _tile_of_program(out_width)
+    columns = run * _RUN + tl.arange(0, _RUN)[None, :]
+    valid = (rows < out_height) & (columns < out_width)
+    values = _sum_at(grad, stored, scales, first_row + rows, first_column + columns, valid, width, 1.0, REAL)
+    tl.store(out + rows * out_width + columns, values, mask=valid)
+
+
+def _tiles(tensor: Tensor) -> Any:
+    return triton.cdiv(len(tensor), _ROWS.value) * runs_in(tensor.shape[1])
+
+
+def read_sum(matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:
+    out = matrix.like.new_empty(matrix.like[rows, columns].shape, dtype=matrix.dtype)
+    sizes = (matrix.like.shape[1], rows.start or 0, columns.start or 0, *out.shape)
+    launch(_read, _tiles(out), out, *matrix[:3], *sizes, REAL=compute_type(out))
+    return out
+
+
+@triton.jit
+def _project(
+    partial: tl.tensor,
+    thin: tl.tensor,
+    grad: tl.tensor,
+    stored: tl.tensor,
+    scales: tl.tensor,
+    rank: tl.tensor,
+    summed: tl.tensor,
+    kept: tl.tensor,
+    OVER_ROWS: tl.constexpr,
+    REAL: tl.constexpr,
+) -> None:
+    program, stripes, rank_groups = tl.program_id(0).to(tl.int64), tl.cdiv(kept, _SIDE), tl.cdiv(rank, _RANKS)
+    outer = program % stripes * _SIDE + tl.arange(0, _SIDE)[None, :]
+    ranks = program // stripes % rank_groups * _RANKS + tl.arange(0, _RANKS)[:, None]
+    split = program // stripes // rank_groups
+    total = tl.zeros((_RANKS, _SIDE), REAL)
+    for start in range(split * _DEPTH, tl.minimum((split + 1) * _DEPTH, summed), _SIDE):
+        inner = start + tl.arange(0, _SIDE).to(tl.int64)
+        valid = (inner[:, None] < summed) & (outer < kept)
+        if OVER_ROWS:
+            tile = _sum_at(grad, stored, scales, inner[:, None], outer, valid, kept, 1.0, REAL)
+        else:
+            tile = _sum_at(grad, stored, scales, outer, inner[:, None], valid, summed, 1.0, REAL)
+        factors = load(thin + ranks * summed + inner[None, :], (ranks < rank) & (inner[None, :] < summed), REAL)
+        if tl.float64 == REAL:
+            total += tl.sum(factors[:, :, None] * tile[None, :, :], 1)
+        else:
+            total += tl.dot(factors, tile, input_precision="ieee")
+    tl.store(partial + (split * rank + ranks) * kept + outer, total, mask=(ranks < rank) & (outer < kept))
+
+
+def project(matrix: MatrixSum, thin: Tensor, over_rows: bool) -> Tensor:
+    (rank, summed), kept = thin.shape, matrix.like.shape[over_rows]
+    partial = thin.new_empty(triton.cdiv(summed, _DEPTH.value), rank, kept)
+    programs = len(partial) * triton.cdiv(rank, _RANKS.value) * triton.cdiv(kept, _SIDE.value)
+    arguments = (partial, thin.contiguous(), *matrix[:3], rank, summed, kept)
+    launch(_project, programs, *arguments, OVER_ROWS=over_rows, REAL=compute_type(thin))
+    return partial.sum(0)
+
+
+@triton.jit(do_not_specialize=["key", "first_row"])
+def _add_lowrank(
+    left: tl.tensor,
+    right: tl.tensor,
+    grad: tl.tensor,
+    stored: tl.tensor,
+    scales: tl.tensor,
+    rank: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    factor: tl.float64,
+    key: tl.tensor,
+    first_row: tl.tensor,
+    REAL: tl.constexpr,
+) -> None:
+    """A program's tile is one run wide, so it can requantise what it has computed."""
+    rows, run = _tile_of_program(width)
+    places = tl.arange(0, _RUN)[None, :]
+    columns = run * _RUN + places
+    valid = (rows < height) & (columns < width)
+    values = _sum_at(grad, stored, scales, rows, columns, valid, width, factor, REAL)
+    lefts, rights = left + rows, right + columns
+    for _ in range(rank):
+        values += load(lefts, rows < height, REAL) * load(rights, columns < width, REAL)
+        lefts, rights = lefts + height, rights + width
+    if scales is None:
+        store(stored + rows * width + columns, values, valid, noise_bits(key, (first_row + rows) * width + columns))
+    else:
+        narrow = tl.where(valid, values, 0).to(tl.float32)
+        largest = tl.max(narrow.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)  # lets a NaN win
+        scale = largest.to(tl.float32, bitcast=True) / _INT8_LIMIT
+        runs = tl.cdiv(width, _RUN)
+        noise = noise_bits(key, (first_row + rows) * runs + run) + places.to(tl.uint32) * _RUN_NOISE_STEP
+        steps = narrow * tl.where(scale > _SMALLEST_SCALE, 1 / scale, 0) + (noise >> 16).to(tl.float32) / 65536
+        codes = tl.minimum(tl.maximum(tl.floor(steps), -_INT8_LIMIT), _INT8_LIMIT)
+        tl.debug_barrier()  # other warps may still be reading the old scale
+        tl.store(stored + rows * width + columns, codes.to(tl.int8), mask=valid)
+        tl.store(scales + rows * runs + run, scale, mask=rows < height)
+
+
+def add_lowrank(matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
+    arguments = (left.contiguous(), right.contiguous(), *matrix[:3], len(left), *matrix.like.shape)
+    writes = tuple(part for part in (matrix.stored, matrix.scales) if part is not None)
+    scalars = (float(factor), key, matrix.first_row)
+    launch(_add_lowrank, _tiles(matrix.like), *arguments, *scalars, REAL=compute_type(left), writes=writes)

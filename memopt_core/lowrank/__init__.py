@@ -1,0 +1,1 @@
+"""What LDAdamW and DCT-AdamW share: matrices, their error buffers, and bases."""

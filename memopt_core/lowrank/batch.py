@@ -1,0 +1,99 @@
+"""Parameters of one shape, stepped together so that their small operations are batched."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memopt_core.dense import adam_step
+from memopt_core.kernels import Kernels
+from memopt_core.kernels.matrices import MatrixSum
+from memopt_core.kernels.noise import ERROR_STREAM
+from memopt_core.lowrank.geometry import Geometry
+from memopt_core.member import Member
+from memopt_core.state import flat, write_back
+
+_CPU_BAND_ENTRIES = 1 << 18
+_GPU_BAND_ENTRIES = 1 << 23
+
+
+class Batch:
+    """The matrices `A = g + e`, which are never formed.
+
+    Thin tensors are (matrices, rank, side), so a rule is written once for a basis on either side.
+    """
+
+    def __init__(self, members: Sequence[Member[Any]], geometry: Geometry, kernels: Kernels) -> None:
+        self.members, self.geometry, self.kernels = members, geometry, kernels
+        self.options, self.step = members[0].options, members[0].steps_taken
+        self.sums = [matrix for member in members for matrix in self._sums(member)]
+        self.dtype, self.device = self.sums[0].dtype, members[0].param.device
+        self.keys = [member.noise_key for member in members for _ in range(geometry.matrices)]
+
+    def _sums(self, member: Member[Any], *tensors: Tensor | None) -> list[MatrixSum]:
+        count, rows = self.geometry.matrices, self.geometry.rows
+        if not tensors:
+            error = member.state.get("error")
+            tensors = (None if member.grad is error else flat(member.grad), error, member.state.get("error_scales"))
+        columns = [[None] * count if tensor is None else tensor.view(count, rows, -1) for tensor in tensors]
+        return [MatrixSum(grad, stored, scales, index * rows) for index, (grad, stored, scales) in enumerate(zip(*columns, strict=True))]
+
+    def load(self, name: str) -> Tensor:
+        return torch.cat([member.state[name] for member in self.members])
+
+    def save(self, **stacks: Tensor) -> None:
+        for name, stack in stacks.items():
+            for member, part in zip(self.members, stack.split(self.geometry.matrices), strict=True):
+                member.state[name].copy_(part)
+
+    def _project(self, thin: Tensor, over_rows: bool) -> Tensor:
+        pairs = zip(self.sums, thin, strict=True)
+        return torch.stack([self.kernels.project(matrix, factor, over_rows) for matrix, factor in pairs])
+
+    def down(self, basis: Tensor) -> Tensor:
+        """`PᵀA`: from the basis's side to the other."""
+        return self._project(basis, self.geometry.left)
+
+    def up(self, coefficients: Tensor) -> Tensor:
+        """`(A·Yᵀ)ᵀ`: from the other side to the basis's."""
+        return self._project(coefficients, not self.geometry.left)
+
+    def whole(self, index: int) -> Tensor:
+        """One matrix in memory, with the basis's side first."""
+        matrix = self.kernels.read_sum(self.sums[index], slice(None), slice(None))
+        return matrix if self.geometry.left else matrix.T
+
+    def summed_over_lines(self, measure: Callable[[Tensor], Tensor]) -> Tensor:
+        """Sum `measure` over bands of each matrix. A band's rows run along the basis's side."""
+        geometry = self.geometry
+        lines = max(1, (_CPU_BAND_ENTRIES if self.device.type == "cpu" else _GPU_BAND_ENTRIES) // geometry.basis_side)
+        totals = torch.zeros(len(self.sums), geometry.basis_side, dtype=self.dtype, device=self.device)
+        for matrix, total in zip(self.sums, totals, strict=True):
+            for start in range(0, geometry.other_side, lines):
+                band, every = slice(start, start + lines), slice(None)
+                read = self.kernels.read_sum
+                total += measure(read(matrix, every, band).T if geometry.left else read(matrix, band, every))
+        return totals
+
+    def _add(self, matrix: MatrixSum, basis: Tensor, coefficients: Tensor, factor: float, key: int) -> None:
+        left, right = (basis, coefficients) if self.geometry.left else (coefficients, basis)
+        self.kernels.add_lowrank(matrix, left, right, factor, key)
+
+    def set_errors(self, basis: Tensor, coefficients: Tensor) -> None:
+        """`e ← A + basis·coefficients`."""
+        for matrix, *thin, key in zip(self.sums, basis, coefficients, self.keys, strict=True):
+            self._add(matrix, thin[0], thin[1], 1.0, key ^ ERROR_STREAM)
+
+    def adam_update(self, basis: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, projected: Tensor) -> None:
+        """Advance and save the moments, and move the weights along `basis`."""
+        update = torch.zeros_like(exp_avg)
+        thin = (update.view(-1), projected.ravel(), exp_avg.view(-1), exp_avg_sq.view(-1))
+        self.kernels.dense_adamw(*thin, self.step, adam_step(self.members[0]))
+        self.save(exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
+        parts = iter(zip(basis, update, self.keys, strict=True))
+        for member in self.members:
+            weights = flat(member.param)
+            for matrix, (vectors, coefficients, key) in zip(self._sums(member, None, weights, None), parts, strict=False):
+                self._add(matrix, vectors, coefficients, member.decay, key)
+            write_back(member.param, weights)

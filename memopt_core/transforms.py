@@ -1,0 +1,116 @@
+"""Fixed orthonormal transforms: the DCT and the Walsh-Hadamard transform.
+
+Their tables are built once per size, dtype and device, from float64 angles, and last while anything holds them.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from memopt_core.kernels.interface import compute_dtype
+
+Table = Literal["cosines", "twiddles", "dct", "hadamard"]
+
+_HADAMARD_RADIX = 32
+
+_shared: "weakref.WeakValueDictionary[tuple[object, ...], Tensor]" = weakref.WeakValueDictionary()
+
+
+def _cosines(size: int) -> Tensor:
+    """Every value that an entry of the DCT matrix can take, outside its constant vector."""
+    return torch.cos(torch.arange(4 * size, dtype=torch.float64) * (math.pi / (2 * size))) * math.sqrt(2 / size)
+
+
+def _twiddles(size: int) -> Tensor:
+    angles = torch.arange(size // 2 + 1, dtype=torch.float64) * (-math.pi / (2 * size))
+    factors = torch.stack([angles.cos(), angles.sin()], -1) * math.sqrt(2 / size)
+    factors[0] /= math.sqrt(2)
+    return factors
+
+
+def dct_vectors(cosines: Tensor, frequencies: Tensor) -> Tensor:
+    """The DCT-II vectors of these frequencies, from the `cosines` table."""
+    size, frequencies = len(cosines) // 4, frequencies.long()[..., None]
+    phases = frequencies * torch.arange(1, 2 * size, 2, device=cosines.device) % (4 * size)
+    return cosines[phases].masked_fill_(frequencies == 0, math.sqrt(1 / size))
+
+
+_BUILDERS: dict[str, Callable[[int], Tensor]] = {
+    "cosines": _cosines,
+    "twiddles": _twiddles,
+    "dct": lambda size: dct_vectors(_cosines(size), torch.arange(size)).T.contiguous(),
+    "hadamard": lambda size: hadamard_transform(torch.eye(size, dtype=torch.float64)),
+}
+
+
+def table_entries(kind: Table, size: int) -> int:
+    return {"cosines": 4 * size, "twiddles": 2 * (size // 2 + 1)}.get(kind, size * size)
+
+
+def table(kind: Table, size: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """The shared table, which must not be changed."""
+    if size < 1:
+        raise ValueError(f"A transform needs a size of at least 1; got {size}.")
+    key = (kind, size, dtype, torch.device(device))
+    if (tensor := _shared.get(key)) is None:
+        with torch.device("cpu"), torch.inference_mode(False):
+            tensor = _shared[key] = _BUILDERS[kind](size).to(device, dtype)
+    return tensor
+
+
+def dct3_matrix(size: int, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> Tensor:
+    """`Q`, with the DCT-II vectors as columns: `x @ Q` is the DCT-II of x's rows, and `Q @ s` the DCT-III."""
+    return table("dct", size, dtype, device).clone()
+
+
+def makhoul_spectrum(values: Tensor, twiddles: Tensor) -> Tensor:
+    """Along the last side: entry k holds coefficient k and, negated, coefficient n - k."""
+    reordered = torch.cat([values[..., ::2], values[..., 1::2].flip(-1)], -1)
+    return torch.view_as_real(torch.fft.rfft(reordered) * torch.view_as_complex(twiddles))
+
+
+def unfold_spectrum(real: Tensor, imaginary: Tensor, size: int) -> Tensor:
+    return torch.cat([real, imaginary[..., 1 : (size + 1) // 2].flip(-1)], -1)
+
+
+def dct2(values: Tensor, dim: int = -1) -> Tensor:
+    """The orthonormal DCT-II, by Makhoul's method: one real FFT of the same length. Computed in fp32 or better."""
+    rows = values.movedim(dim, -1).to(compute_dtype(values.dtype))
+    spectrum = makhoul_spectrum(rows, table("twiddles", rows.shape[-1], rows.dtype, rows.device))
+    return unfold_spectrum(spectrum[..., 0], -spectrum[..., 1], rows.shape[-1]).movedim(-1, dim)
+
+
+def _powers_of_two(size: int) -> Iterator[int]:
+    return (1 << bit for bit in reversed(range(size.bit_length())) if size >> bit & 1)
+
+
+def _sylvester(size: int, like: Tensor) -> Tensor:
+    index = torch.arange(size, device=like.device)
+    common = index[:, None] & index
+    parity = sum((common >> bit) & 1 for bit in range(size.bit_length()))
+    return (1 - 2 * (torch.as_tensor(parity) % 2)).to(like.dtype) / math.sqrt(size)
+
+
+def _hadamard_block(rows: Tensor) -> Tensor:
+    """A Hadamard matrix is a Kronecker product of smaller ones, so a few thin products apply it."""
+    shape, inner = rows.shape, 1
+    while inner < shape[-1]:
+        radix = min(_HADAMARD_RADIX, shape[-1] // inner)
+        small = _sylvester(radix, rows)
+        rows = rows.reshape(-1, radix) @ small if inner == 1 else small @ rows.reshape(-1, radix, inner)
+        inner *= radix
+    return rows.reshape(shape)
+
+
+def hadamard_transform(values: Tensor, dim: int = -1) -> Tensor:
+    """The orthonormal Walsh-Hadamard transform, which is its own inverse. Computed in fp32 or better.
+
+    Any length works: it is split into powers of two, largest first, and each block is transformed alone.
+    """
+    rows = values.movedim(dim, -1).to(compute_dtype(values.dtype))
+    blocks = rows.split(list(_powers_of_two(rows.shape[-1])), -1)
+    return torch.cat([_hadamard_block(block) for block in blocks], -1).movedim(-1, dim)
