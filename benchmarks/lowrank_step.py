@@ -48,7 +48,9 @@ def main() -> None:
     seconds["galore with its SVD"] = [time + svd / args.galore_gap for time in seconds["galore"]]
     print_ratios(seconds, "fused AdamW")
     for name, optimizer in optimizers.items():
-        print(f"{name:22} first step {first[name]:6.2f} s, state {state_bytes(optimizer) / weights:.2f} bytes per weight")
+        print(
+            f"{name:22} first step {first[name]:6.2f} s, state {state_bytes(optimizer) / weights:.2f} bytes per weight"
+        )
 
 
 if __name__ == "__main__":

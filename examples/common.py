@@ -15,7 +15,7 @@ from transformers import Trainer, TrainingArguments
 
 import memopt_integrations.hf  # noqa: F401  (this is what makes optim="nanoadam" work)
 from memopt_core import OptionError, state_bytes
-from memopt_core.summary import format_bytes
+from memopt_core.devices import format_bytes
 
 # These may change between a run and its resumption. The data is compared by content.
 _FREE_FLAGS = {"output", "save_every", "steps", "epochs", "text", "train", "test"}

@@ -2,9 +2,11 @@
 
 from memopt_core.base import MemoptOptimizer
 from memopt_core.checkpoint import CheckpointError
+from memopt_core.optimizers.adahessian import AdaHessian
 from memopt_core.optimizers.dct_adamw import DCTAdamW
 from memopt_core.optimizers.ldadamw import LDAdamW
 from memopt_core.optimizers.nanoadam import NanoAdam
+from memopt_core.optimizers.sparse_mfac import SparseMFAC
 from memopt_core.options import OptionError
 from memopt_core.registry import REGISTRY, create_optimizer
 from memopt_core.state import state_bytes
@@ -12,15 +14,17 @@ from memopt_core.transforms import dct2, dct3_matrix, hadamard_transform
 
 __all__ = [
     "REGISTRY",
+    "AdaHessian",
     "CheckpointError",
+    "DCTAdamW",
+    "LDAdamW",
     "MemoptOptimizer",
     "NanoAdam",
-    "LDAdamW",
-    "DCTAdamW",
+    "OptionError",
+    "SparseMFAC",
+    "create_optimizer",
     "dct2",
     "dct3_matrix",
     "hadamard_transform",
-    "OptionError",
-    "create_optimizer",
     "state_bytes",
 ]

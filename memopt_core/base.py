@@ -28,6 +28,11 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
     method: ClassVar[str]
     schema: type[OptionsT]
     group_switch: ClassVar[str | None] = None  # the group key that overrides `_compresses`
+    _shapes_follow_options: ClassVar[bool] = True
+
+    # Whether the processes of `process_group` train one model in step, as under DDP.
+    replicated: bool = True
+    process_group: "torch.distributed.ProcessGroup | None" = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -66,6 +71,13 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
 
     def _check_loaded(self, member: Member[OptionsT]) -> None:
         """Refuse loaded state that has the declared shapes but is still unusable."""
+
+    def _check_loaded_together(self, members: Sequence[Member[OptionsT]]) -> None:
+        """The same, for what belongs to no one parameter."""
+
+    def _held_gradients(self) -> Iterator[Tensor]:
+        """What the backward passes left outside `.grad`. It is all proportional to the loss."""
+        return iter(())
 
     def _has_gradient(self, param: Tensor) -> bool:
         return param.grad is not None
@@ -149,9 +161,17 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         """`loss.backward()`, plus whatever else this optimizer needs from the pass."""
         loss.backward()
 
+    def _dense_gradients(self) -> Iterator[Tensor]:
+        return (param.grad for group in self.param_groups for param in group["params"] if param.grad is not None)
+
     def gradients(self) -> Iterator[Tensor]:
         """Every gradient that this optimizer will read, wherever it is held."""
-        return (param.grad for group in self.param_groups for param in group["params"] if param.grad is not None)
+        return self._dense_gradients()
+
+    def before_unscaling(self) -> Iterable[Tensor]:
+        """Called as a `GradScaler` unscales `.grad`; returns what else it must unscale and check."""
+        self.refuse_scaling("Loss scaling")
+        return self._held_gradients()
 
     def discard_held_gradients(self) -> None:
         """Drop what a backward pass left outside `.grad`, where `model.zero_grad()` cannot reach."""
@@ -175,7 +195,7 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
     def scale_gradients_(self, factor: Tensor | float) -> None:
         """Multiply all that the backward passes left, as if the loss had been multiplied."""
         self.refuse_scaling("Scaling gradients")
-        scale_(self.gradients(), factor)
+        scale_([*self._held_gradients(), *self._dense_gradients()], factor)
 
     @torch.no_grad()
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
@@ -207,6 +227,8 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         self._kernels(member)
         if member.state:
             checkpoint.check_shape(member.label, member.state, member.param)
+            if self._shapes_follow_options:  # the kernels trust the shapes, and a group can be edited
+                checkpoint.check_tensors(member.label, member.state, self._declare(member))
             self._follow_device(member)
         else:
             self._check_member(member)
@@ -221,14 +243,18 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
     def _new_state(self, member: Member[OptionsT]) -> State:
         return {"step": 0, "shape": tuple(member.param.shape)} | allocate(self._declare(member), member.param.device)
 
-    @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        return self._run_step(closure)
+
+    @torch._disable_dynamo
+    def _run_step(self, closure: Callable[[], Any] | None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
             self._step(self._stepping_members())
+        self.discard_held_gradients()
         return loss
 
     def _step(self, members: Sequence[Member[OptionsT]]) -> None:
@@ -274,13 +300,16 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         checkpoint.check_groups(saved, self.param_groups, self.method, self.schema)
         groups = [old | {"params": new["params"]} for old, new in zip(saved, self.param_groups, strict=True)]
         keys = [key for group in saved for key in group["params"]]
-        states = {}
-        for key, member in zip(keys, self.members(groups), strict=True):
+        members, states = list(self.members(groups)), {}
+        for key, member in zip(keys, members, strict=True):
+            member.state = {}
             if state := state_dict["state"].get(key):
                 checkpoint.check_shape(member.label, state, member.param)
                 member.state = states[member.param] = checkpoint.copied_to(state, member.param.device)
                 checkpoint.check_tensors(member.label, member.state, self._declare(member))
                 self._check_loaded(member)
+        if states:
+            self._check_loaded_together(members)
         return states
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

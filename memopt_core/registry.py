@@ -8,9 +8,12 @@ from torch import nn
 
 from memopt_core.base import MemoptOptimizer
 from memopt_core.grouping import model_groups
+from memopt_core.hessian.optimizer import ProbingOptimizer
+from memopt_core.optimizers.adahessian import AdaHessian
 from memopt_core.optimizers.dct_adamw import DCTAdamW
 from memopt_core.optimizers.ldadamw import LDAdamW
 from memopt_core.optimizers.nanoadam import NanoAdam
+from memopt_core.optimizers.sparse_mfac import SparseMFAC
 from memopt_core.options import OptionError, Options, suggestion
 
 
@@ -30,6 +33,11 @@ class Entry:
         schema: type[Options] = self.optimizer.schema  # type: ignore[misc]
         return schema
 
+    @property
+    def second_order(self) -> bool:
+        """Whether it needs `optimizer.backward(loss)`, and a model that can be differentiated twice."""
+        return issubclass(self.optimizer, ProbingOptimizer)
+
     def takes(self, option: str) -> bool:
         return option in self.schema.specs()
 
@@ -38,6 +46,8 @@ _ENTRIES = (
     Entry(NanoAdam, "Fine-tuning in the least memory: trains only the smallest weights", "sparse"),
     Entry(LDAdamW, "Training or fine-tuning all weights, with Adam's moments in a moving subspace", "low-rank"),
     Entry(DCTAdamW, "As ldadamw, with the subspace picked from a fixed transform", "low-rank"),
+    Entry(SparseMFAC, "Full-matrix preconditioning for small models, in more memory than AdamW", "preconditioned"),
+    Entry(AdaHessian, "Steps scaled by the Hessian's diagonal", "curvature-scaled", averageable_state=True),
 )
 
 REGISTRY = {entry.name: entry for entry in _ENTRIES}

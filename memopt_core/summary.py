@@ -3,16 +3,9 @@
 from typing import Any
 
 from memopt_core.base import MemoptOptimizer
+from memopt_core.devices import format_bytes
 from memopt_core.grouping import is_large_head
 from memopt_core.registry import lookup
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
 
 
 def adamw_state_bytes(optimizer: MemoptOptimizer[Any]) -> int:
@@ -26,9 +19,9 @@ def _hint(optimizer: MemoptOptimizer[Any]) -> str:
     largest = max(dense, key=lambda member: member.param.numel())
     role = largest.group["roles"][largest.group["names"].index(largest.name)]
     hint = f" Dense layers hold most of it, above all {largest.label}"
-    if largest.param.dim() > 1 and not largest.group.get("compress_heads", True):
-        if role == "embedding" or is_large_head(role, largest.param):
-            return f"{hint}: compress_heads=true would shrink that."
+    compressible = role == "embedding" or is_large_head(role, largest.param)
+    if compressible and largest.param.dim() > 1 and not largest.group.get("compress_heads", True):
+        return f"{hint}: compress_heads=true would shrink that."
     return f"{hint}."
 
 

@@ -69,10 +69,11 @@ def python(*arguments, **keywords):
 
 
 # Values that make a few steps on tiny tensors reach every branch, for whichever methods take them.
-_SMALL_SCALE = {"lr": 0.01, "k_init": 0.25, "block_size": 32, "mask_interval": 3, "rank": 2}
+_SMALL_SCALE = {"lr": 0.01, "k_init": 0.25, "block_size": 32, "mask_interval": 3, "rank": 2, "m": 3, "damp": 0.1}
 
 
 def small_options(name, **more):
+    more = {"eps": 1e-2} | more if REGISTRY[name].second_order else more  # toy models have flat directions
     return {option: value for option, value in _SMALL_SCALE.items() if REGISTRY[name].takes(option)} | more
 
 

@@ -26,6 +26,15 @@ class Binding:
         self.accelerator, self.optimizer = accelerator, optimizer
         self._overridden: list[str] = []
         self._override("clip_grad_norm_", self._clip_grad_norm)
+        self._override("backward", self._backward)
+
+    def _backward(self, loss: Tensor, **options: Any) -> None:
+        accelerator = self.accelerator
+        if options:
+            type(accelerator).backward(accelerator, loss, **options)
+            return
+        loss = loss / accelerator.gradient_accumulation_steps
+        self.optimizer.backward(loss if accelerator.scaler is None else accelerator.scaler.scale(loss))
 
     def _override(self, name: str, method: Any) -> None:
         setattr(self.accelerator, name, method)

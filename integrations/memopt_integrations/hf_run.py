@@ -18,6 +18,17 @@ def chosen_entry(args: Any) -> Entry | None:
     return REGISTRY.get(getattr(args.optim, "value", args.optim))
 
 
+def _allow_second_derivatives(args: Any, name: str) -> None:
+    if args.torch_compile or args.n_gpu > 1:
+        raise OptionError(f"{name} needs second derivatives. Turn torch_compile off, and use one process per GPU.")
+    switch = "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
+    if getattr(args, switch):
+        options = {"use_reentrant": False} | (getattr(args, f"{switch}_kwargs") or {})
+        if options["use_reentrant"]:
+            raise OptionError(f"{name} needs {switch}_kwargs={{'use_reentrant': False}}.")
+        setattr(args, f"{switch}_kwargs", options)
+
+
 class TrainerRun(TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -34,6 +45,9 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
     def __enter__(self) -> None:
         if self._entry is not None:
             refuse_unsupported_mode(self._trainer.accelerator, self._entry.name)
+        entry = self._entry or REGISTRY[unwrap(self._trainer.optimizer).method]
+        if entry.second_order:
+            _allow_second_derivatives(self._trainer.args, entry.name)
         self._trainer.callback_handler.callbacks.insert(0, self)
 
     def __exit__(self, *_: Any) -> None:
@@ -64,7 +78,9 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         self._binding = Binding(trainer.accelerator, optimizer)
         optimizer.discard_held_gradients()
         already_on = optimizer.defaults.get("compact_grads", False)
-        self._hooks_are_ours = not already_on
+        self._hooks_are_ours = entry is not None and entry.takes("compact_grads") and not already_on
+        if not already_on:
+            optimizer.attach(trainer.model)
         requested = True if already_on else given.get("compact_grads", None if entry else False)
         obstacle = "DataParallel copies the weights; launch one process per GPU" if args.n_gpu > 1 else None
         settle_compact_grads(optimizer, trainer.model, requested, obstacle)

@@ -1,21 +1,23 @@
 """The base of methods that read only a selection of each gradient."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from memopt_core.base import MemoptOptimizer
 from memopt_core.compact import guards
 from memopt_core.compact.buffers import CompactGradients
 from memopt_core.compact.layers import route_layers
+from memopt_core.distributed.averaging import world_size
 from memopt_core.grouping import Group
 from memopt_core.kernels import Kernels
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.layout import Selection
 from memopt_core.member import Member
 from memopt_core.options import OptionError, OptionsT
+from memopt_core.scaler import show_to_scalers
 from memopt_core.state import flat
 
 
@@ -28,10 +30,7 @@ class SelectingOptimizer(MemoptOptimizer[OptionsT]):
 
     def compact_obstacle(self) -> str | None:
         """Why compact gradients cannot be right here, if they cannot."""
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            if torch.distributed.get_world_size() > 1:
-                return "they are not synchronised between processes"
-        return None
+        return "they are not synchronised between processes" if world_size() > 1 else None
 
     @property
     def needs_adapter(self) -> bool:
@@ -51,6 +50,7 @@ class SelectingOptimizer(MemoptOptimizer[OptionsT]):
             return
         self._refuse_obstacle()
         guards.install()
+        show_to_scalers(self)
         index = 0
         for group_index, group in enumerate(self.param_groups):
             for position, param in enumerate(group["params"]):
@@ -104,9 +104,16 @@ class SelectingOptimizer(MemoptOptimizer[OptionsT]):
                 self._compact.absorb(member.param)  # a `.grad` that was assigned by hand
         return members
 
+    def _held_gradients(self) -> Iterator[Tensor]:
+        return (gradient.values for gradient in self._compact.pending.values())
+
     def gradients(self) -> Iterator[Tensor]:
-        yield from super().gradients()
-        yield from (gradient.values for gradient in self._compact.pending.values())
+        return chain(self._dense_gradients(), self._held_gradients())
+
+    def before_unscaling(self) -> Iterable[Tensor]:
+        held = super().before_unscaling()
+        self._compact.mark_spent()
+        return held
 
     def _selected_gradient(self, member: Member[OptionsT], step: int) -> tuple[Tensor, Selection]:
         """The flat gradient, with an entry per slot or per weight, and the selection for this step."""
@@ -123,10 +130,6 @@ class SelectingOptimizer(MemoptOptimizer[OptionsT]):
         values = grad.new_zeros(selection.layout.count, dtype=compute_dtype(grad.dtype))
         self._kernels(member).gather_add(values, grad, selection)
         return values
-
-    def _step(self, members: Sequence[Member[OptionsT]]) -> None:
-        super()._step(members)
-        self.discard_held_gradients()
 
     def discard_held_gradients(self) -> None:
         self._compact.clear()

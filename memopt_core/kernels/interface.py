@@ -8,6 +8,7 @@ from torch import Tensor
 
 from memopt_core.kernels.layout import BlockLayout, Selection
 from memopt_core.kernels.matrices import MatrixSum
+from memopt_core.kernels.window import Window
 
 MAX_AGE = 0xFFFF
 SAME_SIZE_INTEGER = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -45,6 +46,16 @@ class SparseMoments(NamedTuple):
     exp_avg: Tensor
     exp_avg_sq: Tensor
     ages: Tensor  # steps in the selection before it was last renewed: unsigned, stored as int16
+
+
+class Curvature(NamedTuple):
+    """AdaHessian's second moment: one value for each `run` consecutive weights."""
+
+    exp_avg_sq: Tensor
+    estimate: Tensor | None  # this step's signed diagonal, if it has one
+    run: int
+    estimates: int  # how many there have been, this one included
+    power: float
 
 
 class Kernels(Protocol):
@@ -90,3 +101,22 @@ class Kernels(Protocol):
 
     def add_lowrank(self, matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
         """`stored ← grad + factor·stored + leftᵀ·right`, rounded or quantised stochastically."""
+
+    def add_rounded(self, total: Tensor, values: Tensor, key: int) -> None:
+        """`total += values`, rounded stochastically."""
+
+    def window_products(self, window: Window, row: int, used: int) -> Tensor:
+        """The float64 scalar products of one row with each of the first `used`."""
+
+    def add_combination(
+        self, weights: Tensor, window: Window, first_row: int, factors: Tensor, decay: float, key: int
+    ) -> None:
+        """`weights ← decay·weights + Σ factors[i]·row[first_row + i]`, summed in float64."""
+
+    def fill_signs(self, out: Tensor, key: int) -> None:
+        """Fill with ±1."""
+
+    def hessian_update(
+        self, weights: Tensor, grad: Tensor, exp_avg: Tensor, curvature: Curvature, age: int, step: AdamStep
+    ) -> None:
+        """Take AdaHessian's step number `age`."""

@@ -9,7 +9,7 @@ from torch import Tensor
 MAX_BLOCK_SIZE = 32768
 
 
-def _share(size: int, density: float) -> int:
+def selected_count(size: int, density: float) -> int:
     # 100 * 0.07 is 7.000000000000001 in floating point, and must not become 8.
     return math.ceil(size * density * (1 - 1e-12))
 
@@ -35,12 +35,12 @@ class BlockLayout:
 
     @property
     def per_block(self) -> int:
-        return _share(self.block_size, self.density)
+        return selected_count(self.block_size, self.density)
 
     @property
     def count(self) -> int:
         full_blocks, rest = divmod(self.numel, self.block_size)
-        return full_blocks * self.per_block + _share(rest, self.density)
+        return full_blocks * self.per_block + selected_count(rest, self.density)
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,10 @@ class Batch:
             error = member.state.get("error")
             tensors = (None if member.grad is error else flat(member.grad), error, member.state.get("error_scales"))
         columns = [[None] * count if tensor is None else tensor.view(count, rows, -1) for tensor in tensors]
-        return [MatrixSum(grad, stored, scales, index * rows) for index, (grad, stored, scales) in enumerate(zip(*columns, strict=True))]
+        return [
+            MatrixSum(grad, stored, scales, index * rows)
+            for index, (grad, stored, scales) in enumerate(zip(*columns, strict=True))
+        ]
 
     def load(self, name: str) -> Tensor:
         return torch.cat([member.state[name] for member in self.members])
@@ -94,6 +97,8 @@ class Batch:
         parts = iter(zip(basis, update, self.keys, strict=True))
         for member in self.members:
             weights = flat(member.param)
-            for matrix, (vectors, coefficients, key) in zip(self._sums(member, None, weights, None), parts, strict=False):
+            for matrix, (vectors, coefficients, key) in zip(
+                self._sums(member, None, weights, None), parts, strict=False
+            ):
                 self._add(matrix, vectors, coefficients, member.decay, key)
             write_back(member.param, weights)

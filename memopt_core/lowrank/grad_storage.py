@@ -19,7 +19,8 @@ class GradStorage:
         self._optimizer = weakref.ref(optimizer)
         self._hooks = HookSet()
         self._watched: set[Tensor] = set()
-        self._lent: dict[Tensor, int] = {}  # the version of `.grad` when the last backward pass ended
+        self._lent: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}  # `.grad` and its version after backward
+        self._spoilt = False
 
     def watch(self, param: Tensor) -> None:
         if param not in self._watched:
@@ -33,6 +34,7 @@ class GradStorage:
 
     def forget_loans(self) -> None:
         self._lent.clear()
+        self._spoilt = False
 
     def _lend(self, param: Tensor) -> None:
         optimizer = self._optimizer()
@@ -41,18 +43,20 @@ class GradStorage:
         error = optimizer.state.get(param, {}).get("error")
         if param not in self._lent and error is not None and error.shape == param.shape:
             param.grad = error.add_(param.grad)
-        self._lent[param] = -1
+        if param in self._lent and self._lent[param][0]() is not param.grad:
+            self._spoilt = True  # cleared since the last backward pass, and the error with it
+        self._lent[param] = weakref.ref(param.grad), -1
         # Queued twice, so as to run after DDP has written the averaged gradient back.
         engine = torch.autograd.Variable._execution_engine
         engine.queue_callback(lambda: engine.queue_callback(lambda: self._note_version(param)))
 
     def _note_version(self, param: Tensor) -> None:
         assert param.grad is not None
-        self._lent[param] = param.grad._version
+        self._lent[param] = weakref.ref(param.grad), param.grad._version
 
     def check(self) -> None:
-        for param, version in self._lent.items():
-            if param.grad is None or param.grad._version != version:
+        for param, (_, version) in self._lent.items():
+            if self._spoilt or param.grad is None or param.grad._version != version:
                 raise RuntimeError(
                     "A gradient was clipped, unscaled or cleared between backward() and step(). With "
                     f"error_storage='grad' it holds the error as well, so that cannot be right. {_REMEDY}"

@@ -9,7 +9,6 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from memopt_core import checkpoint
 from memopt_core.base import MemoptOptimizer
 from memopt_core.dense import AdamOptions, declare_dense, declare_moments, dense_update
 from memopt_core.grouping import Group, Role
@@ -21,6 +20,7 @@ from memopt_core.lowrank.grad_storage import GradStorage
 from memopt_core.member import Member
 from memopt_core.options import OptionError, option
 from memopt_core.recording import Record
+from memopt_core.scaler import show_to_scalers
 from memopt_core.state import Buffer, Declaration
 
 _BATCH_ENTRIES = 1 << 20  # in one stacked thin tensor
@@ -83,11 +83,6 @@ class LowRankOptimizer(MemoptOptimizer[LowRankT]):
             declaration["error"] = Buffer(tuple(param.shape), param.dtype)
         return declaration | self._declare_basis(geometry, options.rank, dtype)
 
-    def _prepare(self, member: Member[LowRankT]) -> None:
-        super()._prepare(member)
-        if member.state and member.compressed:  # the kernels trust these shapes, and a group can be edited
-            checkpoint.check_tensors(member.label, member.state, self._declare(member))
-
     # The error in the gradient's storage
 
     def _start_process_state(self) -> None:
@@ -98,6 +93,7 @@ class LowRankOptimizer(MemoptOptimizer[LowRankT]):
         for member in self.members():
             if member.compressed and member.options.error_in_grad and member.param.is_floating_point():
                 self._grad_storage.watch(member.param)
+                show_to_scalers(self)
 
     def _admit(self, group: Group) -> None:
         super()._admit(group)
@@ -131,7 +127,9 @@ class LowRankOptimizer(MemoptOptimizer[LowRankT]):
         alike = defaultdict(list)
         for member in members:
             param = member.param
-            alike[self._geometry(member), id(member.group), member.steps_taken, param.device, param.dtype].append(member)
+            alike[self._geometry(member), id(member.group), member.steps_taken, param.device, param.dtype].append(
+                member
+            )
         for (geometry, *_), similar in alike.items():
             entries = geometry.matrices * similar[0].options.rank * max(geometry.rows, geometry.columns)
             size = math.ceil(_BATCH_ENTRIES / entries)

@@ -90,6 +90,7 @@ class NanoAdam(SelectingOptimizer[NanoAdamOptions]):
     method = "nanoadam"
     schema = NanoAdamOptions
     group_switch = "sparse"
+    _shapes_follow_options = False  # the state records its own layout
 
     def _compresses(self, param: Tensor, name: str, role: Role, options: NanoAdamOptions) -> bool:
         excluded = {fragment for fragment in options.exclude_layers if fragment in name.lower()}

@@ -32,9 +32,25 @@ def refuse_unsupported(entry: Entry, cfg: Any) -> None:
             "That is for optimizers with a schedule of their own. Choose another scheduler.",
         ),
         (
+            cfg.optimization.use_bmuf and (cfg.common.fp16 or cfg.common.bf16 or cfg.common.amp),
+            "--use-bmuf in mixed precision",
+            "fairseq's BMUF bypasses the loss scaler and the copying of weights. Use fp32.",
+        ),
+        (
             cfg.optimization.use_bmuf and cfg.bmuf.average_sync and not entry.averageable_state,
             "--average-sync",
             "Its compressed state means something else on each worker. Remove that flag.",
+        ),
+        (
+            entry.second_order and (cfg.common.fp16 or cfg.common.bf16),
+            "--fp16, --bf16 or their memory-efficient forms",
+            "They fold clipping into the loss scale, which would clip the curvature too. Use --amp or fp32.",
+        ),
+        (
+            entry.second_order
+            and any(getattr(cfg.model, f"{way}_activations", False) for way in ("checkpoint", "offload")),
+            "--checkpoint-activations or --offload-activations",
+            "fairseq's checkpointing cannot be differentiated twice. Remove that flag.",
         ),
     ]
     for applies, flag, remedy in refusals:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from memopt_core import OptionError
 from memopt_core.adapting import settle_compact_grads
+from memopt_core.distributed.averaging import average_
 from memopt_core.grouping import Group, roles_in
 from memopt_core.registry import Entry
 from memopt_core.summary import summarize
@@ -70,6 +71,8 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
             self._optimizer = self.entry.optimizer([_group(params, model, trainer.get_criterion())], **options)
         except OptionError as error:
             raise OptionError(str(error).replace("needs total_steps", "needs --max-update")) from None
+        self._optimizer.replicated = not trainer.cfg.optimization.use_bmuf
+        self._optimizer.attach(model)
         logger.info(summarize(self._optimizer))
         settle_compact_grads(self._optimizer, model, requested, modes.compact_obstacle(trainer.cfg))
 
@@ -89,6 +92,11 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
     def step(self, closure: Any = None, scale: float = 1.0, groups: Any = None) -> None:
         super().step(closure, scale, groups)
         self.log_stats()
+
+    def average_params(self) -> None:
+        """BMUF's `--average-sync`, which `modes` allows only where every moment may be averaged."""
+        states = (member.state for member in self._optimizer.members())
+        average_(value for state in states for value in state.values() if isinstance(value, Tensor))
 
     def log_stats(self) -> None:
         for name, value in self._optimizer.new_stats().items():

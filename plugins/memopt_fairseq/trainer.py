@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
-from fairseq.optim import AMPOptimizer
+from fairseq.optim import AMPOptimizer, FairseqBMUF
 from fairseq.trainer import Trainer
 from torch import nn
 
@@ -65,8 +65,11 @@ def _build_optimizer(original: Callable[..., None], trainer: Any) -> None:
         original(trainer)
     finally:
         building_trainer.reset(token)
-    if isinstance(trainer.optimizer, AMPOptimizer):
-        _route_amp(trainer.optimizer)
+    outer = trainer.optimizer
+    if isinstance(outer, AMPOptimizer):
+        _route_amp(outer)
+    elif isinstance(outer, FairseqBMUF):
+        outer.backward = outer._optimizer.backward  # it would call `loss.backward()` itself
 
 
 def install() -> None:

@@ -14,11 +14,36 @@ from support import python, small_options, torchrun
 
 needs_fairseq = pytest.mark.skipif(not importlib.util.find_spec("fairseq"), reason="fairseq is not installed")
 
-MODEL = """
-    --arch transformer --encoder-layers 1 --decoder-layers 1 --encoder-embed-dim 16 --decoder-embed-dim 16
-    --encoder-ffn-embed-dim 24 --decoder-ffn-embed-dim 24 --encoder-attention-heads 2 --decoder-attention-heads 2
-    --batch-size 8 --num-workers 0 --cpu --disable-validation --log-format json --log-interval 1
-""".split()
+MODEL = [
+    "--arch",
+    "transformer",
+    "--encoder-layers",
+    "1",
+    "--decoder-layers",
+    "1",
+    "--encoder-embed-dim",
+    "16",
+    "--decoder-embed-dim",
+    "16",
+    "--encoder-ffn-embed-dim",
+    "24",
+    "--decoder-ffn-embed-dim",
+    "24",
+    "--encoder-attention-heads",
+    "2",
+    "--decoder-attention-heads",
+    "2",
+    "--batch-size",
+    "8",
+    "--num-workers",
+    "0",
+    "--cpu",
+    "--disable-validation",
+    "--log-format",
+    "json",
+    "--log-interval",
+    "1",
+]
 TWO_PROCESSES = ["--distributed-backend", "gloo", "--distributed-world-size", 2]
 DRIVER = Path(__file__).with_name("driver.py")
 

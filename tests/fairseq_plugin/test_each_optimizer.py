@@ -25,9 +25,14 @@ def assert_resumed_exactly(folder):
 
 
 def test_train_resume_and_generate_in_every_precision(name, data, tmp_path):
-    flags, modes = [*optimizer_flags(name, log_every=2), *RECIPE], ["--amp", *HALF_MODES]
+    flags, modes = (
+        [*optimizer_flags(name, log_every=2), *RECIPE],
+        ["--amp", *([] if REGISTRY[name].second_order else HALF_MODES)],
+    )
     commands = stop_and_resume(data, tmp_path, *flags)
-    commands.append(["generate", data, "--path", tmp_path / "resumed" / "checkpoint_last.pt", "--cpu", "--max-len-b", 6])
+    commands.append(
+        ["generate", data, "--path", tmp_path / "resumed" / "checkpoint_last.pt", "--cpu", "--max-len-b", 6]
+    )
     for mode in modes:
         commands += stop_and_resume(data, tmp_path / mode, *flags, mode, "--fp16-init-scale", 4)
     unbroken, resumed, generated, *others = run_commands(*commands, prelude="cpu_amp")

@@ -71,6 +71,8 @@ model:
   encoder: {{layers: 1, embed_dim: 16, ffn_embed_dim: 16}}
   decoder: {{layers: 1, embed_dim: 16, input_dim: 16, output_dim: 16, ffn_embed_dim: 16}}
 """)
-    environment(installed("fairseq-hydra-train"), "--config-dir", tmp_path, "--config-name", "run", "+optimizer.largest=true")
+    environment(
+        installed("fairseq-hydra-train"), "--config-dir", tmp_path, "--config-name", "run", "+optimizer.largest=true"
+    )
     (group,) = load(tmp_path / "hydra")["last_optimizer_state"]["param_groups"]
     assert (group["k_init"], group["betas"], group["largest"]) == (0.2, (0.8, 0.9), True)

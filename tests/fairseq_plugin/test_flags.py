@@ -48,7 +48,17 @@ class Clashing(FairseqLRScheduler):
 
 def test_flags_reach_the_optimizer(data, tmp_path):
     flags = ["--optimizer", "nanoadam", "--lr", 0.01, "--adam-betas", "(0.8, 0.98)", "--adam-eps", 1e-6, "--wd", 0.1]
-    flags += ["--largest", "--mask-interval", 0, "--exclude-layers", "fc1,fc2", "--seed", 7, "--state-dtype", "bfloat16"]
+    flags += [
+        "--largest",
+        "--mask-interval",
+        0,
+        "--exclude-layers",
+        "fc1,fc2",
+        "--seed",
+        7,
+        "--state-dtype",
+        "bfloat16",
+    ]
     first, _ = run_commands(train_command(data, tmp_path, *flags, updates=2), train_command(data, tmp_path, *flags))
     (group,) = load(tmp_path)["last_optimizer_state"]["param_groups"]
     expected = {"betas": (0.8, 0.98), "eps": 1e-6, "weight_decay": 0.1, "largest": True, "seed": 7, "total_steps": 6}
@@ -65,10 +75,15 @@ def test_flags_reach_the_optimizer(data, tmp_path):
 def test_compact_gradients_change_nothing(data, tmp_path):
     flags = ["--adam-eps", 1e-4, "--update-freq", 2, "--clip-norm", 0.1]
     compact, dense = run_commands(
-        *(train_command(data, tmp_path / str(on), *optimizer_flags("nanoadam", compact_grads=on), *flags) for on in (True, False))
+        *(
+            train_command(data, tmp_path / str(on), *optimizer_flags("nanoadam", compact_grads=on), *flags)
+            for on in (True, False)
+        )
     )
     assert logged(compact, "gnorm") == pytest.approx(logged(dense, "gnorm"), abs=2e-3)
-    torch.testing.assert_close(load(tmp_path / "True")["model"], load(tmp_path / "False")["model"], rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(
+        load(tmp_path / "True")["model"], load(tmp_path / "False")["model"], rtol=1e-4, atol=1e-5
+    )
 
 
 def test_every_scheduler_gives_the_rates_that_adam_gets(data, tmp_path):
@@ -92,11 +107,21 @@ def test_refusals_name_the_flag(data, tmp_path):
         "cannot run with --ddp-backend slowmo": ["--ddp-backend", "slowmo"],
         "cannot run with --lr-scheduler pass_through": ["--lr-scheduler", "pass_through"],
         "--memory-efficient forms": ["--fp16", "--compact-grads"],
+        "adahessian cannot run with --fp16": ["--optimizer", "adahessian", "--memory-efficient-bf16"],
+        "adahessian cannot run with --checkpoint-activations": [
+            "--optimizer",
+            "adahessian",
+            "--checkpoint-activations",
+        ],
+        "--use-bmuf in mixed precision": ["--use-bmuf", "--fp16"],
+        "keeps the error inside the gradient": ["--optimizer", "ldadamw", "--error-storage", "grad"],
         "needs --max-update": ["--mask-interval", 0, "--max-update", 0, "--max-epoch", 1],
         "k_init must be a number, above 0": ["--k-init", 0],
         "--k-init is a flag of both": ["--user-dir", tmp_path / "plugin", "--lr-scheduler", "clashing"],
     }
-    commands = [["!train", *train_command(data, tmp_path, "--optimizer", "nanoadam", *flags)[1:]] for flags in cases.values()]
+    commands = [
+        ["!train", *train_command(data, tmp_path, "--optimizer", "nanoadam", *flags)[1:]] for flags in cases.values()
+    ]
     for message, output in zip(cases, run_commands(*commands), strict=True):
         assert message in output
     assert not list(tmp_path.glob("*.pt"))
@@ -116,5 +141,7 @@ def test_fairseqs_own_optimizer_keeps_all_its_parameters(data, tmp_path):
 def test_the_example_prints_bleu(tmp_path):
     write_corpus(tmp_path)
     flags = ["--output", tmp_path / "out", "--updates", 120, "--optimizer", "nanoadam", "--k-init", 0.5, "--lr", 2e-3]
-    output = python(ROOT / "examples" / "translate.py", tmp_path, *flags, "--save-interval", 100, "--disable-validation")
+    output = python(
+        ROOT / "examples" / "translate.py", tmp_path, *flags, "--save-interval", 100, "--disable-validation"
+    )
     assert float(output.rpartition("BLEU: ")[2]) > 5

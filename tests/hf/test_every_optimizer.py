@@ -53,6 +53,20 @@ def test_it_equals_a_plain_loop(name, tmp_path):
     assert logged(trainer, "grad_norm") == pytest.approx(norms, rel=1e-3)
 
 
+def test_activation_checkpointing_changes_nothing(name, tmp_path):
+    switch = (
+        "activation_checkpointing"
+        if hasattr(TrainingArguments, "activation_checkpointing")
+        else "gradient_checkpointing"
+    )
+    runs = [
+        trained(arguments(tmp_path, name, {}, max_steps=2, **{switch: on}), models.seeded(models.llama))
+        for on in (True, False)
+    ]
+    assert runs[0].model.is_gradient_checkpointing
+    torch.testing.assert_close(runs[0].model.state_dict(), runs[1].model.state_dict())
+
+
 def test_the_command_line_takes_the_name(name, tmp_path):
     (args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses(
         ["--output_dir", str(tmp_path), "--optim", name]

@@ -14,9 +14,10 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from memopt_core.kernels import triton as kernels
-from memopt_core.kernels.interface import AdamStep, SparseMoments, compute_dtype
+from memopt_core.kernels.interface import AdamStep, Curvature, SparseMoments, compute_dtype
 from memopt_core.kernels.layout import BlockLayout
 from memopt_core.kernels.matrices import MatrixSum
+from memopt_core.kernels.window import Window
 
 backend, architecture, warp_size = sys.argv[1:]
 TARGET = GPUTarget(backend, int(architecture) if architecture.isdigit() else architecture, int(warp_size))
@@ -54,6 +55,13 @@ def launch_all(dtype, rows, columns, block_size):
     kernels.read_sum(quantised, slice(None), slice(None))
     kernels.project(quantised, thin, True)
     kernels.project(MatrixSum(matrix, None), thin, False)
+    kernels.add_rounded(weights, weights, 5)
+    starts = torch.zeros(2, 2, dtype=torch.int64) if dtype == torch.bfloat16 else None
+    window = Window(moments.exp_avg, selection.offsets, rows, selection.layout, starts)
+    kernels.add_combination(weights, window, 0, kernels.window_products(window, 1, 2), 0.99, 5)
+    kernels.fill_signs(weights, 5)
+    for estimate, run, power in ((thin.view(-1), columns // 4 + 1, 0.5), (None, 1, 1.0)):
+        kernels.hessian_update(weights, weights, thin.view(-1), Curvature(compact, estimate, run, 1, power), 1, step)
     if dtype != torch.float64:
         kernels.sampled_product(compact, matrix, matrix, selection)
 

@@ -34,7 +34,10 @@ def matrix_sum(shape, dtype, storage, device="cpu"):
 @every_backend
 @CASES
 def test_reading_and_projecting(backend, device, shape, rank, dtype, storage):
-    kernels, (matrix, grad, held) = kernels_for(backend, torch.device(device)), matrix_sum(shape, dtype, storage, device)
+    kernels, (matrix, grad, held) = (
+        kernels_for(backend, torch.device(device)),
+        matrix_sum(shape, dtype, storage, device),
+    )
     close = {"rtol": 0, "atol": 1e-12 if dtype == torch.float64 else 2e-4, "check_dtype": False, "check_device": False}
     rows, columns = slice(shape[0] // 3, None), slice(shape[1] // 3, shape[1] + 9)
     torch.testing.assert_close(kernels.read_sum(matrix, rows, columns), (grad + held)[rows, columns], **close)
@@ -52,9 +55,14 @@ def updated(kernels, matrix, rank):
 @every_backend
 @CASES
 def test_an_update_is_within_one_step_of_the_format(backend, device, shape, rank, dtype, storage):
-    kernels, (matrix, grad, held) = kernels_for(backend, torch.device(device)), matrix_sum(shape, dtype, storage, device)
+    kernels, (matrix, grad, held) = (
+        kernels_for(backend, torch.device(device)),
+        matrix_sum(shape, dtype, storage, device),
+    )
     expected = grad + held / 2 + updated(kernels, matrix, rank)
-    actual = reference.read_sum(matrix._replace(grad=None, stored=matrix.stored.to(matrix.dtype)), slice(None), slice(None))
+    actual = reference.read_sum(
+        matrix._replace(grad=None, stored=matrix.stored.to(matrix.dtype)), slice(None), slice(None)
+    )
     gap = expected.abs().amax(1, keepdim=True) / 127 if storage == "int8" else expected.abs() * torch.finfo(dtype).eps
     assert ((actual.cpu() - expected).abs() <= gap + 1e-5).all()
 
@@ -73,5 +81,7 @@ def test_a_small_entry_beside_a_large_one_is_not_lost(backend, device):
     grad = torch.full((64, 256), 0.1, device=device)
     grad[:, ::128] = 127
     matrix = MatrixSum(grad, torch.zeros_like(grad, dtype=torch.int8), torch.zeros(64, 2, device=device))
-    kernels_for(backend, torch.device(device)).add_lowrank(matrix, grad.new_zeros(1, 64), grad.new_zeros(1, 256), 1.0, 1)
+    kernels_for(backend, torch.device(device)).add_lowrank(
+        matrix, grad.new_zeros(1, 64), grad.new_zeros(1, 256), 1.0, 1
+    )
     assert matrix.stored[grad < 1].float().mean().item() == pytest.approx(0.1, abs=0.005)

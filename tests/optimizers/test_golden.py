@@ -20,9 +20,14 @@ def test_reproduces_the_trajectory(path, backend, device):
     options = json.loads(metadata["options"])
     optimizer = REGISTRY[metadata["optimizer"]].optimizer(params.items(), backend=backend, **options)
     for step in range(int(metadata["steps"])):
-        for name, param in params.items():
-            param.grad = tensors[f"grads/{name}"][step].clone()
+        if REGISTRY[metadata["optimizer"]].second_order:
+            distances = {name: (param - tensors[f"c/{name}"]) ** 2 for name, param in params.items()}
+            optimizer.backward(sum((tensors[f"a/{name}"] * d / 2 + d**2 / 4).sum() for name, d in distances.items()))
+        else:
+            for name, param in params.items():
+                param.grad = tensors[f"grads/{name}"][step].clone()
         optimizer.step()
+        optimizer.zero_grad()
     for name, param in params.items():
         start, final = tensors[f"start/{name}"], tensors[f"final/{name}"]
         assert (param - final).norm() <= 1e-3 * (final - start).norm(), name

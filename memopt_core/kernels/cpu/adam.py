@@ -17,7 +17,7 @@ _BATCH_SLOTS = 2048
 _RECIPROCALS = tuple(1 / term for term in range(10, 1, -1))
 
 
-def _scalars(step: AdamStep, dtype: torch.dtype, *more: float) -> Array:
+def pack_scalars(step: AdamStep, dtype: torch.dtype, *more: float) -> Array:
     """In an array of the arithmetic's dtype, since Python floats would widen it all to fp64."""
     betas = (step.beta1, 1 - step.beta1, step.beta2, 1 - step.beta2)
     values = (*betas, step.eps, gradient_limit(dtype), step.lr, step.decay, *more)
@@ -25,8 +25,13 @@ def _scalars(step: AdamStep, dtype: torch.dtype, *more: float) -> Array:
 
 
 @inline
-def _unpack(scalars: Array) -> Any:
+def unpack_scalars(scalars: Array) -> Any:
     return (scalars[0], scalars[1], scalars[2], scalars[3], scalars[4], scalars[5]), scalars[6], scalars[7]
+
+
+@inline
+def bounded(value: Any, limit: Any) -> Any:
+    return min(max(value, -limit), limit) + (value - value)  # the second term turns an infinity into NaN
 
 
 @inline
@@ -35,7 +40,7 @@ def _advance_moments(
 ) -> Any:
     """Update one entry's moments and return Adam's direction."""
     beta1, rest1, beta2, rest2, eps, limit = adam
-    grad = min(max(grad, -limit), limit) + (grad - grad)  # the second term keeps an infinity from passing as finite
+    grad = bounded(grad, limit)
     first = beta1 * load(exp_avg, index) + rest1 * grad
     second = beta2 * load(exp_avg_sq, index) + rest2 * grad * grad
     store(exp_avg, index, first, noise)
@@ -54,7 +59,7 @@ def _dense_range(
     scalars: Array,
     key: int,
 ) -> None:
-    adam, lr, decay = _unpack(scalars)
+    adam, lr, decay = unpack_scalars(scalars)
     corrections = scalars[8], scalars[9]
     for index in range(first, last):
         noise = noise_bits(key ^ MOMENT_STREAM, index)
@@ -72,7 +77,7 @@ def _dense(
 
 
 def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep) -> None:
-    scalars = _scalars(step, weights.dtype, *step.corrections(age))
+    scalars = pack_scalars(step, weights.dtype, *step.corrections(age))
     arguments = (weights, grad, exp_avg, exp_avg_sq, scalars, step.noise_key)
     launch(_dense, len(weights), *arguments, writes=(weights, exp_avg, exp_avg_sq))
 
@@ -108,7 +113,7 @@ def _update_gathered(
     scalars: Array,
     key: int,
 ) -> None:
-    adam, lr, _ = _unpack(scalars)
+    adam, lr, _ = unpack_scalars(scalars)
     real, log_beta1, log_beta2, elapsed = scalars.dtype.type, scalars[8], scalars[9], scalars[10]
     for index in range(len(ages)):
         age = real(np.int32(ages[index] & MAX_AGE)) + elapsed
@@ -133,7 +138,7 @@ def _sparse_range(
 ) -> None:
     """Gather, compute, scatter. A bare gather keeps many cache misses in flight, and the rest vectorises."""
     exp_avg, exp_avg_sq, ages = moments
-    decay, dense_grad = _unpack(scalars)[2], len(grad) == len(weights)
+    decay, dense_grad = unpack_scalars(scalars)[2], len(grad) == len(weights)
     batch_blocks = max(1, _BATCH_SLOTS // per_block)
     room = batch_blocks * per_block
     positions, grads = np.empty(room, np.int64), np.empty(room, grad.dtype)
@@ -182,7 +187,7 @@ def _sparse(
 def sparse_adamw(
     weights: Tensor, grad: Tensor, selection: Selection, moments: SparseMoments, elapsed: int, step: AdamStep
 ) -> None:
-    layout, scalars = selection.layout, _scalars(step, weights.dtype, *step.log_betas(), elapsed)
+    layout, scalars = selection.layout, pack_scalars(step, weights.dtype, *step.log_betas(), elapsed)
     tensors = (weights, grad, selection.offsets, *moments)
     arguments = (layout.blocks, *tensors, layout.block_size, layout.per_block, scalars, step.noise_key)
     launch(_sparse, layout.numel, *arguments, writes=(weights, moments.exp_avg, moments.exp_avg_sq))

@@ -111,7 +111,9 @@ def multiply_add_patch(
             vector = load_vector(builder, row_pointer, element, PATCH_COLUMNS)
             for row, total in enumerate(sums):
                 factor = load_vector(builder, _offset(builder, column, arguments[5], row), element, 1)
-                product = builder.fmul(shuffle(builder, factor, factor, [0] * PATCH_COLUMNS), vector, flags=["contract"])
+                product = builder.fmul(
+                    shuffle(builder, factor, factor, [0] * PATCH_COLUMNS), vector, flags=["contract"]
+                )
                 builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
         for pointer, total in zip(rows, sums, strict=True):
             _store_vector(builder, builder.load(total), pointer)

@@ -10,6 +10,11 @@ from memopt_core.kernels.reference.chunks import chunks
 from memopt_core.kernels.reference.rounding import rounded
 
 
+def bounded(values: Tensor) -> Tensor:
+    limit = gradient_limit(values.dtype)
+    return values.clamp(-limit, limit) + (values - values)  # the second term turns an infinity into NaN
+
+
 def _advance_moments(
     grad: Tensor,
     exp_avg: Tensor,
@@ -19,8 +24,7 @@ def _advance_moments(
     where: Tensor | slice,
 ) -> Tensor:
     """Update the moments in place and return Adam's direction."""
-    limit = gradient_limit(grad.dtype)
-    grad = grad.clamp(-limit, limit) + (grad - grad)  # the second term keeps an infinity from passing as finite
+    grad = bounded(grad)
     first = step.beta1 * exp_avg.to(grad.dtype) + (1 - step.beta1) * grad
     second = step.beta2 * exp_avg_sq.to(grad.dtype) + (1 - step.beta2) * grad * grad
     key = step.noise_key ^ MOMENT_STREAM

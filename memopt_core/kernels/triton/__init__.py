@@ -1,16 +1,26 @@
 """Triton kernels. Positions are 64-bit, and each launch goes to its tensors' own device."""
 
 from memopt_core.kernels.triton.adam import dense_adamw, move_moments, sparse_adamw
+from memopt_core.kernels.triton.hessian import fill_signs, hessian_update
 from memopt_core.kernels.triton.lowrank import add_lowrank, project, read_sum
 from memopt_core.kernels.triton.products import sampled_product, sampled_row_sums
 from memopt_core.kernels.triton.selection import gather_add, select_blocks
+from memopt_core.kernels.triton.window import add_combination, add_rounded, window_products
 
 __all__ = [
+    "add_combination",
+    "add_lowrank",
+    "add_rounded",
     "dense_adamw",
+    "fill_signs",
     "gather_add",
+    "hessian_update",
     "move_moments",
+    "project",
+    "read_sum",
     "sampled_product",
     "sampled_row_sums",
-    "select_blocks", "add_lowrank", "project", "read_sum",
+    "select_blocks",
     "sparse_adamw",
+    "window_products",
 ]

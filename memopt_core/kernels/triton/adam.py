@@ -15,6 +15,12 @@ _MOMENT_STREAM = tl.constexpr(noise.MOMENT_STREAM)
 
 
 @triton.jit
+def bounded(value: tl.tensor, limit: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
+    bound = scalar(limit, REAL)
+    return tl.minimum(tl.maximum(value, -bound), bound) + (value - value)  # the second term turns an infinity into NaN
+
+
+@triton.jit
 def _advance_moments(
     grad: tl.tensor,
     exp_avg: tl.tensor,
@@ -30,9 +36,7 @@ def _advance_moments(
     REAL: tl.constexpr,
 ) -> tl.tensor:
     """Update the moments and return Adam's direction."""
-    bound = scalar(limit, REAL)
-    # The second term keeps an infinity from passing as finite.
-    grad = tl.minimum(tl.maximum(grad, -bound), bound) + (grad - grad)
+    grad = bounded(grad, limit, REAL)
     first = scalar(beta1, REAL) * load(exp_avg, valid, REAL) + scalar(1 - beta1, REAL) * grad
     second = scalar(beta2, REAL) * load(exp_avg_sq, valid, REAL) + scalar(1 - beta2, REAL) * grad * grad
     store(exp_avg, first, valid, noise)

@@ -37,7 +37,11 @@ def _sum_at(
     positions = rows * width + columns
     total = tl.zeros(positions.shape, REAL)
     if stored is not None:
-        total = tl.load(stored + positions, mask=valid, other=0).to(REAL) if scales is not None else load(stored + positions, valid, REAL)
+        total = (
+            tl.load(stored + positions, mask=valid, other=0).to(REAL)
+            if scales is not None
+            else load(stored + positions, valid, REAL)
+        )
         if scales is not None:
             total *= load(scales + rows * tl.cdiv(width, _RUN) + columns // _RUN, valid, REAL)
         total *= scalar(factor, REAL)

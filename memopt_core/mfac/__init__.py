@@ -1,0 +1,1 @@
+"""The parts of Sparse M-FAC beside its rule."""
