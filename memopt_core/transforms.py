@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from memopt_core.kernels.interface import compute_dtype
+from memopt_core.kernels.reference.fourier import makhoul_order, twiddled
 
 Table = Literal["cosines", "twiddles", "dct", "hadamard"]
 
@@ -67,20 +68,15 @@ def dct3_matrix(size: int, dtype: torch.dtype = torch.float32, device: torch.dev
     return table("dct", size, dtype, device).clone()
 
 
-def makhoul_spectrum(values: Tensor, twiddles: Tensor) -> Tensor:
-    """Along the last side: entry k holds coefficient k and, negated, coefficient n - k."""
-    reordered = torch.cat([values[..., ::2], values[..., 1::2].flip(-1)], -1)
-    return torch.view_as_real(torch.fft.rfft(reordered) * torch.view_as_complex(twiddles))
-
-
 def unfold_spectrum(real: Tensor, imaginary: Tensor, size: int) -> Tensor:
+    """Entry k of a twiddled spectrum holds coefficient k and coefficient n - k."""
     return torch.cat([real, imaginary[..., 1 : (size + 1) // 2].flip(-1)], -1)
 
 
 def dct2(values: Tensor, dim: int = -1) -> Tensor:
     """The orthonormal DCT-II, by Makhoul's method: one real FFT of the same length. Computed in fp32 or better."""
     rows = values.movedim(dim, -1).to(compute_dtype(values.dtype))
-    spectrum = makhoul_spectrum(rows, table("twiddles", rows.shape[-1], rows.dtype, rows.device))
+    spectrum = twiddled(torch.fft.rfft(makhoul_order(rows)), table("twiddles", rows.shape[-1], rows.dtype, rows.device))
     return unfold_spectrum(spectrum[..., 0], -spectrum[..., 1], rows.shape[-1]).movedim(-1, dim)
 
 

@@ -102,6 +102,12 @@ class Kernels(Protocol):
     def add_lowrank(self, matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
         """`stored ← grad + factor·stored + leftᵀ·right`, rounded or quantised stochastically."""
 
+    def makhoul_order(self, rows: Tensor) -> Tensor:
+        """Each row's even entries, then its odd ones reversed. `rows` is a matrix with any strides."""
+
+    def twiddled_l1_norms(self, spectrum: Tensor, twiddles: Tensor) -> Tensor:
+        """Of `spectrum` times `twiddles`, the magnitudes of the real and imaginary parts, summed over rows."""
+
     def add_rounded(self, total: Tensor, values: Tensor, key: int) -> None:
         """`total += values`, rounded stochastically."""
 

@@ -9,7 +9,7 @@ RUN = 128  # int8 entries in a row that share one scale
 INT8_LIMIT = 127
 # Within a run, the rounding noise advances by this fraction of 2**32: uniform, at the cost of one addition.
 RUN_NOISE_STEP = 0x9E3779B1
-SMALLEST_SCALE = 1e-37
+SMALLEST_SCALE = 1e-33
 
 
 class MatrixSum(NamedTuple):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from memopt_core import transforms
+from memopt_core.kernels import Kernels
 from memopt_core.transforms import Table
 
 
@@ -17,6 +18,7 @@ def tables_for(hadamard: bool, by_matrix: bool) -> tuple[Table, ...]:
 
 @dataclass
 class FixedBasis:
+    kernels: Kernels
     size: int
     dtype: torch.dtype
     tables: dict[Table, Tensor]
@@ -31,7 +33,8 @@ class FixedBasis:
             return (rows @ self._matrix).abs_().sum(0)
         if "twiddles" not in self.tables:
             return transforms.hadamard_transform(rows).abs_().sum(0)
-        norms = transforms.makhoul_spectrum(rows, self.tables["twiddles"]).abs_().sum(0)
+        spectrum = torch.fft.rfft(self.kernels.makhoul_order(rows))
+        norms = self.kernels.twiddled_l1_norms(spectrum, self.tables["twiddles"])
         return transforms.unfold_spectrum(norms[:, 0], norms[:, 1], self.size)
 
     def vectors(self, indices: Tensor) -> Tensor:

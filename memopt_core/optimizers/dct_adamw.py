@@ -73,7 +73,9 @@ class DCTAdamW(LowRankOptimizer[DCTAdamWOptions]):
     def _fixed_basis(self, batch: Batch) -> FixedBasis:
         tables = {key: transforms.table(*key) for key in self._table_keys(batch.members[0])}
         self._tables |= tables
-        return FixedBasis(batch.geometry.basis_side, batch.dtype, {key[0]: table for key, table in tables.items()})
+        return FixedBasis(
+            batch.kernels, batch.geometry.basis_side, batch.dtype, {key[0]: table for key, table in tables.items()}
+        )
 
     def _update_batch(self, batch: Batch) -> None:
         options: DCTAdamWOptions = batch.options

@@ -9,7 +9,7 @@ import transformers
 
 import models
 from memopt_core import DCTAdamW, LDAdamW, OptionError, create_optimizer, state_bytes
-from support import assert_identical, randn, through_disk
+from support import assert_identical, every_backend, randn, through_disk
 
 LR, RANK = 0.01, 3
 
@@ -198,3 +198,11 @@ def test_the_authors_groups():
     ]
     first, second = LDAdamW(groups, 1e-3, betas=(0.9, 0.99), rank=8, rho=0.9).param_groups
     assert (first["compressed"], second["compressed"], second["betas"]) == ([False], [True], (0.9, 0.5))
+
+
+@every_backend
+@pytest.mark.parametrize("shape", [(11, 40), (40, 12)])
+def test_the_fft_picks_the_same_vectors_on_every_back_end(backend, device, shape):
+    grads = randn(3, *shape, device=device)
+    by_fft = total_change(DCTAdamW, grads, sim_type="makhoul", backend=backend)
+    torch.testing.assert_close(by_fft, total_change(DCTAdamW, grads, sim_type="matmul", backend="torch"))

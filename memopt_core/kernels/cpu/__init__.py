@@ -1,6 +1,7 @@
 """Numba kernels. Each is compiled on first use for the dtypes at hand, and cached on disk."""
 
 from memopt_core.kernels.cpu.adam import dense_adamw, move_moments, sparse_adamw
+from memopt_core.kernels.cpu.fourier import makhoul_order, twiddled_l1_norms
 from memopt_core.kernels.cpu.hessian import fill_signs, hessian_update
 from memopt_core.kernels.cpu.lowrank import add_lowrank, project, read_sum
 from memopt_core.kernels.cpu.products import sampled_product, sampled_row_sums
@@ -15,6 +16,7 @@ __all__ = [
     "fill_signs",
     "gather_add",
     "hessian_update",
+    "makhoul_order",
     "move_moments",
     "project",
     "read_sum",
@@ -22,5 +24,6 @@ __all__ = [
     "sampled_row_sums",
     "select_blocks",
     "sparse_adamw",
+    "twiddled_l1_norms",
     "window_products",
 ]

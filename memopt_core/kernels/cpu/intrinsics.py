@@ -42,6 +42,21 @@ def bits_of_float(typing_context: Any, value: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    """Start fetching `array[index]` into the L2 cache. An index out of range is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = builder.bitcast(element_pointer(context, builder, array, *arguments), cgutils.voidptr_t)
+        function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+        read, locality, data = _I32(0), _I32(2), _I32(1)
+        builder.call(function, [pointer, read, locality, data])
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp), generate
+
+
+@intrinsic
 def mask_at_most(typing_context: Any, array: Any, index: Any, bound: Any) -> Any:
     """One bit for each of the `MASK_LANES` integers from `index` on: whether it is at most `bound`."""
 

@@ -10,11 +10,13 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from memopt_core.kernels.cpu.intrinsics import prefetch
 from memopt_core.kernels.cpu.runtime import Array, launch, parallel, part_range, serial
 from memopt_core.kernels.cpu.tiles import read_row, write_row
 from memopt_core.kernels.cpu.vectors import PATCH_COLUMNS, PATCH_ROWS, multiply_add_patch
 from memopt_core.kernels.matrices import RUN, MatrixSum, runs_in
 
+_LINE = 16  # fp32 entries in a cache line
 _ROWS = 32
 _COLUMNS = 1024
 _STRIDE = _COLUMNS + PATCH_COLUMNS  # a power of two would put every row in the same cache set
@@ -23,10 +25,24 @@ _OVER_ROWS, _OVER_COLUMNS, _UPDATE = range(3)
 
 
 @serial
-def _multiply_add(out: Any, left: Any, right: Any, height: int, width: int, depth: int) -> None:
-    """`out` and `right` are (array, start, row stride); `left` has its stride along the depth too."""
+def _multiply_add(out: Any, left: Any, right: Any, sizes: Any, matrix: Any, upcoming: Any) -> None:
+    """`out` and `right` are (array, start, row stride); `left` has its stride along the depth too.
+
+    Between patches it fetches the `upcoming` tile, so that memory and arithmetic work at the same time.
+    """
+    (height, width, depth), (grad, stored, _, stride), (origin, rows_to_fetch, tile_width) = sizes, matrix, upcoming
+    patches = ((height + PATCH_ROWS - 1) // PATCH_ROWS) * ((width + PATCH_COLUMNS - 1) // PATCH_COLUMNS)
+    lines_per_patch, fetched = rows_to_fetch * tile_width // (_LINE * patches) + 1, 0
     for column in range(0, width, PATCH_COLUMNS):
         for row in range(0, height, PATCH_ROWS):
+            for _ in range(lines_per_patch if rows_to_fetch > 0 else 0):
+                if len(grad):
+                    prefetch(grad, origin + fetched)
+                if len(stored) and fetched * stored.itemsize % 64 == 0:
+                    prefetch(stored, origin + fetched)
+                fetched += _LINE
+                if fetched >= tile_width:
+                    origin, rows_to_fetch, fetched = origin + stride, rows_to_fetch - 1, 0
             multiply_add_patch(
                 out[0], out[1] + row * out[2] + column, out[2],
                 left[0], left[1] + row * left[2], left[2], left[3],
@@ -41,23 +57,28 @@ def _sweep(
     """Both thin arrays are padded to whole patches, so a patch may run over an edge."""
     flat_first, flat_second = first.reshape(first.size), second.reshape(second.size)
     first_stride, second_stride = first.shape[1], second.shape[1]
-    for row in range(rows[0], rows[1], _ROWS):
-        height = min(_ROWS, rows[1] - row)
-        for column in range(columns[0], columns[1], _COLUMNS):
-            width = min(_COLUMNS, columns[1] - column)
+    for column in range(columns[0], columns[1], _COLUMNS):
+        width = min(_COLUMNS, columns[1] - column)
+        for row in range(rows[0], rows[1], _ROWS):
+            height = min(_ROWS, rows[1] - row)
             for index in range(height):
                 read_row(tile, index * _STRIDE, matrix, row + index, column, width, factor)
             if mode == _OVER_ROWS:
-                thin = flat_first, row, first_stride, 1
-                _multiply_add((flat_second, column, second_stride), thin, (tile, 0, _STRIDE), len(first), width, height)
+                out, right = (flat_second, column, second_stride), (tile, 0, _STRIDE)
+                left, sizes = (flat_first, row, first_stride, 1), (len(first), width, height)
             elif mode == _OVER_COLUMNS:
-                out, wide = (flat_second, row * second_stride, second_stride), (tile, 0, _STRIDE, 1)
-                _multiply_add(out, wide, (flat_first, column * first_stride, first_stride), height, first_stride, width)
+                out, right = (
+                    (flat_second, row * second_stride, second_stride),
+                    (flat_first, column * first_stride, first_stride),
+                )
+                left, sizes = (tile, 0, _STRIDE, 1), (height, first_stride, width)
             else:
-                thin = flat_first, row, 1, first_stride
-                _multiply_add((tile, 0, _STRIDE), thin, (flat_second, column, second_stride), height, width, len(first))
-                for index in range(height):
-                    write_row(tile, index * _STRIDE, matrix, row + index, column, width, noise)
+                out, right = (tile, 0, _STRIDE), (flat_second, column, second_stride)
+                left, sizes = (flat_first, row, 1, first_stride), (height, width, len(first))
+            upcoming = (row + _ROWS) * matrix[3] + column, min(_ROWS, rows[1] - row - _ROWS), width
+            _multiply_add(out, left, right, sizes, matrix, upcoming)
+            for index in range(height if mode == _UPDATE else 0):
+                write_row(tile, index * _STRIDE, matrix, row + index, column, width, noise)
 
 
 @parallel
@@ -103,7 +124,7 @@ def _padded(thin: Tensor, height: int, width: int) -> Tensor:
 
 
 def _launch(mode: int, matrix: MatrixSum, first: Tensor, second: Tensor, factor: float = 1.0, key: int = 0) -> None:
-    tiles = first.new_zeros(torch.get_num_threads(), _ROWS * _STRIDE)
+    tiles = first.new_empty(torch.get_num_threads(), _ROWS * _STRIDE)
     writes = tuple(part for part in (matrix.stored, matrix.scales) if part is not None and mode == _UPDATE)
     arguments = (*_flat_parts(matrix), *matrix.like.shape, first, second, tiles, float(factor), key, matrix.first_row)
     launch(_run, matrix.like.numel(), mode, *arguments, writes=writes)

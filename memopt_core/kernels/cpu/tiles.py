@@ -11,6 +11,8 @@ from memopt_core.kernels.cpu.intrinsics import bits_of_float, float_from_bits
 from memopt_core.kernels.cpu.runtime import Array, inline, serial
 from memopt_core.kernels.matrices import INT8_LIMIT, RUN, RUN_NOISE_STEP, SMALLEST_SCALE
 
+_RUN_NOISE = (np.arange(RUN) * RUN_NOISE_STEP).astype(np.uint32)
+
 
 @serial
 def read_row(out: Array, start: int, matrix: Any, row: int, column: int, count: int, factor: Any) -> None:
@@ -41,12 +43,15 @@ def _quantise_run(values: Array, start: int, codes: Array, origin: int, count: i
     for index in range(count):  # as integers, which vectorises and lets a NaN win
         largest = max(largest, int32(bits_of_float(float32(values[np.uintp(start + index)])) & 0x7FFFFFFF))
     scale = float_from_bits(uint32(largest)) / float32(INT8_LIMIT)
-    inverse = float32(1) / scale if scale > float32(SMALLEST_SCALE) else float32(0)
+    if not float32(SMALLEST_SCALE) < scale < float32(np.inf):
+        for index in range(count):
+            codes[np.uintp(origin + index)] = 0
+        return scale
+    inverse = float32(2**16) / scale  # fixed point, so that the noise is added and floored as integers
     for index in range(count):
-        offset = float32(int32(uint32(noise + uint32(index) * uint32(RUN_NOISE_STEP)) >> 16)) * float32(2.0**-16)
-        code = np.floor(float32(values[np.uintp(start + index)]) * inverse + offset)
-        code = code if code > float32(-INT8_LIMIT) else float32(-INT8_LIMIT)
-        codes[np.uintp(origin + index)] = int32(code if code < float32(INT8_LIMIT) else float32(INT8_LIMIT))
+        fixed = int32(float32(values[np.uintp(start + index)]) * inverse)
+        code = int32(int32(fixed + int32(uint32(noise + _RUN_NOISE[index]) >> 16)) >> 16)
+        codes[np.uintp(origin + index)] = max(min(code, int32(INT8_LIMIT)), int32(-INT8_LIMIT))
     return scale
 
 

@@ -1,6 +1,7 @@
 """Plain torch, on any device: the statement of each kernel that the others are tested against."""
 
 from memopt_core.kernels.reference.adam import dense_adamw, move_moments, sparse_adamw
+from memopt_core.kernels.reference.fourier import makhoul_order, twiddled_l1_norms
 from memopt_core.kernels.reference.hessian import fill_signs, hessian_update
 from memopt_core.kernels.reference.lowrank import add_lowrank, project, read_sum
 from memopt_core.kernels.reference.products import sampled_product, sampled_row_sums
@@ -15,6 +16,7 @@ __all__ = [
     "fill_signs",
     "gather_add",
     "hessian_update",
+    "makhoul_order",
     "move_moments",
     "project",
     "read_sum",
@@ -22,5 +24,6 @@ __all__ = [
     "sampled_row_sums",
     "select_blocks",
     "sparse_adamw",
+    "twiddled_l1_norms",
     "window_products",
 ]

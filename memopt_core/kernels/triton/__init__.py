@@ -1,5 +1,9 @@
-"""Triton kernels. Positions are 64-bit, and each launch goes to its tensors' own device."""
+"""Triton kernels. Positions are 64-bit, and each launch goes to its tensors' own device.
 
+The two steps around an FFT are torch's here.
+"""
+
+from memopt_core.kernels.reference.fourier import makhoul_order, twiddled_l1_norms
 from memopt_core.kernels.triton.adam import dense_adamw, move_moments, sparse_adamw
 from memopt_core.kernels.triton.hessian import fill_signs, hessian_update
 from memopt_core.kernels.triton.lowrank import add_lowrank, project, read_sum
@@ -15,6 +19,7 @@ __all__ = [
     "fill_signs",
     "gather_add",
     "hessian_update",
+    "makhoul_order",
     "move_moments",
     "project",
     "read_sum",
@@ -22,5 +27,6 @@ __all__ = [
     "sampled_row_sums",
     "select_blocks",
     "sparse_adamw",
+    "twiddled_l1_norms",
     "window_products",
 ]
