@@ -11,8 +11,6 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trai
 import common
 from tables import read_labelled
 
-HELD_OUT_SHARE = 0.1
-
 Examples = list[tuple[str, str]]
 
 
@@ -22,7 +20,7 @@ def read_splits(args: argparse.Namespace) -> tuple[Examples, Examples]:
         common.fail(f"{args.train} needs at least two different labels in {args.label_column!r}.")
     if args.test is None:
         random.Random(args.seed).shuffle(train)  # files are often sorted by class
-        held_out = math.ceil(len(train) * HELD_OUT_SHARE)
+        held_out = math.ceil(len(train) * common.HELD_OUT_SHARE)
         return train[held_out:], train[:held_out]
     test = read_labelled(args.test, args.text_column, args.label_column)
     if unseen := {label for _, label in test} - {label for _, label in train}:

@@ -1,13 +1,15 @@
-"""What the Trainer examples share: their flags, resuming, and the closing report."""
+"""What the text examples share: their flags and data, resuming, and the closing report."""
 
 import argparse
 import hashlib
 import json
+import math
 import resource
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +18,8 @@ from transformers import Trainer, TrainingArguments
 import memopt_integrations.hf  # noqa: F401  (this is what makes optim="nanoadam" work)
 from memopt_core import OptionError, state_bytes
 from memopt_core.devices import format_bytes
+
+HELD_OUT_SHARE = 0.1
 
 # These may change between a run and its resumption. The data is compared by content.
 _FREE_FLAGS = {"output", "save_every", "steps", "epochs", "text", "train", "test"}
@@ -57,6 +61,23 @@ def read_text(path: Path) -> str:
         fail(f"{path} is not UTF-8 text. Save it as UTF-8.")
 
 
+def corpus(args: argparse.Namespace) -> str:
+    if args.text:
+        return read_text(args.text)
+    # Python's language reference repeats some topics inside others, which would leak into the held-out part.
+    return "\n\n".join(dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n")))
+
+
+def split_sequences(text: str, tokenizer: Any, args: argparse.Namespace) -> tuple[list[list[int]], list[list[int]]]:
+    """Sequences of `--max-length` tokens to train on, and the last few to evaluate on."""
+    ids, length = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], args.max_length
+    sequences = [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
+    if len(sequences) < 2:
+        fail(f"{args.text} has {len(ids)} tokens, but needs {2 * length}. Lower --max-length.")
+    held_out = min(args.held_out, math.ceil(len(sequences) * HELD_OUT_SHARE))
+    return sequences[:-held_out], sequences[-held_out:]
+
+
 def load_pretrained(auto_class: Any, args: argparse.Namespace, **keywords: Any) -> Any:
     try:
         return auto_class.from_pretrained(args.model, **keywords)
@@ -92,12 +113,14 @@ def training_arguments(args: argparse.Namespace, **more: Any) -> TrainingArgumen
         fail(str(error))
 
 
-def checkpoint_to_resume(args: argparse.Namespace, data: object) -> Path | None:
+def checkpoint_to_resume(
+    args: argparse.Namespace, data: object, last_written: str = "trainer_state.json"
+) -> Path | None:
     """The latest whole checkpoint in the output folder, provided that it belongs to this run."""
     settings = {name: value for name, value in vars(args).items() if name not in _FREE_FLAGS}
     settings["data"] = hashlib.sha256(repr(data).encode()).hexdigest()
     record = args.output / "settings.json"
-    checkpoints = [state.parent for state in args.output.glob("checkpoint-*/trainer_state.json")]
+    checkpoints = [state.parent for state in args.output.glob(f"checkpoint-*/{last_written}")]
     if not checkpoints:
         args.output.mkdir(parents=True, exist_ok=True)
         record.write_text(json.dumps(settings))
@@ -105,10 +128,10 @@ def checkpoint_to_resume(args: argparse.Namespace, data: object) -> Path | None:
     before = json.loads(record.read_text()) if record.exists() else {}
     if changed := [name for name in settings if before.get(name) != settings[name]]:
         fail(f"{args.output} holds a run with another {', '.join(changed)}. Choose a new --output.")
-    return max(checkpoints, key=_step_of)
+    return max(checkpoints, key=step_of)
 
 
-def _step_of(checkpoint: Path) -> int:
+def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.rpartition("-")[2])
 
 
@@ -120,7 +143,7 @@ def _peak_bytes() -> int:
 
 def train_and_report(trainer: Trainer, checkpoint: Path | None, metric: str, measure: Callable[[], str]) -> None:
     before, started = measure(), time.perf_counter()
-    finished = checkpoint is not None and _step_of(checkpoint) >= trainer.args.max_steps
+    finished = checkpoint is not None and step_of(checkpoint) >= trainer.args.max_steps
     if checkpoint is not None:
         print(f"{checkpoint} is a finished run; evaluating it." if finished else f"Resuming from {checkpoint}.")
     if finished:

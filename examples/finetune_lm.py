@@ -2,13 +2,10 @@
 
 import math
 from pathlib import Path
-from pydoc_data.topics import topics
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, set_seed
 
 import common
-
-HELD_OUT_SHARE = 0.1
 
 
 def main() -> None:
@@ -20,19 +17,12 @@ def main() -> None:
     parser.add_argument("--steps", type=common.positive, default=40, help="optimizer steps")
     parser.add_argument("--held-out", type=common.positive, default=24, help="most sequences to evaluate on")
     args = parser.parse_args()
-    # The reference repeats some topics inside others, which would leak into the held-out part.
-    paragraphs = dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n"))
-    text = common.read_text(args.text) if args.text else "\n\n".join(paragraphs)
+    text = common.corpus(args)
 
     set_seed(args.seed)
     tokenizer = common.load_pretrained(AutoTokenizer, args)
-    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    starts = range(0, len(ids) - args.max_length + 1, args.max_length)
-    pieces = [ids[start : start + args.max_length] for start in starts]
-    sequences = [{"input_ids": piece, "labels": piece} for piece in pieces]
-    if len(sequences) < 2:
-        common.fail(f"{args.text} has {len(ids)} tokens, but needs {2 * args.max_length}. Lower --max-length.")
-    held_out = min(args.held_out, math.ceil(len(sequences) * HELD_OUT_SHARE))
+    splits = common.split_sequences(text, tokenizer, args)
+    train, held_out = ([{"input_ids": ids, "labels": ids} for ids in split] for split in splits)
     checkpoint = common.checkpoint_to_resume(args, text)
 
     model = common.load_pretrained(AutoModelForCausalLM, args)
@@ -40,8 +30,8 @@ def main() -> None:
     trainer = Trainer(
         model,
         common.training_arguments(args, max_steps=args.steps, logging_steps=10, prediction_loss_only=True),
-        train_dataset=sequences[:-held_out],
-        eval_dataset=sequences[-held_out:],
+        train_dataset=train,
+        eval_dataset=held_out,
     )
     tokenizer.save_pretrained(args.output)
     common.train_and_report(

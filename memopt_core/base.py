@@ -28,6 +28,7 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
     method: ClassVar[str]
     schema: type[OptionsT]
     group_switch: ClassVar[str | None] = None  # the group key that overrides `_compresses`
+    averageable_state: ClassVar[bool] = False  # whether its moments mean the same on workers that step alone
     _shapes_follow_options: ClassVar[bool] = True
 
     # Whether the processes of `process_group` train one model in step, as under DDP.
@@ -130,11 +131,13 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
             yield from self._members_of(group, first_index)
             first_index += len(group["params"])
 
-    def set_total_steps(self, total_steps: int) -> None:
-        """Tell the schedules, if the method has any, how long the run is."""
-        if "total_steps" in self.defaults:
-            for group in (self.defaults, *self.param_groups):
-                group["total_steps"] = self.schema.spec("total_steps").checked(total_steps)
+    def set_options(self, **options: Any) -> None:
+        """Change options in every group, with the constructor's checks. Adapters supply step counts this way."""
+        checked = {name: self.schema.spec(name).checked(value) for name, value in options.items()}
+        for group in self.param_groups:
+            self.schema.of_group(group | checked).check_combination()
+        for group in (self.defaults, *self.param_groups):
+            group.update(checked)
 
     def attach(self, model: nn.Module) -> None:
         """Show the optimizer the model that its parameters belong to. `create_optimizer` does this."""

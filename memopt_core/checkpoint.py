@@ -17,7 +17,7 @@ from memopt_core.state import Buffer, Declaration, State
 
 FORMAT_VERSION = 1
 
-_SCHEDULED = {"lr", "betas", "total_steps"}
+_SCHEDULED = {"lr", "betas", "total_steps", "warmup_steps"}
 
 logger = logging.getLogger("memopt")
 

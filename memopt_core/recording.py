@@ -35,6 +35,10 @@ class Record:
         """The figure is the sum of all parts over the sum of all wholes."""
         self._terms[name].append((part, whole))
 
+    def add_total(self, name: str, term: Figure) -> None:
+        """The figure is the sum of all terms."""
+        self.add_share(name, term, 0.0 if name in self._terms else 1.0)
+
     def add_norm(self, name: str, norm: Figure) -> None:
         """The figure is the norm of all these norms."""
         self._norms[name].append(norm)

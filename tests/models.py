@@ -5,6 +5,7 @@ import transformers
 from torch import nn
 
 VOCABULARY = 67
+WORDS = ["end", "red", "green", "blue", "cat", "dog", "bird"]
 _ENCODER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 

@@ -69,7 +69,16 @@ def python(*arguments, **keywords):
 
 
 # Values that make a few steps on tiny tensors reach every branch, for whichever methods take them.
-_SMALL_SCALE = {"lr": 0.01, "k_init": 0.25, "block_size": 32, "mask_interval": 3, "rank": 2, "m": 3, "damp": 0.1}
+_SMALL_SCALE = {
+    "lr": 0.01,
+    "k_init": 0.25,
+    "block_size": 32,
+    "mask_interval": 3,
+    "rank": 2,
+    "m": 3,
+    "damp": 0.1,
+    "momentum": 0.5,
+}
 
 
 def small_options(name, **more):
@@ -81,10 +90,13 @@ def as_text(options):
     return ",".join(f"{name}={value}" for name, value in options.items())
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 def torchrun(processes, *arguments, env=None, **keywords):
     """Real processes, on loopback."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1"]
     env = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)} | (env or {})
-    return python(*launcher, f"--master-port={port}", *arguments, env=env, **keywords)
+    return python(*launcher, f"--master-port={free_port()}", *arguments, env=env, **keywords)

@@ -1,12 +1,17 @@
 """Making an `Accelerator`'s own calls right for one of our optimizers. `Trainer` runs on one too."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from memopt_core import MemoptOptimizer, OptionError
+from memopt_core.adapting import settle_compact_grads
 from memopt_core.clipping import clip_factor, scale_, total_norm
+from memopt_core.ddp import adopt_ddp, compact_parameters, ddp_in, hidden_from_ddp, leaves_alone
+from memopt_integrations.overrides import Overrides
+
+Original = Callable[..., Any]
 
 _SUPPORTED_MODES = ("NO", "MULTI_")
 
@@ -20,37 +25,92 @@ def refuse_unsupported_mode(accelerator: Any, name: str) -> None:
 class Binding:
     """Overrides methods on this one accelerator, until `remove()`."""
 
-    def __init__(self, accelerator: Any, optimizer: MemoptOptimizer[Any]) -> None:
-        if accelerator.scaler is not None:
-            optimizer.refuse_scaling("fp16's loss scaling")
-        self.accelerator, self.optimizer = accelerator, optimizer
-        self._overridden: list[str] = []
-        self._override("clip_grad_norm_", self._clip_grad_norm)
-        self._override("backward", self._backward)
+    def __init__(self, accelerator: Any, optimizer: Any, model: nn.Module) -> None:
+        self.accelerator, self.optimizer, self.model = accelerator, optimizer, model
+        self.inner = getattr(optimizer, "optim", optimizer)  # what a LocalOptimizer wraps
+        self.overrides = Overrides()
+        optimizer.attach(model)
+        self.overrides.add(accelerator, "prepare_model", self._prepare_model)
+        if isinstance(self.inner, MemoptOptimizer):
+            if accelerator.scaler is not None:
+                self.inner.refuse_scaling("fp16's loss scaling")
+            self.overrides.add(accelerator, "backward", self._backward)
+            self.overrides.add(accelerator, "clip_grad_norm_", self._clip_grad_norm)
+            self.overrides.add(accelerator, "clip_grad_value_", self._clip_grad_value)
+            self.overrides.on_removal(self.inner.discard_held_gradients)
 
-    def _backward(self, loss: Tensor, **options: Any) -> None:
-        accelerator = self.accelerator
-        if options:
-            type(accelerator).backward(accelerator, loss, **options)
-            return
-        loss = loss / accelerator.gradient_accumulation_steps
-        self.optimizer.backward(loss if accelerator.scaler is None else accelerator.scaler.scale(loss))
-
-    def _override(self, name: str, method: Any) -> None:
-        setattr(self.accelerator, name, method)
-        self._overridden.append(name)
+    def start(self, wrapped: nn.Module | None, compact_grads: bool | None, obstacle: str | None = None) -> None:
+        """`wrapped` is the model as the accelerator has prepared it, if it already has."""
+        optimizer, ddp = self.optimizer, ddp_in(wrapped)
+        if not isinstance(optimizer, MemoptOptimizer):
+            compact_grads = False
+        elif optimizer.defaults.get("compact_grads"):
+            compact_grads = True
+        elif "compact_grads" in optimizer.defaults:
+            self.overrides.on_removal(optimizer.remove_hooks)
+        if ddp is not None and compact_grads is not False:
+            sparse = [
+                member.param for member in optimizer.members() if member.compressed and member.param.requires_grad
+            ]
+            if not leaves_alone(ddp, sparse):
+                obstacle = "the model was wrapped in DDP first; create the optimizer before prepare()"
+        settle_compact_grads(optimizer, self.model, compact_grads, obstacle)
+        if ddp is not None:
+            self._adopt(ddp)
 
     def remove(self) -> None:
-        while self._overridden:
-            delattr(self.accelerator, self._overridden.pop())
+        self.overrides.remove()
 
-    def _clip_grad_norm(self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2) -> Tensor:
+    def _adopt(self, ddp: Any) -> None:
+        self.overrides.on_removal(lambda: setattr(ddp, "require_backward_grad_sync", True))
+        adopt_ddp(ddp, self.optimizer)
+
+    def _prepare_model(self, original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not any(module is self.model for module in model.modules()):
+            return original(model, *args, **kwargs)
+        with hidden_from_ddp(model, compact_parameters(self.optimizer)):
+            prepared = original(model, *args, **kwargs)
+        if (ddp := ddp_in(prepared)) is not None:
+            self._adopt(ddp)
+        return prepared
+
+    def _backward(self, original: Original, loss: Tensor, **options: Any) -> None:
+        if options:
+            original(loss, **options)
+            return
+        loss, scaler = loss / self.accelerator.gradient_accumulation_steps, self.accelerator.scaler
+        self.inner.backward(loss if scaler is None else scaler.scale(loss))
+
+    def _split(self, parameters: Iterable[Tensor] | Tensor) -> tuple[list[Tensor], list[Tensor] | None]:
+        """The given parameters, and the gradients among them that are not ours: None if none is ours."""
+        given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        ours = {member.param for member in self.inner.members() if member.param.requires_grad}
+        if ours.isdisjoint(given):
+            return given, None
+        if not ours.issubset(given):
+            raise OptionError(f"Clip all of {self.inner.method}'s parameters in one call, or none of them.")
         self.accelerator.unscale_gradients()
-        ours = {member.param for member in self.optimizer.members()}
-        given = [parameters] if isinstance(parameters, Tensor) else parameters
-        others = [param.grad for param in given if param not in ours and param.grad is not None]
+        return given, [param.grad for param in given if param not in ours and param.grad is not None]
+
+    def _clip_grad_norm(
+        self, original: Original, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2
+    ) -> Any:
+        given, others = self._split(parameters)
+        if others is None:
+            return original(given, max_norm, norm_type)
         if not others:
-            return self.optimizer.clip_grad_norm_(max_norm, norm_type)
-        norm = total_norm([self.optimizer.grad_norm(norm_type), *others], norm_type)
-        scale_([*self.optimizer.gradients(), *others], clip_factor(norm, max_norm))
+            return self.inner.clip_grad_norm_(max_norm, norm_type)
+        if max_norm != float("inf"):
+            self.inner.refuse_scaling("Clipping")
+        norm = total_norm([self.inner.grad_norm(norm_type), *others], norm_type)
+        scale_([*self.inner.gradients(), *others], clip_factor(norm, max_norm))
         return norm
+
+    def _clip_grad_value(self, original: Original, parameters: Iterable[Tensor] | Tensor, clip_value: float) -> None:
+        given, others = self._split(parameters)
+        if others is None:
+            original(given, clip_value)
+            return
+        self.inner.refuse_scaling("Clipping")
+        for grad in [*self.inner.gradients(), *others]:
+            grad.clamp_(-clip_value, clip_value)

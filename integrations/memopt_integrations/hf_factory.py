@@ -31,8 +31,7 @@ def options_from(entry: Entry, args: Any, given: dict[str, Any]) -> dict[str, An
         options["betas"] = tuple(getattr(args, field) if _changed(args, field) else ours for field, ours in defaults)
     if _changed(args, "adam_epsilon"):
         options["eps"] = args.adam_epsilon
-    if entry.takes("total_steps") and args.max_steps > 0:
-        options["total_steps"] = args.max_steps
+    options |= entry.schedule_options(total_steps=max(args.max_steps, 0))
     if args.optim_target_modules:
         raise OptionError(
             f"{entry.name} does not read optim_target_modules. Remove it, and freeze what must not train."
@@ -59,9 +58,11 @@ def make_optimizer(name: str, model: nn.Module, args: Any, **options: Any) -> Me
 
     entry = lookup(name)
     options = options_from(entry, args, parse_options(entry.schema, args.optim_args) | options)
-    if options.get("compact_grads"):
+    optimizer = build(entry, model, args, Trainer.get_decay_parameter_names(None, model), options)
+    if optimizer.needs_adapter:
+        optimizer.remove_hooks()
         raise OptionError(
-            "An unpatched Trainer would not clip compact gradients. "
+            f"An unpatched Trainer would not clip, differentiate or synchronise as {name} needs with these options. "
             f"Import memopt_integrations.hf and pass optim={name!r} instead."
         )
-    return build(entry, model, args, Trainer.get_decay_parameter_names(None, model), options)
+    return optimizer

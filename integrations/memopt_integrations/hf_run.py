@@ -2,13 +2,16 @@
 
 from typing import Any
 
-from memopt_core import REGISTRY, MemoptOptimizer, OptionError
-from memopt_core.adapting import settle_compact_grads
+from memopt_core import REGISTRY, OptionError
+from memopt_core.local.files import loading_own_state, save_worker
+from memopt_core.local.rounds import LocalTraining
 from memopt_core.option_text import parse_options
 from memopt_core.registry import Entry
 from memopt_core.state import unwrap
-from memopt_integrations.binding import Binding, refuse_unsupported_mode
+from memopt_integrations.binding import Binding, Original, refuse_unsupported_mode
 from memopt_integrations.extras import needs_extra
+from memopt_integrations.hf_names import require
+from memopt_integrations.overrides import Overrides
 
 with needs_extra("hf"):
     from transformers import TrainerCallback
@@ -29,63 +32,94 @@ def _allow_second_derivatives(args: Any, name: str) -> None:
         setattr(args, f"{switch}_kwargs", options)
 
 
+def _use_the_average(trainer: Any, optimizer: LocalTraining, overrides: Overrides) -> None:
+    """Evaluate and save the workers' average, and keep each worker's own state beside it."""
+
+    def on_the_average(original: Original, *args: Any, **kwargs: Any) -> Any:
+        with optimizer.averaged():
+            return original(*args, **kwargs)
+
+    def save(original: Original, folder: str) -> None:
+        original(folder)
+        save_worker(optimizer, folder)
+
+    def load(original: Original, folder: str) -> None:
+        with loading_own_state(optimizer, [folder]):
+            original(folder)
+
+    methods = dict.fromkeys(("evaluate", "predict", "_save_checkpoint"), on_the_average)
+    for name, method in (
+        methods | {"_save_optimizer_and_scheduler": save, "_load_optimizer_and_scheduler": load}
+    ).items():
+        require(type(trainer), name)
+        overrides.add(trainer, name, method)
+
+
 class TrainerRun(TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._entry = chosen_entry(trainer.args)
+        self._given = parse_options(self._entry.schema, trainer.args.optim_args) if self._entry else {}
+        self._overrides = Overrides()
         self._binding: Binding | None = None
-        self._hooks_are_ours = False
 
     @staticmethod
     def is_needed(trainer: Any) -> bool:
         """For `optim=NAME`, and for an optimizer in `optimizers=` that Trainer could not drive unaided."""
-        given = unwrap(trainer.optimizer)
-        return chosen_entry(trainer.args) is not None or (isinstance(given, MemoptOptimizer) and given.needs_adapter)
+        return chosen_entry(trainer.args) is not None or getattr(unwrap(trainer.optimizer), "needs_adapter", False)
 
     def __enter__(self) -> None:
-        if self._entry is not None:
-            refuse_unsupported_mode(self._trainer.accelerator, self._entry.name)
-        entry = self._entry or REGISTRY[unwrap(self._trainer.optimizer).method]
-        if entry.second_order:
-            _allow_second_derivatives(self._trainer.args, entry.name)
-        self._trainer.callback_handler.callbacks.insert(0, self)
+        trainer = self._trainer
+        entry = self._entry or REGISTRY.get(getattr(unwrap(trainer.optimizer), "method", ""))
+        refuse_unsupported_mode(trainer.accelerator, entry.name if entry else "LocalOptimizer")
+        if entry is not None and entry.second_order:
+            _allow_second_derivatives(trainer.args, entry.name)
+        self._overrides.add(trainer, "create_optimizer", self._create_optimizer)
+        trainer.callback_handler.callbacks.insert(0, self)
 
     def __exit__(self, *_: Any) -> None:
-        self._unbind()
+        self._overrides.remove()
         self._trainer.remove_callback(self)
 
-    def _unbind(self) -> None:
-        if self._binding is not None:
-            self._binding.remove()
-            self._binding.optimizer.discard_held_gradients()
-            if self._hooks_are_ours:
-                self._binding.optimizer.remove_hooks()
-            self._binding = None
+    def _create_optimizer(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """Bind here, because Trainer wraps the model in DDP and loads a checkpoint straight afterwards."""
+        optimizer = original(*args, **kwargs)
+        self._bind()
+        return optimizer
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._unbind()  # `auto_find_batch_size` begins again after running out of memory
-        trainer, entry, optimizer = self._trainer, self._entry, unwrap(self._trainer.optimizer)
+    def _bind(self) -> Binding:
+        trainer, entry, args = self._trainer, self._entry, self._trainer.args
+        optimizer = unwrap(trainer.optimizer)
         if entry is not None and not isinstance(optimizer, entry.optimizer):
             raise OptionError(
                 f"optim={entry.name!r} was asked for, but this Trainer would use {type(optimizer).__name__}. "
                 "Remove `optimizers=` or the subclass's own create_optimizer, or change optim."
             )
-        given = parse_options(entry.schema, args.optim_args) if entry else {}
-        if entry is not None and "total_steps" not in given:
-            optimizer.set_total_steps(state.max_steps)
-        if args.max_grad_norm is not None and args.max_grad_norm > 0:
-            optimizer.refuse_scaling(f"max_grad_norm={args.max_grad_norm}")
-        self._binding = Binding(trainer.accelerator, optimizer)
-        optimizer.discard_held_gradients()
-        already_on = optimizer.defaults.get("compact_grads", False)
-        self._hooks_are_ours = entry is not None and entry.takes("compact_grads") and not already_on
-        if not already_on:
-            optimizer.attach(trainer.model)
-        requested = True if already_on else given.get("compact_grads", None if entry else False)
+        if self._binding is not None and self._binding.optimizer is optimizer:
+            return self._binding
+        if self._binding is not None:
+            self._binding.remove()
+        binding = self._binding = Binding(trainer.accelerator, optimizer, trainer.model)
+        self._overrides.on_removal(binding.remove)
+        if args.max_grad_norm and args.max_grad_norm > 0 and hasattr(binding.inner, "refuse_scaling"):
+            binding.inner.refuse_scaling(f"max_grad_norm={args.max_grad_norm}")
         obstacle = "DataParallel copies the weights; launch one process per GPU" if args.n_gpu > 1 else None
-        settle_compact_grads(optimizer, trainer.model, requested, obstacle)
+        binding.start(trainer.model_wrapped, self._given.get("compact_grads") if entry else False, obstacle)
+        if isinstance(optimizer, LocalTraining):
+            _use_the_average(trainer, optimizer, binding.overrides)
+        return binding
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        optimizer = self._bind().optimizer
+        if self._entry is not None:
+            steps = {"total_steps": state.max_steps, "warmup_steps": args.get_warmup_steps(state.max_steps)}
+            optimizer.set_options(**self._entry.schedule_options(**steps | self._given))
+        optimizer.zero_grad()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Trainer has just called `model.zero_grad()`, also if the scaler skipped the step."""
-        if self._binding is not None:
-            self._binding.optimizer.discard_held_gradients()
+        self._bind().optimizer.zero_grad()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if isinstance(optimizer := self._bind().optimizer, LocalTraining):
+            optimizer.finish_round()

@@ -48,9 +48,11 @@ class CompactGradients:
         self._choose = weakref.WeakMethod(choose)
         self._lock = threading.Lock()  # autograd runs one thread per device
         self._spent = False
+        self.is_replicated = False  # whether the buffers are averaged over replicas
+        self.is_averaged = False
         self.params: set[Tensor] = set()
         self.pending: dict[Tensor, CompactGradient] = {}
-        self.hooks = HookSet()
+        self.hooks, self.layer_hooks = HookSet(), HookSet()
 
     def watch(self, param: Tensor) -> None:
         if (previous := owner_of(param)) is not None and previous is not self:
@@ -66,12 +68,14 @@ class CompactGradients:
 
     def release(self) -> None:
         self.hooks.remove()
+        self.layer_hooks.remove()
+        self.is_replicated = False
         for param in list(self.params):
             self.unwatch(param)
 
     def clear(self) -> None:
         self.pending.clear()
-        self._spent = False
+        self._spent = self.is_averaged = False
 
     def mark_spent(self) -> None:
         """Let the next backward pass start afresh, even if the step is skipped and nothing clears us."""
@@ -82,6 +86,7 @@ class CompactGradients:
         with self._lock:
             if self._spent:
                 self.clear()
+        self.is_averaged = False
         if param not in self.pending:
             choose = self._choose()
             assert choose is not None

@@ -88,7 +88,8 @@ def _mark_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | N
 
 
 def route_layers(model: nn.Module, owner: CompactGradients) -> None:
+    owner.layer_hooks.remove()
     for module in model.modules():
         known = isinstance(module, nn.Linear | nn.Embedding) or type(module).__name__ == "Conv1D"
         if known and owner_of(module._parameters.get("weight")) is owner:
-            owner.hooks.add(module.register_forward_pre_hook(_mark_input))
+            owner.layer_hooks.add(module.register_forward_pre_hook(_mark_input))

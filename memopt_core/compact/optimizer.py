@@ -1,7 +1,7 @@
 """The base of methods that read only a selection of each gradient."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from memopt_core.base import MemoptOptimizer
 from memopt_core.compact import guards
 from memopt_core.compact.buffers import CompactGradients
 from memopt_core.compact.layers import route_layers
-from memopt_core.distributed.averaging import world_size
+from memopt_core.distributed.averaging import average_, broadcast_, world_size
 from memopt_core.grouping import Group
 from memopt_core.kernels import Kernels
 from memopt_core.kernels.interface import compute_dtype
@@ -30,7 +30,7 @@ class SelectingOptimizer(MemoptOptimizer[OptionsT]):
 
     def compact_obstacle(self) -> str | None:
         """Why compact gradients cannot be right here, if they cannot."""
-        return "they are not synchronised between processes" if world_size() > 1 else None
+        return None
 
     @property
     def needs_adapter(self) -> bool:
@@ -85,8 +85,36 @@ class SelectingOptimizer(MemoptOptimizer[OptionsT]):
         self._places.clear()
         self._set_compact_grads(False)
 
+    def compact_parameters(self) -> list[Tensor]:
+        return list(self._places)
+
+    def start_replicas(self) -> None:
+        """Take over from DDP: make the ranks' sparse weights equal now, and average their buffers from now on."""
+        broadcast_([param for param in self._places if param.requires_grad], self.process_group)
+        self._compact.is_replicated = True
+
+    def _average_buffers(self) -> None:
+        """Equal weights give equal selections, so only the values travel. It runs once for each step."""
+        compact = self._compact
+        if not compact.is_replicated or compact.is_averaged:
+            return
+        params = [param for param in self._places if param.requires_grad]
+        missing = [param not in compact.pending for param in params]
+        unused = params[0].new_zeros(len(params), dtype=torch.float32)
+        for place in compress(range(len(params)), missing):
+            unused[place] = 1
+        average_([unused, *(compact.buffer(param).values for param in params)], self.process_group)
+        if any(missing):  # only then does the host need the answer
+            for param in compress(params, (unused == 1).tolist()):
+                del compact.pending[param]
+        compact.is_averaged = True
+
     def _choose(self, param: Tensor) -> tuple[Selection, Kernels]:
-        self._refuse_obstacle()
+        if self.replicated and not self._compact.is_replicated and world_size(self.process_group) > 1:
+            raise OptionError(
+                "With several processes, compact gradients would not be synchronised. Wrap the model with "
+                "memopt_core.wrap_ddp(model, optimizer), or set optimizer.replicated = False if each trains alone."
+            )
         group_index, position, index = self._places[param]
         group = self.param_groups[group_index]
         options, state = self.schema.of_group(group), self.state.get(param, {})
@@ -97,14 +125,18 @@ class SelectingOptimizer(MemoptOptimizer[OptionsT]):
     def _has_gradient(self, param: Tensor) -> bool:
         return param.grad is not None or param in self._compact.pending
 
+    def _collect(self) -> None:
+        for param in self._places:
+            if param.grad is not None:  # assigned by hand
+                self._compact.absorb(param)
+        self._average_buffers()
+
     def _stepping_members(self) -> list[Member[OptionsT]]:
-        members = super()._stepping_members()
-        for member in members:
-            if member.param in self._places or member.param in self._compact.pending:
-                self._compact.absorb(member.param)  # a `.grad` that was assigned by hand
-        return members
+        self._collect()
+        return super()._stepping_members()
 
     def _held_gradients(self) -> Iterator[Tensor]:
+        self._collect()
         return (gradient.values for gradient in self._compact.pending.values())
 
     def gradients(self) -> Iterator[Tensor]:

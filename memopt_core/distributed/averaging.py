@@ -16,6 +16,10 @@ def world_size(group: "dist.ProcessGroup | None" = None) -> int:
     return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
 
 
+def rank(group: "dist.ProcessGroup | None" = None) -> int:
+    return dist.get_rank(group) if world_size(group) > 1 else 0
+
+
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
     """Views of at most a bucket each, whatever the strides."""
     if tensor.numel() <= BUCKET_ENTRIES:
@@ -56,3 +60,11 @@ def average_(tensors: Iterable[Tensor], group: "dist.ProcessGroup | None" = None
         torch._foreach_copy_(bucket, parts)
         sent += buffer.nbytes
     return sent
+
+
+def broadcast_(tensors: Iterable[Tensor], group: "dist.ProcessGroup | None" = None) -> None:
+    """Give every rank the values that the group's first holds."""
+    for piece in (piece for tensor in tensors for piece in _pieces(tensor.detach())):
+        contiguous = piece.contiguous()
+        dist.broadcast(contiguous, group=group, group_src=0)
+        piece.copy_(contiguous)

@@ -1,7 +1,7 @@
 """The base of methods that estimate the Hessian's diagonal as `z∘(H·z)`."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ class ProbingOptimizer(MemoptOptimizer[OptionsT]):
         super()._start_process_state()
         self._estimates: dict[Tensor, Tensor] = {}
         self._unprobed: set[Tensor] = set()  # got a gradient from a plain backward pass
-        self._probing = self._settled = False
+        self._probing = self._settled = self._spent = False
         self._gradient_hooks, self._model_hooks = HookSet(), HookSet()
         show_to_scalers(self)
 
@@ -97,10 +97,10 @@ class ProbingOptimizer(MemoptOptimizer[OptionsT]):
 
     @torch._disable_dynamo
     def backward(self, loss: Tensor) -> None:
-        if self._settled or next(self.gradients(), None) is None:  # a skipped step, or `model.zero_grad()`
+        if self._spent or next(self.gradients(), None) is None:  # a skipped step, or `model.zero_grad()`
             self.discard_held_gradients()
         leaves = passes.leaves_of(loss)
-        self._probing = True
+        self._probing, self._settled = True, False
         try:
             with plain_attention():  # activation checkpointing runs the forward pass again in here
                 if {member.param for member in self._due()}.isdisjoint(leaves):
@@ -141,6 +141,11 @@ class ProbingOptimizer(MemoptOptimizer[OptionsT]):
         self._settle()
         return iter(self._estimates.values())
 
+    def before_unscaling(self) -> Iterable[Tensor]:
+        held = super().before_unscaling()
+        self._spent = True
+        return held
+
     def _stepping_members(self) -> list[Member[OptionsT]]:
         members = super()._stepping_members()
         self._settle()
@@ -149,7 +154,7 @@ class ProbingOptimizer(MemoptOptimizer[OptionsT]):
     def discard_held_gradients(self) -> None:
         self._estimates.clear()
         self._unprobed.clear()
-        self._settled = False
+        self._settled = self._spent = False
 
     def step(
         self, closure: Callable[[], Any] | Sequence[Any] | None = None, gradsH: Sequence[Any] | None = None

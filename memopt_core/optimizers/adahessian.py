@@ -33,6 +33,7 @@ class AdaHessian(ProbingOptimizer[AdaHessianOptions]):
 
     method = "adahessian"
     schema = AdaHessianOptions
+    averageable_state = True
 
     def _estimates_next(self, member: HessianMember) -> bool:
         return member.steps_taken % member.options.hessian_interval == 0

@@ -17,7 +17,7 @@ from memopt_core.options import Betas, Fragments, OptionSpec
 from memopt_core.registry import Entry
 
 # fairseq's own spelling, or a name that its flags leave free.
-_FIELD_NAMES = {"betas": "adam_betas", "eps": "adam_eps"}
+_FIELD_NAMES = {"betas": "adam_betas", "eps": "adam_eps", "warmup_steps": "local_warmup_steps", "power": "local_power"}
 _ALIASES = {"weight_decay": ["--wd"]}
 _INHERITED = {"lr": (list[float], II("optimization.lr")), "seed": (int, II("common.seed"))}
 # The adapter decides these unless the user does.

@@ -37,7 +37,7 @@ def refuse_unsupported(entry: Entry, cfg: Any) -> None:
             "fairseq's BMUF bypasses the loss scaler and the copying of weights. Use fp32.",
         ),
         (
-            cfg.optimization.use_bmuf and cfg.bmuf.average_sync and not entry.averageable_state,
+            cfg.optimization.use_bmuf and cfg.bmuf.average_sync and not entry.optimizer.averageable_state,
             "--average-sync",
             "Its compressed state means something else on each worker. Remove that flag.",
         ),
@@ -52,6 +52,12 @@ def refuse_unsupported(entry: Entry, cfg: Any) -> None:
             "--checkpoint-activations or --offload-activations",
             "fairseq's checkpointing cannot be differentiated twice. Remove that flag.",
         ),
+        (
+            entry.local and (cfg.common.fp16 or cfg.common.amp or keeps_master_weights(cfg)),
+            "--fp16, --bf16 or --amp",
+            "A worker would skip an overflowing batch alone, or average only copies. Use --memory-efficient-bf16 or fp32.",
+        ),
+        (entry.local and cfg.optimization.use_bmuf, "--use-bmuf", "It averages the workers itself. Remove that flag."),
     ]
     for applies, flag, remedy in refusals:
         if applies:
@@ -59,6 +65,8 @@ def refuse_unsupported(entry: Entry, cfg: Any) -> None:
 
 
 def compact_obstacle(cfg: Any) -> str | None:
+    if getattr(cfg.model, "base_layers", 0):
+        return "--base-layers keeps other weights on each worker"
     if keeps_master_weights(cfg):
         return "--fp16 and --bf16 train copies of the weights; their --memory-efficient forms do not"
     return None

@@ -8,18 +8,21 @@ from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import torch
+from fairseq.dataclass.utils import merge_with_parent
 from fairseq.logging import metrics
 from fairseq.optim import FairseqOptimizer
 from torch import Tensor, nn
 
-from memopt_core import OptionError
+from memopt_core import MemoptOptimizer, OptionError
 from memopt_core.adapting import settle_compact_grads
 from memopt_core.distributed.averaging import average_
 from memopt_core.grouping import Group, roles_in
 from memopt_core.registry import Entry
 from memopt_core.summary import summarize
 from memopt_fairseq import config, modes
+from memopt_fairseq.local import drive_rounds, own_part
 from memopt_fairseq.packing import pack, unpack
+from memopt_fairseq.replicas import adopt_wrapper
 
 logger = logging.getLogger("memopt")
 
@@ -40,6 +43,17 @@ def _group(params: list[Tensor], model: nn.Module, criterion: nn.Module) -> Grou
     return {"params": params, "names": [name for name, _ in described], "roles": [role for _, role in described]}
 
 
+def _schedule(entry: Entry, cfg: Any) -> dict[str, int]:
+    warmup = getattr(cfg.lr_scheduler, "warmup_updates", 0) or getattr(cfg.lr_scheduler, "warmup_steps", 0)
+    return entry.schedule_options(total_steps=cfg.optimization.max_update, warmup_steps=warmup)
+
+
+def _obstacle(trainer: Any) -> str | None:
+    if trainer.use_distributed_wrapper and any(param.dim() > 1 for param in trainer.get_criterion().parameters()):
+        return "the criterion has weights in a DDP wrapper of its own"
+    return modes.compact_obstacle(trainer.cfg)
+
+
 class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
     entry: ClassVar[Entry]
 
@@ -53,7 +67,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
     def __init__(self, cfg: Any, params: Iterable[Tensor]) -> None:
         super().__init__(cfg)
         options, trainer = config.options_from(self.entry, cfg), building_trainer.get()
-        self._total_steps = None
+        self._schedule: dict[str, int] = {}
         self._keeps_master_weights = trainer is not None and modes.keeps_master_weights(trainer.cfg)
         if trainer is None:
             logger.warning("%s was built without a model, so it cannot tell heads from other layers.", cfg._name)
@@ -63,18 +77,43 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         self._optimizer.refuse_scaling("fairseq's division of gradients by the sample size")
         self._optimizer.disable_mem_eff_fp16_loading_hack = True  # type: ignore[attr-defined]
 
-    def _build_for(self, trainer: Any, params: list[Tensor], options: dict[str, Any]) -> None:
-        if self.entry.takes("total_steps") and "total_steps" not in options and trainer.cfg.optimization.max_update:
-            self._total_steps = options["total_steps"] = trainer.cfg.optimization.max_update
-        requested, model = options.pop("compact_grads", None), trainer.get_model()
+    @classmethod
+    def _plain(cls, trainer: Any, params: list[Tensor], options: dict[str, Any]) -> MemoptOptimizer[Any]:
+        """The optimizer, with compact gradients still off."""
+        group = _group(params, trainer.get_model(), trainer.get_criterion())
+        options = _schedule(cls.entry, trainer.cfg) | options
+        options.pop("compact_grads", None)
         try:
-            self._optimizer = self.entry.optimizer([_group(params, model, trainer.get_criterion())], **options)
+            return cls.entry.optimizer([group], **options)
         except OptionError as error:
             raise OptionError(str(error).replace("needs total_steps", "needs --max-update")) from None
-        self._optimizer.replicated = not trainer.cfg.optimization.use_bmuf
-        self._optimizer.attach(model)
-        logger.info(summarize(self._optimizer))
-        settle_compact_grads(self._optimizer, model, requested, modes.compact_obstacle(trainer.cfg))
+
+    @classmethod
+    def compact_parameters(cls, trainer: Any) -> list[Tensor]:
+        """The parameters that will have compact gradients, once this trainer builds its optimizer."""
+        options = config.options_from(
+            cls.entry, merge_with_parent(getattr(cls, "__dataclass")(), trainer.cfg.optimizer)
+        )
+        if not cls.entry.takes("compact_grads") or options.get("compact_grads") is False or _obstacle(trainer):
+            return []
+        params = [*trainer.get_model().parameters(), *trainer.get_criterion().parameters()]
+        optimizer: Any = cls._plain(trainer, [param for param in params if param.requires_grad], options)
+        return [] if optimizer.compact_obstacle() else [each.param for each in optimizer.members() if each.compressed]
+
+    def _build_for(self, trainer: Any, params: list[Tensor], options: dict[str, Any]) -> None:
+        self._schedule = {
+            name: count for name, count in _schedule(self.entry, trainer.cfg).items() if name not in options
+        }
+        optimizer = self._optimizer = self._plain(trainer, params, options)
+        logger.info(summarize(optimizer))
+        optimizer.attach(trainer.get_model())
+        settle_compact_grads(optimizer, trainer.get_model(), options.get("compact_grads"), _obstacle(trainer))
+        if trainer.use_distributed_wrapper:
+            adopt_wrapper(trainer, optimizer)
+        else:
+            optimizer.replicated = False
+        if self.entry.local:
+            drive_rounds(trainer, self)
 
     @property
     def optimizer_config(self) -> dict[str, Any]:
@@ -82,6 +121,10 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
 
     def backward(self, loss: Tensor) -> None:
         self._optimizer.backward(loss)
+
+    def all_reduce_grads(self, module: nn.Module) -> None:
+        if not self.entry.local:
+            super().all_reduce_grads(module)
 
     def multiply_grads(self, c: Tensor | float) -> None:
         self._optimizer.scale_gradients_(c)
@@ -109,14 +152,9 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any], optimizer_overrides: dict[str, Any] | None = None) -> None:
-        schema = self.entry.schema
-        overrides = {name: schema.spec(name).checked(value) for name, value in (optimizer_overrides or {}).items()}
-        self._optimizer.load_state_dict(unpack(state_dict))
+        self._optimizer.load_state_dict(unpack(own_part(state_dict, self._optimizer.process_group)))
         if self._keeps_master_weights and "master_weights" in state_dict:
             with torch.no_grad():
                 for param, saved in zip(self.params, state_dict["master_weights"], strict=True):
                     param.copy_(saved)
-        if self._total_steps is not None:
-            self._optimizer.set_total_steps(self._total_steps)
-        for group in self.param_groups:
-            group.update(overrides)
+        self._optimizer.set_options(**self._schedule | (optimizer_overrides or {}))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
-from fairseq.optim import AMPOptimizer, FairseqBMUF
+from fairseq.optim import OPTIMIZER_REGISTRY, AMPOptimizer, FairseqBMUF
 from fairseq.trainer import Trainer
 from torch import nn
 
@@ -13,6 +13,7 @@ from memopt_core.registry import Entry
 from memopt_fairseq import modes
 from memopt_fairseq.compat import around
 from memopt_fairseq.optimizer import building_trainer
+from memopt_fairseq.replicas import wrap_without
 
 _FAST_PATH_COPIES = [
     f"{layer}_{part}" for layer in ("in_proj", "out_proj", "fc1", "fc2") for part in ("weight", "bias")
@@ -50,8 +51,10 @@ def _initialise(original: Callable[..., None], trainer: Any, cfg: Any, *args: An
     if entry is not None:
         modes.refuse_unsupported(entry, cfg)
     original(trainer, cfg, *args, **kwargs)
-    if _entry(trainer) is not None:
+    if (entry := _entry(trainer)) is not None:
         _freeze_fast_path_copies(trainer.get_model())
+        if trainer.use_distributed_wrapper:
+            wrap_without(trainer, OPTIMIZER_REGISTRY[entry.name].compact_parameters(trainer))
 
 
 def _build_optimizer(original: Callable[..., None], trainer: Any) -> None:

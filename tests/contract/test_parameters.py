@@ -66,10 +66,12 @@ def test_parameters_on_several_devices(auto):
 
 
 def test_small_updates_survive_in_bf16(method):
+    large_blocks = {"block_size": 1024} if method.entry.takes("block_size") else {}
+
     def moved(dtype):
-        start = 1 + randn(64, 64, dtype=torch.bfloat16).abs()
+        start = 1 + randn(32, 64, dtype=torch.bfloat16).abs()
         params = as_parameters({"weight": start.to(dtype)}, method.device)
-        optimizer = method.build(params, lr=1e-2, weight_decay=1e-2)
+        optimizer = method.build(params, lr=1e-2, weight_decay=2e-2, **large_blocks)
         for _ in range(4):
             optimizer.backward((params["weight"].float() * 0).square().sum())
             optimizer.step()

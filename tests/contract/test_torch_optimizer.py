@@ -60,7 +60,7 @@ def test_grad_scaler_unscales_and_skips(method, clip):
         params, optimizer = method.start()
         scaler = torch.amp.GradScaler(method.device, init_scale=scale)
         for step in steps:
-            before = copy.deepcopy(optimizer.state_dict())
+            before = copy.deepcopy(optimizer.state_dict()["state"])
             overflow = params["tall.weight"].square().sum() * math.inf if step is None else 0
             optimizer.backward(scaler.scale(loss_of(params, step or 0).to(method.device) + overflow))
             if clip:
@@ -71,8 +71,8 @@ def test_grad_scaler_unscales_and_skips(method, clip):
             for param in params.values():  # as `model.zero_grad()` does
                 param.grad = None
             if step is None:
-                assert_identical(optimizer.state_dict(), before)
-        return snapshot(params), optimizer.state_dict(), scaler.get_scale()
+                assert_identical(optimizer.state_dict()["state"], before)
+        return snapshot(params), optimizer.state_dict()["state"], scaler.get_scale()
 
     *skipping, scale = run(1024.0, [None, 0, 1, None, 2])
     assert scale == 256

@@ -5,40 +5,25 @@ import re
 
 import pytest
 from safetensors.torch import load_file
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
-from tokenizers.pre_tokenizers import Whitespace
-from transformers import PreTrainedTokenizerFast
 
-import models
+from models import WORDS
 from support import ROOT, assert_identical, python
 from tables import read_labelled
 
-WORDS = ["end", "red", "green", "blue", "cat", "dog", "bird"]
 ROWS = [('red, green\n"blue"', "colour"), ("cat dog é", "NA")]
-
-
-@pytest.fixture
-def model_folder(tmp_path):
-    words = Tokenizer(WordLevel({word: index for index, word in enumerate(WORDS)}, "end"))
-    words.pre_tokenizer = Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end").save_pretrained(tmp_path / "model")
-    models.seeded(models.gpt2).save_pretrained(tmp_path / "model")
-    return tmp_path / "model"
 
 
 def before_and_after(output):
     return tuple(map(float, re.search(r"([\d.]+)%? before, ([\d.]+)%? after", output).groups()))
 
 
-def test_finetune_lm_learns_resumes_and_guards_its_folder(model_folder, tmp_path):
-    (tmp_path / "text.txt").write_text(" ".join(WORDS * 60))
+def test_finetune_lm_learns_resumes_and_guards_its_folder(model_folder, text_file, tmp_path):
     command = [
         ROOT / "examples" / "finetune_lm.py",
         "--model",
         model_folder,
         "--text",
-        "text.txt",
+        text_file,
         "--output",
         "out",
     ]

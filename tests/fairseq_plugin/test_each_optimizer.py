@@ -11,6 +11,10 @@ RECIPE = ["--update-freq", 2, "--clip-norm", 0.5, "--wd", 0.1, "--lr-scheduler",
 HALF_MODES = ["--fp16", "--bf16", "--memory-efficient-fp16", "--memory-efficient-bf16"]
 
 
+def precisions(entry):
+    return ["--memory-efficient-bf16"] if entry.local else ["--amp", *([] if entry.second_order else HALF_MODES)]
+
+
 def stop_and_resume(data, folder, *flags):
     """An unbroken run, and one that stops after three updates. The schedules must not depend on the length."""
     unbroken = train_command(data, folder / "unbroken", *flags, "--save-interval-updates", 3)
@@ -27,7 +31,7 @@ def assert_resumed_exactly(folder):
 def test_train_resume_and_generate_in_every_precision(name, data, tmp_path):
     flags, modes = (
         [*optimizer_flags(name, log_every=2), *RECIPE],
-        ["--amp", *([] if REGISTRY[name].second_order else HALF_MODES)],
+        precisions(REGISTRY[name]),
     )
     commands = stop_and_resume(data, tmp_path, *flags)
     commands.append(
@@ -44,18 +48,22 @@ def test_train_resume_and_generate_in_every_precision(name, data, tmp_path):
     for mode, output in zip(modes, others[::2], strict=True):
         assert_resumed_exactly(tmp_path / mode)
         assert logged(output, "loss")[0] == pytest.approx(logged(unbroken, "loss")[0], rel=0.02), mode
-    torch.testing.assert_close(load(tmp_path / "--amp" / "unbroken")["model"], load(tmp_path / "unbroken")["model"])
+    if "--amp" in modes:
+        torch.testing.assert_close(load(tmp_path / "--amp" / "unbroken")["model"], load(tmp_path / "unbroken")["model"])
 
 
 def test_two_processes_equal_one_and_resume(name, data, tmp_path):
+    if REGISTRY[name].local:
+        pytest.skip("local rounds have a test of their own")
     flags = [*optimizer_flags(name), "--clip-norm", 0.5, "--dropout", 0]
     flags += ["--adam-eps", 1e-4] if REGISTRY[name].takes("eps") else []
+    flags += ["--error-storage", "full"] if REGISTRY[name].takes("error_storage") else []
     run_commands(train_command(data, tmp_path / "one", *flags, "--update-freq", 2))
     commands = []
     for backend in ("legacy_ddp", "pytorch_ddp"):
         commands += stop_and_resume(data, tmp_path / backend, *flags, *TWO_PROCESSES, "--ddp-backend", backend)
     bmuf = ["--use-bmuf", "--global-sync-iter", 2, "--warmup-iterations", 2, *TWO_PROCESSES]
-    bmuf += ["--average-sync"] if REGISTRY[name].averageable_state else []
+    bmuf += ["--average-sync"] if REGISTRY[name].optimizer.averageable_state else []
     run_commands(*commands, train_command(data, tmp_path / "bmuf", *flags, *bmuf), processes=2)
 
     expected = load(tmp_path / "one")["model"]
@@ -63,3 +71,26 @@ def test_two_processes_equal_one_and_resume(name, data, tmp_path):
         assert_resumed_exactly(tmp_path / backend)
         torch.testing.assert_close(load(tmp_path / backend / "unbroken")["model"], expected, rtol=1e-3, atol=1e-4)
     assert load(tmp_path / "bmuf")["optimizer_history"][-1]["num_updates"] == 6
+
+
+def test_local_rounds_on_two_processes(name, data, tmp_path):
+    if not REGISTRY[name].local:
+        pytest.skip("this method has no rounds")
+    flags, commands = [*optimizer_flags(name, init_h=4), *TWO_PROCESSES], []
+    for backend in ("legacy_ddp", "pytorch_ddp"):
+        commands += stop_and_resume(data, tmp_path / backend, *flags, "--ddp-backend", backend)
+    validating = [flag for flag in commands[-2] if flag != "--disable-validation"] + ["--validate-interval-updates", 1]
+    quiet = train_command(data, tmp_path / "quiet", *flags)
+    run_commands(
+        *commands, [*validating, "--save-dir", tmp_path / "validating"], quiet, processes=2, prelude="norm_check"
+    )
+
+    for backend in ("legacy_ddp", "pytorch_ddp"):
+        assert_resumed_exactly(tmp_path / backend)
+        assert_identical(load(tmp_path / backend / "unbroken")["model"], load(tmp_path / "quiet")["model"])
+    assert_identical(load(tmp_path / "validating")["model"], load(tmp_path / "quiet")["model"])
+    stopped = load(tmp_path / "pytorch_ddp" / "unbroken", "checkpoint_1_3.pt")
+    workers = [stopped["last_optimizer_state"], *stopped["last_optimizer_state"]["other_workers"]]
+    own = [worker["worker"]["weights"][0] for worker in workers]
+    assert not torch.equal(*own)
+    torch.testing.assert_close(stopped["model"]["encoder.embed_tokens.weight"], sum(own) / 2)

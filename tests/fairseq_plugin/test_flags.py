@@ -115,6 +115,7 @@ def test_refusals_name_the_flag(data, tmp_path):
         ],
         "--use-bmuf in mixed precision": ["--use-bmuf", "--fp16"],
         "keeps the error inside the gradient": ["--optimizer", "ldadamw", "--error-storage", "grad"],
+        "local_sgd cannot run with --fp16": ["--optimizer", "local_sgd", "--amp"],
         "needs --max-update": ["--mask-interval", 0, "--max-update", 0, "--max-epoch", 1],
         "k_init must be a number, above 0": ["--k-init", 0],
         "--k-init is a flag of both": ["--user-dir", tmp_path / "plugin", "--lr-scheduler", "clashing"],

@@ -1,41 +1,85 @@
-"""Trainer under DDP. This file is also what each process runs."""
-
-import sys
-from pathlib import Path
+"""Trainer under DDP."""
 
 import torch
+import transformers
+from safetensors.torch import load_file
+from transformers import TrainerCallback
 
 import models
 from memopt_core import REGISTRY
-from support import assert_identical, torchrun
-from trainers import InOrderTrainer, arguments, trained
+from memopt_core.distributed.averaging import world_size
+from support import assert_identical
+from traffic import bytes_sent
+from trainers import InOrderTrainer, arguments, logged, trained
+from workers import results_of
+
+# Transformers 4.57 cannot resume any optimizer on several CPU processes.
+CAN_RESUME = not transformers.__version__.startswith("4.")
 
 
-def weights_after_training(name, folder, processes):
+class Watcher(TrainerCallback):
+    def __init__(self):
+        self.sent, self.weights = [], []
+
+    def on_step_begin(self, *_, **__):
+        self.before = bytes_sent()
+
+    def on_step_end(self, *_, model, **__):
+        self.sent.append(bytes_sent() - self.before)
+        self.weights.append(model.lm_head.weight.detach().clone())
+
+
+def run(name, folder, options=None, resume=None, **more):
     settings = {
         "max_steps": 4,
         "gradient_accumulation_steps": 2,
         "max_grad_norm": 0.3,
         "ddp_find_unused_parameters": False,
     }
-    settings |= {"per_device_train_batch_size": 4 // processes, "ddp_backend": "gloo" if processes > 1 else None}
-    options = {"eps": 1e-2} if REGISTRY[name].takes("eps") else {}
-    options |= {"error_storage": "full"} if REGISTRY[name].takes("error_storage") else {}
-    trainer = trained(arguments(folder, name, options, **settings), models.seeded(models.llama), kind=InOrderTrainer)
-    assert trainer.args.world_size == processes
-    return trainer.model.state_dict()
+    settings |= {"per_device_train_batch_size": 4 // world_size(), "ddp_backend": "gloo" if world_size() > 1 else None}
+    wanted = {
+        option: value
+        for option, value in {"eps": 1e-2, "error_storage": "full"}.items()
+        if REGISTRY[name].takes(option)
+    }
+    args, watcher = arguments(folder, name, wanted | (options or {}), **settings | more), Watcher()
+    extras = {"kind": InOrderTrainer, "callbacks": [watcher], "eval_dataset": models.dataset(8)}
+    trainer = trained(args, models.seeded(models.llama), resume, **extras)
+    assert trainer.args.world_size == world_size()
+    return {"final": trainer.model.state_dict(), **vars(watcher), "eval_loss": logged(trainer, "eval_loss")}
 
 
-def test_two_processes_equal_one_with_the_combined_batch(tmp_path):
-    torchrun(2, __file__, tmp_path)
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    assert_identical(first, second)
-    torch.testing.assert_close(
-        first, {name: weights_after_training(name, tmp_path, 1) for name in REGISTRY}, rtol=1e-3, atol=1e-4
+def on_each_rank(folder):
+    results = {name: run(name, folder) for name, entry in REGISTRY.items() if not entry.local}
+    results["dense"] = run("nanoadam", folder, {"compact_grads": False})
+    rounds, stops = (
+        {"init_h": 3},
+        {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2},
     )
+    results["local"] = run("local_adamw", folder, rounds)
+    results["local, stopping"] = run("local_adamw", folder, rounds, **stops)
+    if CAN_RESUME:
+        results["local, resumed"] = run("local_adamw", folder / "resumed", rounds, str(folder / "checkpoint-2"))
+    return results
 
 
-if __name__ == "__main__":
-    results = {name: weights_after_training(name, sys.argv[1], 2) for name in REGISTRY}
-    torch.save(results, Path(sys.argv[1]) / f"{torch.distributed.get_rank()}.pt")
-    torch.distributed.destroy_process_group()
+def test_two_processes(tmp_path):
+    first, second = results_of(on_each_rank, 2, tmp_path)
+    for name, result in first.items():
+        assert_identical(result["final"], second[name]["final"])
+        if name in REGISTRY:
+            torch.testing.assert_close(result["final"], run(name, tmp_path)["final"], rtol=1e-3, atol=1e-4)
+        elif name.startswith("local"):
+            assert_identical(result["final"], first["local"]["final"])
+    assert first["nanoadam"]["sent"][-1] < 0.6 * first["dense"]["sent"][-1]
+    assert [sent > first["dense"]["sent"][-1] / 4 for sent in first["local"]["sent"]] == [False, False, True, True]
+
+    saved = load_file(tmp_path / "checkpoint-2" / "model.safetensors")
+    own = [rank["local"]["weights"][1] for rank in (first, second)]
+    assert not torch.equal(*own)
+    torch.testing.assert_close(saved["lm_head.weight"], sum(own) / 2)
+    model = models.llama()
+    model.load_state_dict(saved)
+    torch.testing.assert_close(
+        first["local, stopping"]["eval_loss"][0], model(**models.batch(0, 8)).loss.item(), rtol=1e-5, atol=0
+    )

@@ -85,7 +85,7 @@ def test_a_global_window_grows_for_a_new_group():
 
 def test_a_window_that_cannot_fit_is_refused_with_sizes_that_do():
     params = [torch.empty(10**8, requires_grad=True)]
-    with pytest.raises(OptionError, match=r"needs 55\.\d TiB on cpu") as refusal:
+    with pytest.raises(OptionError, match=r"needs 54\.8 TiB on cpu") as refusal:
         SparseMFAC(params, m=10**5, k_init=1)
     suggested = int(re.search(r"m=(\d+) with k_init=1 ", str(refusal.value))[1])
     assert SparseMFAC(params, m=suggested, k_init=1).defaults["m"] >= 1

@@ -1,0 +1,127 @@
+"""Our optimizers in an ordinary Accelerate script."""
+
+import argparse
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from memopt_core import REGISTRY, MemoptOptimizer, OptionError, create_optimizer
+from memopt_core.local.files import loading_own_state, save_worker
+from memopt_core.local.rounds import LocalTraining
+from memopt_core.option_text import parse_options
+from memopt_core.registry import lookup
+from memopt_core.state import unwrap
+from memopt_core.summary import summarize
+from memopt_integrations.binding import Binding, Original, refuse_unsupported_mode
+from memopt_integrations.logs import announce
+
+
+class MemoptCallback:
+    """Makes this accelerator's `backward`, clipping, mixed precision and checkpoints right for one optimizer.
+
+    memopt = MemoptCallback(accelerator)
+    optimizer = memopt.create_optimizer("nanoadam", model, lr=1e-3)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    """
+
+    def __init__(self, accelerator: Any) -> None:
+        self.accelerator = accelerator
+        self._binding: Binding | None = None
+
+    @staticmethod
+    def add_arguments(parser: argparse.ArgumentParser, default: str = "nanoadam") -> None:
+        """Add `--optim` and `--optim-args`, for `create_optimizer(args.optim, model, args.optim_args)`."""
+        parser.add_argument("--optim", default=default, choices=list(REGISTRY), help="memopt's optimizer")
+        parser.add_argument("--optim-args", "--optim_args", help="its options, such as 'k_init=0.02,betas=(0.9,0.99)'")
+
+    def create_optimizer(
+        self,
+        name: str,
+        model: nn.Module,
+        optim_args: str | None = None,
+        *,
+        total_steps: int | None = None,
+        warmup_steps: int | None = None,
+        no_decay: Collection[str] = (),
+        **options: Any,
+    ) -> MemoptOptimizer[Any]:
+        """Call it before `prepare()`. `optim_args` wins; the step counts go to the methods that need them."""
+        entry = lookup(name)
+        refuse_unsupported_mode(self.accelerator, name)
+        schedule = entry.schedule_options(total_steps=total_steps, warmup_steps=warmup_steps)
+        options = schedule | options | parse_options(entry.schema, optim_args)
+        compact_grads = options.pop("compact_grads", None) if entry.takes("compact_grads") else None
+        optimizer = create_optimizer(name, model, no_decay=no_decay, **options)
+        if self.accelerator.is_main_process:
+            announce(summarize(optimizer))
+        self._bind(optimizer, model, compact_grads)
+        return optimizer
+
+    def attach(self, optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+        """For an optimizer that you built yourself: one of ours, or a `LocalOptimizer` around any."""
+        optimizer = unwrap(optimizer)
+        if not isinstance(optimizer, MemoptOptimizer | LocalTraining):
+            raise OptionError(f"{type(optimizer).__name__} is not one of memopt's optimizers, and needs no callback.")
+        refuse_unsupported_mode(self.accelerator, type(optimizer).__name__)
+        self._bind(optimizer, self.accelerator.unwrap_model(model), compact_grads=False)
+
+    def _bind(self, optimizer: Any, model: nn.Module, compact_grads: bool | None) -> None:
+        self.remove()
+        binding = self._binding = Binding(self.accelerator, optimizer, model)
+        prepared = (each for each in self.accelerator._models if any(module is model for module in each.modules()))
+        binding.start(next(prepared, None), compact_grads)
+        if isinstance(optimizer, LocalTraining):
+            binding.overrides.add(self.accelerator, "save_state", self._save_state)
+            binding.overrides.add(self.accelerator, "load_state", self._load_state)
+            binding.overrides.add(self.accelerator, "save_model", self._save_model)
+            binding.overrides.on_removal(model.register_forward_pre_hook(_EvaluationGuard(optimizer)).remove)
+
+    def remove(self) -> None:
+        """Give the accelerator and the model back as they were."""
+        if self._binding is not None:
+            self._binding.remove()
+            self._binding = None
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Evaluate in here, on every process. It holds local training's average, and does nothing otherwise."""
+        optimizer = self._binding and self._binding.optimizer
+        return optimizer.averaged() if isinstance(optimizer, LocalTraining) else nullcontext()
+
+    def _save_model(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        with self.averaged():
+            return original(*args, **kwargs)
+
+    def _save_state(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        assert self._binding is not None
+        with self.averaged():
+            folder = original(*args, **kwargs)
+            save_worker(self._binding.optimizer, folder)
+        return folder
+
+    def _load_state(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        assert self._binding is not None
+        folders: list[str] = []  # Accelerate may choose the folder itself, and tells only its hooks
+        with (
+            self.accelerator.register_load_state_pre_hook(lambda models, folder: folders.append(folder)),
+            loading_own_state(self._binding.optimizer, folders),
+        ):
+            return original(*args, **kwargs)
+
+
+class _EvaluationGuard:
+    def __init__(self, optimizer: LocalTraining | None = None) -> None:
+        self._optimizer = optimizer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # a copy of the model is not being trained
+
+    def __call__(self, model: nn.Module, args: Any) -> None:
+        evaluating = not model.training and not torch.is_grad_enabled()
+        if evaluating and self._optimizer is not None and not self._optimizer.is_averaged:
+            raise RuntimeError(
+                "In the middle of a round, this would evaluate one worker's weights and not the model. "
+                "Evaluate inside `with callback.averaged():`, on every process."
+            )

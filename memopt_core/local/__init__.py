@@ -1,0 +1,1 @@
+"""Local training: workers step alone, and average their weights between rounds."""

@@ -1,0 +1,177 @@
+"""What the wrapper and the named local optimizers share: counting rounds, averaging, and workers' checkpoints."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from memopt_core.checkpoint import CheckpointError
+from memopt_core.distributed.averaging import average_, rank, world_size
+from memopt_core.local.batchnorm import running_statistics
+from memopt_core.local.schedule import RoundOptions
+from memopt_core.recording import Record
+
+logger = logging.getLogger("memopt")
+
+
+class LocalTraining:
+    """A mix-in for an optimizer. The position in the round lives in its first group, and so in its checkpoints."""
+
+    param_groups: list[dict[str, Any]]
+    process_group: "dist.ProcessGroup | None" = None
+
+    # Makes GradScaler call `step()` even on overflow, so that this worker's count keeps pace with the others.
+    _step_supports_amp_scaling = True
+
+    _model: nn.Module | None = None
+    _own_weights: "_Waiting | None" = None
+    _start_checksum = 0.0
+
+    def _round_options(self) -> RoundOptions:
+        raise NotImplementedError
+
+    def _moments_to_average(self) -> Iterator[Tensor]:
+        raise NotImplementedError
+
+    @property
+    def needs_adapter(self) -> bool:
+        return True
+
+    @property
+    def _position(self) -> dict[str, int]:
+        start = {"steps_done": 0, "length": 0, "steps_left": 0, "bytes_sent": 0}
+        position: dict[str, int] = self.param_groups[0].setdefault("rounds", start)
+        return position
+
+    @property
+    def is_averaged(self) -> bool:
+        """Whether the model holds the same weights on every worker."""
+        alone = world_size(self.process_group) == 1
+        return alone or self._own_weights is not None or self._position["steps_left"] == 0
+
+    def get_local_step(self) -> int:
+        """`H` of the round in progress or, between rounds, of the one that would start at the present rate."""
+        position = self._position
+        return (
+            position["length"] if position["steps_left"] else self._round_options().round_length(position["steps_done"])
+        )
+
+    def _weights(self) -> list[Tensor]:
+        params = [param for group in self.param_groups for param in group["params"] if param.requires_grad]
+        return [param.detach() for param in params] + ([] if self._model is None else running_statistics(self._model))
+
+    def _local_step(self, take_step: Callable[[], Any]) -> bool:
+        if self._own_weights is not None:
+            raise RuntimeError("step() cannot run inside `with optimizer.averaged():`.")
+        position = self._position
+        length = self.get_local_step()
+        if position["steps_done"] == 0 and world_size(self.process_group) > 1:
+            self._start_checksum = _checksum(self.param_groups)
+        if not getattr(self, "found_inf", False):
+            if (scale := getattr(self, "grad_scale", None)) is not None:
+                self.scale_gradients_(1 / scale)  # type: ignore[attr-defined]
+            take_step()
+        position.update(length=length, steps_left=(position["steps_left"] or length) - 1)
+        position["steps_done"] += 1
+        if position["steps_left"] == 0:
+            self._end_round()
+        return position["steps_left"] == 0
+
+    def _check_in_step(self, device: torch.device) -> None:
+        mine = torch.tensor([self._position["steps_done"], self._start_checksum], dtype=torch.float64, device=device)
+        extremes = torch.cat([mine, -mine])
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self.process_group)
+        steps_differ, starts_differ = (extremes[:2] + extremes[2:] > 0).tolist()
+        if steps_differ:
+            raise RuntimeError(
+                "The workers ended their rounds at different steps. Give them all the same learning-rate schedule, "
+                "and call step() on each for every batch."
+            )
+        if starts_differ:
+            raise RuntimeError("The workers started from different weights. Seed them alike, or use wrap_ddp().")
+
+    @torch.no_grad()
+    def _end_round(self) -> None:
+        self._position["steps_left"] = 0
+        if world_size(self.process_group) > 1:
+            weights = self._weights()
+            self._check_in_step(weights[0].device)
+            self._position["bytes_sent"] += average_([*weights, *self._moments_to_average()], self.process_group)
+
+    def finish_round(self) -> None:
+        """Average now, for a run that stops before `total_steps`. Every worker must call it."""
+        if not self.is_averaged:
+            self._end_round()
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Hold the workers' average, to evaluate or save it, and then go on unchanged. Every worker must enter."""
+        if self._own_weights is not None:
+            yield
+            return
+        weights = self._weights()
+        # Between rounds the parameters agree already, but BatchNorm's statistics may be re-estimated in here.
+        changing = weights if not self.is_averaged else [] if self._model is None else running_statistics(self._model)
+        own = [tensor.to("cpu", copy=True) for tensor in changing]
+        if not self.is_averaged:
+            average_(weights, self.process_group)
+        self._own_weights = _Waiting(own)
+        try:
+            yield
+        finally:
+            self._own_weights = None
+            for tensor, value in zip(changing, own, strict=True):
+                tensor.copy_(value)
+
+    def _record_round(self, record: Record) -> None:
+        record.set("local_steps", self._position["length"] or self.get_local_step())
+        record.set("bytes_sent", self._position["bytes_sent"])
+
+    def _with_worker(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        workers, position = world_size(self.process_group), dict(self._position)
+        worker: dict[str, Any] = {"rank": rank(self.process_group), "workers": workers}
+        if workers > 1 and position["steps_left"]:
+            worker["weights"] = self._weights() if self._own_weights is None else self._own_weights.tensors
+        first, *others = state_dict["param_groups"]
+        return state_dict | {"param_groups": [first | {"rounds": position}, *others], "worker": worker}
+
+    def _load_worker(self, load: Callable[[dict[str, Any]], None], state_dict: dict[str, Any]) -> None:
+        workers, own_rank = world_size(self.process_group), rank(self.process_group)
+        saved = state_dict.get("worker", {"rank": own_rank, "workers": workers})
+        same_workers = saved["workers"] == workers
+        if same_workers and saved["rank"] != own_rank:
+            raise CheckpointError(
+                f"Worker {own_rank} was given the state of worker {saved['rank']}. "
+                "In local training, each worker saves and loads its own optimizer state."
+            )
+        own: Sequence[Tensor] = saved.get("weights", ()) if same_workers else ()
+        if own and [value.shape for value in own] != [tensor.shape for tensor in self._weights()]:
+            raise CheckpointError("This worker's saved weights do not fit the model. Build it as it was when saved.")
+        load(state_dict)
+        for tensor, value in zip(self._weights(), own, strict=False):
+            tensor.copy_(value)
+        if not same_workers:
+            self._position["steps_left"] = 0
+            logger.warning(
+                "This checkpoint was written by %d workers and there are now %d. Resuming from the averaged model, "
+                "with a new round.", saved["workers"], workers,
+            )  # fmt: skip
+
+
+class _Waiting:
+    """A worker's own weights, in host memory while the model holds the average."""
+
+    is_optimizer_state = False
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+
+
+def _checksum(groups: list[dict[str, Any]]) -> float:
+    """Of a few entries of each parameter, summed on the host so that every kind of device gives the same."""
+    params = (param.detach() for group in groups for param in group["params"] if param.requires_grad)
+    return float(sum(sum(param[(0,) * (param.dim() - 1)].flatten()[:8].tolist()) for param in params if param.numel()))
