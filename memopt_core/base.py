@@ -3,14 +3,16 @@
 import dataclasses
 import inspect
 import math
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Generic
 
 import torch
 from torch import Tensor, nn
 
-from memopt_core import checkpoint
+from memopt_core import checkpoint, sharded_state
 from memopt_core.clipping import clip_factor, scale_, total_norm
+from memopt_core.distributed.shards import local, norm_over_shards
 from memopt_core.grouping import Group, Role
 from memopt_core.groups import normalised_group
 from memopt_core.kernels import Kernels, kernels_for, require_backend
@@ -70,6 +72,10 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
     def _check_member(self, member: Member[OptionsT]) -> None:
         """Refuse, at set-up, a parameter that the method cannot handle with these options."""
 
+    def _sharding_obstacle(self, member: Member[OptionsT]) -> str | None:
+        """Why this parameter cannot be sharded with these options, and what to do instead."""
+        return None
+
     def _check_loaded(self, member: Member[OptionsT]) -> None:
         """Refuse loaded state that has the declared shapes but is still unusable."""
 
@@ -114,10 +120,15 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         first_index = sum(len(earlier["params"]) for earlier in self.param_groups[:-1])
         for member in self._members_of(group, first_index):
             if member.param.requires_grad:
-                member.check_trainable()
-                self._check_member(member)
+                self._check_new(member)
                 if not torch.cuda.is_available():  # otherwise the model may yet be moved
                     require_backend(group.get("backend", "auto"), "cpu")
+
+    def _check_new(self, member: Member[OptionsT]) -> None:
+        member.check_trainable()
+        if member.shard is not None and (obstacle := self._sharding_obstacle(member)):
+            raise OptionError(f"{self.method} cannot train the sharded {member.label}: {obstacle}.")
+        self._check_member(member)
 
     def _members_of(self, group: Group, first_index: int) -> Iterator[Member[OptionsT]]:
         options = self.schema.of_group(group)
@@ -165,7 +176,8 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         loss.backward()
 
     def _dense_gradients(self) -> Iterator[Tensor]:
-        return (param.grad for group in self.param_groups for param in group["params"] if param.grad is not None)
+        params = (param for group in self.param_groups for param in group["params"])
+        return (local(param.grad) for param in params if param.grad is not None)
 
     def gradients(self) -> Iterator[Tensor]:
         """Every gradient that this optimizer will read, wherever it is held."""
@@ -203,7 +215,12 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
     @torch.no_grad()
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
         """The norm of the gradient entries that the next step will apply."""
-        return total_norm(map(self._applied_gradient, self._stepping_members()), norm_type)
+        members, norms = self._stepping_members(), []
+        for shard in dict.fromkeys(member.shard for member in members):
+            alike = [member for member in members if member.shard == shard]
+            norm = total_norm(map(self._applied_gradient, alike), norm_type).to(alike[0].param.device)
+            norms.append(norm if shard is None else norm_over_shards(norm, shard, norm_type))
+        return total_norm(norms, norm_type)
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -234,7 +251,7 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
                 checkpoint.check_tensors(member.label, member.state, self._declare(member))
             self._follow_device(member)
         else:
-            self._check_member(member)
+            self._check_new(member)
 
     def _follow_device(self, member: Member[OptionsT]) -> None:
         for held in member.state.values():
@@ -256,14 +273,26 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            self._step(self._stepping_members())
+            if self._is_checkpointers_dummy_step():
+                self._allocate([member for member in self.members() if member.param.grad is not None])
+            else:
+                self._step(self._stepping_members())
         self.discard_held_gradients()
         return loss
 
-    def _step(self, members: Sequence[Member[OptionsT]]) -> None:
+    def _is_checkpointers_dummy_step(self) -> bool:
+        """`torch.distributed.checkpoint` steps a new optimizer on zeros to make it allocate. That must not count."""
+        if self.state or any(group["lr"] for group in self.param_groups):
+            return False
+        return any(frame.f_code.co_name == "_init_optim_state" for frame, _ in traceback.walk_stack(None))
+
+    def _allocate(self, members: Sequence[Member[OptionsT]]) -> None:
         for member in members:
             if not member.state:
                 member.state = self.state[member.param] = self._new_state(member)
+
+    def _step(self, members: Sequence[Member[OptionsT]]) -> None:
+        self._allocate(members)
         for member in members:
             member.state["step"] += 1
         step, log_every = self.steps_taken, self.defaults["log_every"]
@@ -298,6 +327,15 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         if "_record" not in vars(self):
             self._start_process_state()
 
+    def state_dict(self) -> dict[str, Any]:
+        def shard(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+            for member in self.members():
+                if member.shard is not None and member.state:
+                    saved["state"][member.index] = sharded_state.for_checkpoint(member, self._declare)
+
+        with self.register_state_dict_post_hook(shard, prepend=True):
+            return super().state_dict()
+
     def _checked_states(self, state_dict: dict[str, Any]) -> dict[Tensor, State]:
         saved = state_dict["param_groups"]
         checkpoint.check_groups(saved, self.param_groups, self.method, self.schema)
@@ -308,7 +346,10 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
             member.state = {}
             if state := state_dict["state"].get(key):
                 checkpoint.check_shape(member.label, state, member.param)
-                member.state = states[member.param] = checkpoint.copied_to(state, member.param.device)
+                own = sharded_state.local_parts(member, state)
+                member.state = states[member.param] = checkpoint.copied_to(own, member.param.device)
+                if member.shard is not None:
+                    sharded_state.trim(member, self._declare(member))
                 checkpoint.check_tensors(member.label, member.state, self._declare(member))
                 self._check_loaded(member)
         if states:

@@ -25,7 +25,7 @@ def declare_moments(shape: tuple[int, ...], dtype: torch.dtype) -> Declaration:
 
 
 def declare_dense(member: Member[Any], dtype: torch.dtype | None = None) -> Declaration:
-    return declare_moments(tuple(member.param.shape), dtype or compute_dtype(member.param.dtype))
+    return declare_moments(tuple(member.weights.shape), dtype or compute_dtype(member.param.dtype))
 
 
 def adam_step(member: Member[Any], lr_scale: float = 1.0) -> AdamStep:
@@ -35,7 +35,7 @@ def adam_step(member: Member[Any], lr_scale: float = 1.0) -> AdamStep:
 
 
 def dense_update(kernels: Kernels, member: Member[Any], lr_scale: float = 1.0) -> None:
-    state, weights = member.state, flat(member.param)
+    state, weights = member.state, flat(member.weights)
     moments = state["exp_avg"].flatten(), state["exp_avg_sq"].flatten()
     kernels.dense_adamw(weights, flat(member.grad), *moments, state["step"], adam_step(member, lr_scale))
-    write_back(member.param, weights)
+    write_back(member.weights, weights)

@@ -1,11 +1,12 @@
 """A parameter together with everything that an update rule needs to know about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic
 
 import torch
 from torch import Tensor
 
+from memopt_core.distributed.shards import Shard, local, shard_of
 from memopt_core.grouping import Group
 from memopt_core.kernels.noise import noise_key
 from memopt_core.options import OptionsT
@@ -24,6 +25,12 @@ class Member(Generic[OptionsT]):
     group: Group
     options: OptionsT
     state: State  # empty before the parameter's first step
+    weights: Tensor = field(init=False)  # the parameter, or this rank's rows of it
+    shard: Shard | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.shard = shard_of(self.param)
+        self.weights = self.param if self.shard is None else local(self.param)
 
     @property
     def label(self) -> str:
@@ -44,14 +51,14 @@ class Member(Generic[OptionsT]):
     @property
     def grad(self) -> Tensor:
         assert self.param.grad is not None
-        return self.param.grad
+        return self.param.grad if self.shard is None else local(self.param.grad)
 
     def check_trainable(self) -> None:
         param = self.param
         if param.dtype not in DTYPES:
             raise TypeError(f"{self.label} is {param.dtype}. Freeze it, or keep it in fp64, fp32, bf16 or fp16.")
-        if hasattr(param, "placements") or not _FLATTENED_MARKS.isdisjoint(vars(param)):
-            raise TypeError(f"{self.label} is sharded, which memopt does not support. Use DDP or device_map.")
+        if not _FLATTENED_MARKS.isdisjoint(vars(param)):
+            raise TypeError(f"{self.label} was flattened by FSDP1 or DeepSpeed, which hides its shape. Use FSDP2.")
 
     def check_steppable(self) -> None:
         self.check_trainable()

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from memopt_core.distributed.shards import local
+
 State = dict[str, Any]
 
 
@@ -53,7 +55,7 @@ def _tensors(value: Any, visited: set[int]) -> Iterator[Tensor]:
         return
     visited.add(id(value))
     if isinstance(value, Tensor):
-        yield value.to_local() if hasattr(value, "to_local") else value
+        yield local(value)
     elif isinstance(value, Mapping | list | tuple | set):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors(item, visited)

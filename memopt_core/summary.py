@@ -4,6 +4,7 @@ from typing import Any
 
 from memopt_core.base import MemoptOptimizer
 from memopt_core.devices import format_bytes
+from memopt_core.distributed.shards import local
 from memopt_core.grouping import is_large_head
 from memopt_core.registry import lookup
 
@@ -11,7 +12,7 @@ from memopt_core.registry import lookup
 def adamw_state_bytes(optimizer: MemoptOptimizer[Any]) -> int:
     """What `torch.optim.AdamW` would hold: two moments in each trainable parameter's dtype."""
     params = (member.param for member in optimizer.members())
-    return sum(2 * param.numel() * param.element_size() for param in params if param.requires_grad)
+    return sum(2 * local(param).nbytes for param in params if param.requires_grad)
 
 
 def _hint(optimizer: MemoptOptimizer[Any]) -> str:

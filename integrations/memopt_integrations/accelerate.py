@@ -65,7 +65,7 @@ class MemoptCallback:
         optimizer = unwrap(optimizer)
         if not isinstance(optimizer, MemoptOptimizer | LocalTraining):
             raise OptionError(f"{type(optimizer).__name__} is not one of memopt's optimizers, and needs no callback.")
-        refuse_unsupported_mode(self.accelerator, type(optimizer).__name__)
+        refuse_unsupported_mode(self.accelerator, getattr(optimizer, "method", type(optimizer).__name__))
         self._bind(optimizer, self.accelerator.unwrap_model(model), compact_grads=False)
 
     def _bind(self, optimizer: Any, model: nn.Module, compact_grads: bool | None) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from memopt_core import MemoptOptimizer, OptionError
+from memopt_core import REGISTRY, MemoptOptimizer, OptionError
 from memopt_core.adapting import settle_compact_grads
 from memopt_core.clipping import clip_factor, scale_, total_norm
 from memopt_core.ddp import adopt_ddp, compact_parameters, ddp_in, hidden_from_ddp, leaves_alone
@@ -16,10 +16,16 @@ Original = Callable[..., Any]
 _SUPPORTED_MODES = ("NO", "MULTI_")
 
 
+def _shards(accelerator: Any) -> bool:
+    return bool(getattr(accelerator, "is_fsdp2", False))
+
+
 def refuse_unsupported_mode(accelerator: Any, name: str) -> None:
-    mode = accelerator.distributed_type.name
-    if not mode.startswith(_SUPPORTED_MODES):
-        raise OptionError(f"{name} does not run under {mode}. Use one process, device_map or DDP.")
+    mode, entry = accelerator.distributed_type.name, REGISTRY.get(name)
+    can_shard = entry is not None and not (entry.local or entry.second_order)
+    if not (mode.startswith(_SUPPORTED_MODES) or (can_shard and _shards(accelerator))):
+        alternatives = "one process, device_map, DDP or FSDP2" if can_shard else "one process, device_map or DDP"
+        raise OptionError(f"{name} does not run under this {mode} set-up. Use {alternatives}.")
 
 
 class Binding:
@@ -48,7 +54,9 @@ class Binding:
             compact_grads = True
         elif "compact_grads" in optimizer.defaults:
             self.overrides.on_removal(optimizer.remove_hooks)
-        if ddp is not None and compact_grads is not False:
+        if _shards(self.accelerator):
+            obstacle = "FSDP2 reduces dense gradients itself"
+        elif ddp is not None and compact_grads is not False:
             sparse = [
                 member.param for member in optimizer.members() if member.compressed and member.param.requires_grad
             ]

@@ -11,6 +11,7 @@ from memopt_core.compact import guards
 from memopt_core.compact.buffers import CompactGradients
 from memopt_core.compact.layers import route_layers
 from memopt_core.distributed.averaging import average_, broadcast_, world_size
+from memopt_core.distributed.shards import is_sharded
 from memopt_core.grouping import Group
 from memopt_core.kernels import Kernels
 from memopt_core.kernels.interface import compute_dtype
@@ -30,6 +31,8 @@ class SelectingOptimizer(MemoptOptimizer[OptionsT]):
 
     def compact_obstacle(self) -> str | None:
         """Why compact gradients cannot be right here, if they cannot."""
+        if any(is_sharded(param) for group in self.param_groups for param in group["params"]):
+            return "FSDP2 reduces dense gradients itself"
         return None
 
     @property

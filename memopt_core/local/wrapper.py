@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from memopt_core.base import MemoptOptimizer
 from memopt_core.clipping import scale_
+from memopt_core.distributed.shards import is_sharded
 from memopt_core.local.rounds import LocalTraining
 from memopt_core.local.schedule import RoundOptions
 from memopt_core.options import OptionError, suggestion
@@ -42,7 +43,7 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
         fields = optim_fields_to_average or ()
         self.optim, self.process_group = optim, process_group
         self._fields = (fields,) if isinstance(fields, str) else tuple(fields)
-        if any(hasattr(param, "placements") for group in optim.param_groups for param in group["params"]):
+        if any(is_sharded(param) for group in optim.param_groups for param in group["params"]):
             raise OptionError("Local rounds need a whole model on each worker. Do not shard it.")
         if isinstance(optim, MemoptOptimizer):
             if self._fields and not optim.averageable_state and any(member.compressed for member in optim.members()):

@@ -1,5 +1,6 @@
 """Parameters of one shape, stepped together so that their small operations are batched."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from memopt_core.dense import adam_step
 from memopt_core.kernels import Kernels
-from memopt_core.kernels.matrices import MatrixSum
+from memopt_core.kernels.matrices import MatrixSum, runs_in
 from memopt_core.kernels.noise import ERROR_STREAM
 from memopt_core.lowrank.geometry import Geometry
 from memopt_core.member import Member
@@ -27,20 +28,31 @@ class Batch:
     def __init__(self, members: Sequence[Member[Any]], geometry: Geometry, kernels: Kernels) -> None:
         self.members, self.geometry, self.kernels = members, geometry, kernels
         self.options, self.step = members[0].options, members[0].steps_taken
-        self.sums = [matrix for member in members for matrix in self._sums(member)]
+        self.sums = [matrix for member in members for matrix in self._gradients_with_errors(member)]
         self.dtype, self.device = self.sums[0].dtype, members[0].param.device
         self.keys = [member.noise_key for member in members for _ in range(geometry.matrices)]
 
-    def _sums(self, member: Member[Any], *tensors: Tensor | None) -> list[MatrixSum]:
-        count, rows = self.geometry.matrices, self.geometry.rows
-        if not tensors:
-            error = member.state.get("error")
-            tensors = (None if member.grad is error else flat(member.grad), error, member.state.get("error_scales"))
-        columns = [[None] * count if tensor is None else tensor.view(count, rows, -1) for tensor in tensors]
-        return [
-            MatrixSum(grad, stored, scales, index * rows)
-            for index, (grad, stored, scales) in enumerate(zip(*columns, strict=True))
+    def _rows(self) -> range:
+        """The rows of each matrix that this process holds."""
+        return range(self.geometry.rows)
+
+    def _as_matrices(self, member: Member[Any], *tensors: Tensor | None) -> list[MatrixSum]:
+        count, rows, columns = self.geometry.matrices, len(self._rows()), self.geometry.columns
+        rows_per_entry = math.prod(member.param.shape[1:]) // columns
+        first_row = 0 if member.shard is None else member.shard.span(len(member.param)).start * rows_per_entry
+        stacks = [
+            [None] * count if tensor is None else tensor.view(count, rows, width)
+            for tensor, width in zip(tensors, (columns, columns, runs_in(columns)), strict=True)
         ]
+        return [
+            MatrixSum(stacks[0][index], stacks[1][index], stacks[2][index], first_row + index * rows)
+            for index in range(count)
+        ]
+
+    def _gradients_with_errors(self, member: Member[Any]) -> list[MatrixSum]:
+        error = member.state.get("error")
+        grad = None if member.grad is error else flat(member.grad)
+        return self._as_matrices(member, grad, error, member.state.get("error_scales"))
 
     def load(self, name: str) -> Tensor:
         return torch.cat([member.state[name] for member in self.members])
@@ -62,9 +74,16 @@ class Batch:
         """`(A·Yᵀ)ᵀ`: from the other side to the basis's."""
         return self._project(coefficients, not self.geometry.left)
 
+    def _read(self, matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:
+        return self.kernels.read_sum(matrix, rows, columns)
+
+    def _band(self, matrix: MatrixSum, lines: slice) -> Tensor:
+        every = slice(None)
+        return self._read(matrix, every, lines).T if self.geometry.left else self._read(matrix, lines, every)
+
     def whole(self, index: int) -> Tensor:
         """One matrix in memory, with the basis's side first."""
-        matrix = self.kernels.read_sum(self.sums[index], slice(None), slice(None))
+        matrix = self._read(self.sums[index], slice(None), slice(None))
         return matrix if self.geometry.left else matrix.T
 
     def summed_over_lines(self, measure: Callable[[Tensor], Tensor]) -> Tensor:
@@ -74,13 +93,14 @@ class Batch:
         totals = torch.zeros(len(self.sums), geometry.basis_side, dtype=self.dtype, device=self.device)
         for matrix, total in zip(self.sums, totals, strict=True):
             for start in range(0, geometry.other_side, lines):
-                band, every = slice(start, start + lines), slice(None)
-                read = self.kernels.read_sum
-                total += measure(read(matrix, every, band).T if geometry.left else read(matrix, band, every))
+                total += measure(self._band(matrix, slice(start, start + lines)))
         return totals
 
     def _add(self, matrix: MatrixSum, basis: Tensor, coefficients: Tensor, factor: float, key: int) -> None:
         left, right = (basis, coefficients) if self.geometry.left else (coefficients, basis)
+        self._add_rows(matrix, left, right, factor, key)
+
+    def _add_rows(self, matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
         self.kernels.add_lowrank(matrix, left, right, factor, key)
 
     def set_errors(self, basis: Tensor, coefficients: Tensor) -> None:
@@ -96,9 +116,9 @@ class Batch:
         self.save(exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
         parts = iter(zip(basis, update, self.keys, strict=True))
         for member in self.members:
-            weights = flat(member.param)
+            weights = flat(member.weights)
             for matrix, (vectors, coefficients, key) in zip(
-                self._sums(member, None, weights, None), parts, strict=False
+                self._as_matrices(member, None, weights, None), parts, strict=False
             ):
                 self._add(matrix, vectors, coefficients, member.decay, key)
-            write_back(member.param, weights)
+            write_back(member.weights, weights)

@@ -10,6 +10,7 @@ class Geometry(NamedTuple):
     rows: int
     columns: int
     left: bool  # whether the basis spans the rows' side
+    split: bool = False  # whether each matrix's rows are spread over several ranks
 
     @property
     def basis_side(self) -> int:

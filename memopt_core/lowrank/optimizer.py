@@ -17,6 +17,7 @@ from memopt_core.kernels.matrices import runs_in
 from memopt_core.lowrank.batch import Batch
 from memopt_core.lowrank.geometry import Geometry, as_matrices
 from memopt_core.lowrank.grad_storage import GradStorage
+from memopt_core.lowrank.sharded_batch import ShardedBatch
 from memopt_core.member import Member
 from memopt_core.options import OptionError, option
 from memopt_core.recording import Record
@@ -55,7 +56,13 @@ class LowRankOptimizer(MemoptOptimizer[LowRankT]):
 
     def _geometry(self, member: Member[LowRankT]) -> Geometry:
         count, rows, columns = as_matrices(member.param.shape, member.options.rank)
-        return Geometry(count, rows, columns, self._basis_is_left(rows, columns, member.options))
+        stacked = (count, rows, columns) == member.param.shape  # then a shard holds whole matrices
+        left = self._basis_is_left(rows, columns, member.options)
+        split = member.shard is not None and not stacked
+        return Geometry(len(member.weights) if stacked else count, rows, columns, left, split)
+
+    def _sharding_obstacle(self, member: Member[LowRankT]) -> str | None:
+        return "FSDP2 owns the gradient's memory; use error_storage='int8'" if member.options.error_in_grad else None
 
     def _compresses(self, param: Tensor, name: str, role: Role, options: LowRankT) -> bool:
         wanted = role == "other" or (options.compress_heads and role != "norm")
@@ -72,16 +79,20 @@ class LowRankOptimizer(MemoptOptimizer[LowRankT]):
     def _declare(self, member: Member[LowRankT]) -> Declaration:
         if not member.compressed:
             return declare_dense(member)
-        options, geometry, param = member.options, self._geometry(member), member.param
-        dtype = compute_dtype(param.dtype)
+        options, geometry, weights = member.options, self._geometry(member), member.weights
+        dtype = compute_dtype(weights.dtype)
         declaration = declare_moments((geometry.matrices, options.rank, geometry.other_side), dtype)
+        declaration |= self._declare_basis(geometry, options.rank, dtype)
+        if member.shard is not None and geometry.split:
+            for name, ((*others, side), kind) in declaration.items():
+                declaration[name] = Buffer((*others, len(member.shard.span(side))), kind)
         if options.error_feedback and options.error_storage == "int8":
-            declaration["error"] = Buffer(tuple(param.shape), torch.int8)
-            runs = (geometry.matrices * geometry.rows, runs_in(geometry.columns))
+            declaration["error"] = Buffer(tuple(weights.shape), torch.int8)
+            runs = (weights.numel() // geometry.columns, runs_in(geometry.columns))
             declaration["error_scales"] = Buffer(runs, torch.float32)
         elif options.error_feedback:
-            declaration["error"] = Buffer(tuple(param.shape), param.dtype)
-        return declaration | self._declare_basis(geometry, options.rank, dtype)
+            declaration["error"] = Buffer(tuple(weights.shape), weights.dtype)
+        return declaration
 
     # The error in the gradient's storage
 
@@ -126,15 +137,16 @@ class LowRankOptimizer(MemoptOptimizer[LowRankT]):
     def _batches(self, members: Sequence[Member[LowRankT]]) -> Iterator[Batch]:
         alike = defaultdict(list)
         for member in members:
-            param = member.param
-            alike[self._geometry(member), id(member.group), member.steps_taken, param.device, param.dtype].append(
-                member
-            )
+            if (geometry := self._geometry(member)).matrices:
+                param = member.param
+                alike[geometry, member.shard, id(member.group), member.steps_taken, param.device, param.dtype].append(
+                    member
+                )
         for (geometry, *_), similar in alike.items():
             entries = geometry.matrices * similar[0].options.rank * max(geometry.rows, geometry.columns)
-            size = math.ceil(_BATCH_ENTRIES / entries)
+            size, kind = math.ceil(_BATCH_ENTRIES / entries), ShardedBatch if geometry.split else Batch
             for start in range(0, len(similar), size):
-                yield Batch(similar[start : start + size], geometry, self._kernels(similar[0]))
+                yield kind(similar[start : start + size], geometry, self._kernels(similar[0]))
 
     def _update(self, members: Sequence[Member[LowRankT]], record: Record | None) -> None:
         compressed = [member for member in members if member.compressed]

@@ -17,7 +17,7 @@ KernelsOf = Callable[[Member[Any]], Kernels]
 
 
 def layout_of(member: Member[Any]) -> BlockLayout:
-    return BlockLayout(member.param.numel(), member.options.block_size, member.options.k_init)
+    return BlockLayout(member.weights.numel(), member.options.block_size, member.options.k_init)
 
 
 def window_of(member: Member[Any], shared: State) -> Window:

@@ -29,6 +29,9 @@ class _NamedLocal(LocalTraining, MemoptOptimizer[RoundsT]):
     def _update_one(self, member: Member[RoundsT]) -> None:
         raise NotImplementedError
 
+    def _sharding_obstacle(self, member: Member[RoundsT]) -> str | None:
+        return "local rounds need a whole model on each worker; use DDP, or ldadamw"
+
     def attach(self, model: nn.Module) -> None:
         self._model = model
 

@@ -76,8 +76,8 @@ def _layout(member: NanoMember) -> BlockLayout:
     """The layout of the selection that the state holds, or will first hold."""
     state, options = member.state, member.options
     if state:
-        return BlockLayout(member.param.numel(), state["block_size"], state["density"])
-    return BlockLayout(member.param.numel(), options.block_size, options.density_at(1))
+        return BlockLayout(member.weights.numel(), state["block_size"], state["density"])
+    return BlockLayout(member.weights.numel(), options.block_size, options.density_at(1))
 
 
 def _moments(state: State) -> SparseMoments:
@@ -126,7 +126,7 @@ class NanoAdam(SelectingOptimizer[NanoAdamOptions]):
         options, held = member.options, _layout(member)
         if not options.selects_at(step):
             return Selection(held, member.state["offsets"])
-        ranked = member.param if options.mask_criterion == "weights" else member.grad
+        ranked = member.weights if options.mask_criterion == "weights" else member.grad
         layout = BlockLayout(held.numel, held.block_size, options.density_at(step))
         return self._kernels(member).select_blocks(flat(ranked), layout, options.largest)
 
@@ -148,9 +148,9 @@ class NanoAdam(SelectingOptimizer[NanoAdamOptions]):
         if selection.offsets is not state["offsets"]:
             self._adopt(member, selection)
         elapsed = state["step"] - state["selected_at"] + 1
-        weights = flat(member.param)
+        weights = flat(member.weights)
         self._kernels(member).sparse_adamw(weights, grad, selection, _moments(state), elapsed, adam_step(member))
-        write_back(member.param, weights)
+        write_back(member.weights, weights)
 
     def _update(self, members: Sequence[NanoMember], record: Record | None) -> None:
         for member in members:
@@ -160,5 +160,5 @@ class NanoAdam(SelectingOptimizer[NanoAdamOptions]):
             self._sparse_update(member)
             if record is not None:
                 ages = member.state["ages"]
-                record.add_share("density", len(ages), member.param.numel())
+                record.add_share("density", len(ages), member.weights.numel())
                 record.add_share("replaced_share", (ages == 0).sum(), len(ages))

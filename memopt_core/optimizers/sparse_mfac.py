@@ -73,7 +73,7 @@ class SparseMFAC(MemoptOptimizer[SparseMFACOptions]):
 
     def _declare(self, member: MFACMember) -> Declaration:
         m, layout = member.options.m, windows.layout_of(member)
-        error = {"error": Buffer(tuple(member.param.shape), _value_dtype(member))}
+        error = {"error": Buffer(tuple(member.weights.shape), _value_dtype(member))}
         if member.options.strategy == "global":
             return error | {"window_starts": Buffer((m, layout.blocks + 1), torch.int64)}
         return error | _declare_window((m * layout.count,), _value_dtype(member))
@@ -83,7 +83,7 @@ class SparseMFAC(MemoptOptimizer[SparseMFACOptions]):
         gram = {"gram": Buffer((options.m, options.m), torch.float64)}
         if options.strategy == "block":
             return gram
-        width = width or selected_count(sum(member.param.numel() for member in members), options.k_init)
+        width = width or selected_count(sum(member.weights.numel() for member in members), options.k_init)
         return gram | _declare_window((options.m, width), _value_dtype(members[0]))
 
     def _declared_shared_bytes(self) -> int:
@@ -103,7 +103,7 @@ class SparseMFAC(MemoptOptimizer[SparseMFACOptions]):
         for device in {member.param.device for member in members}:
             here = [member for member in members if member.param.device == device]
             other = sum(
-                member.param.numel() * (2 * member.param.itemsize + _value_dtype(member).itemsize) for member in here
+                member.weights.numel() * (2 * member.param.itemsize + _value_dtype(member).itemsize) for member in here
             )
             row = sum(windows.layout_of(member).count * (_value_dtype(member).itemsize + 2) for member in here)
             check_fits(device, other, max(row, 1), here[0].options.m, here[0].options.k_init)
@@ -117,13 +117,20 @@ class SparseMFAC(MemoptOptimizer[SparseMFACOptions]):
         width = shared["window_values"].shape[-1] if "window_values" in shared else None
         checkpoint.check_tensors("the window", shared, self._declare_shared(members, width))
         for member in members:
-            if member.state and member.param.numel() and not windows.is_valid(windows.window_of(member, shared)):
+            if member.state and member.weights.numel() and not windows.is_valid(windows.window_of(member, shared)):
                 raise checkpoint.CheckpointError(f"The checkpoint's window of {member.label} is damaged.")
 
-    def _step(self, members: Sequence[MFACMember]) -> None:
+    def _sharding_obstacle(self, member: MFACMember) -> str | None:
+        return (
+            "strategy='global' ranks all weights together; use 'block'" if member.options.strategy == "global" else None
+        )
+
+    def _allocate(self, members: Sequence[MFACMember]) -> None:
         if not all(member.state for member in members):  # the model may have been moved or unfrozen
             self._check_window()
-        super()._step(members)
+        super()._allocate(members)
+        if members:
+            self._shared_state(self._trainable())
 
     def _shared_state(self, members: Sequence[MFACMember]) -> State:
         """What belongs to no one parameter lives in the first group, where every checkpointer keeps it."""
@@ -142,7 +149,7 @@ class SparseMFAC(MemoptOptimizer[SparseMFACOptions]):
         if not members:
             return
         everyone, options = self._trainable(), members[0].options
-        shared = self._shared_state(everyone)
+        shared = self.param_groups[0]["shared"]
         row, used = shared["step"] % options.m, min(shared["step"] + 1, options.m)
         shared["step"] += 1
 
@@ -157,16 +164,19 @@ class SparseMFAC(MemoptOptimizer[SparseMFACOptions]):
         move(members, shared, row, self._kernels)
 
         gram = shared["gram"][:used, :used]
-        products = gram.new_zeros(used)
+        partial_products = {member.shard: gram.new_zeros(used) for member in members}
         for member in members:
-            products += (
-                self._kernels(member).window_products(windows.window_of(member, shared), row, used).to(gram.device)
-            )
+            if member.weights.numel():
+                own = self._kernels(member).window_products(windows.window_of(member, shared), row, used)
+                partial_products[member.shard] += own.to(gram.device)
+        products = torch.stack(
+            [own if shard is None else shard.summed(own) for shard, own in partial_products.items()]
+        ).sum(0)
         gram[row], gram[:, row] = products, products
         coefficients = _coefficients(gram, row, options)
 
         for member in members:
-            weights, window = flat(member.param), windows.window_of(member, shared)
+            weights, window = flat(member.weights), windows.window_of(member, shared)
             factors = (coefficients * -member.options.lr).to(weights.device)
             self._kernels(member).add_combination(weights, window, 0, factors, member.decay, member.noise_key)
-            write_back(member.param, weights)
+            write_back(member.weights, weights)

@@ -1,0 +1,92 @@
+"""Parameters that FSDP2 has split by rows. Everything that touches `DTensor` is here."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return type(tensor) is not torch.nn.Parameter and hasattr(tensor, "placements")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, in the same memory."""
+    return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+class Shard(NamedTuple):
+    """One of `ranks` pieces of a side. As in `torch.chunk`, the last ones may be short or empty."""
+
+    group: "dist.ProcessGroup"
+    rank: int
+    ranks: int
+
+    def longest(self, size: int) -> int:
+        return -(-size // self.ranks)
+
+    def span(self, size: int) -> range:
+        return range(size)[self.rank * self.longest(size) : (self.rank + 1) * self.longest(size)]
+
+    def cut(self, whole: Tensor, dim: int = -1) -> Tensor:
+        span = self.span(whole.shape[dim])
+        return whole.narrow(dim, span.start, len(span))
+
+    def summed(self, partial: Tensor) -> Tensor:
+        total = partial.contiguous()
+        dist.all_reduce(total, group=self.group)
+        return total
+
+    def joined(self, piece: Tensor, size: int) -> Tensor:
+        """The inverse of `cut` along the last side."""
+        padded = functional.pad(piece, (0, self.longest(size) - piece.shape[-1])).contiguous()
+        pieces = [torch.empty_like(padded) for _ in range(self.ranks)]
+        dist.all_gather(pieces, padded, group=self.group)
+        return torch.cat(pieces, -1)[..., :size].contiguous()
+
+    def rows_to_columns(self, rows: Tensor, height: int) -> Tensor:
+        """From this rank's rows of a band to all rows of its share of the columns, padded with zero columns."""
+        tall, wide = self.longest(height), self.longest(rows.shape[1])
+        padded = functional.pad(rows, (0, wide * self.ranks - rows.shape[1], 0, tall - len(rows)))
+        outgoing = padded.view(tall, self.ranks, wide).transpose(0, 1).contiguous()
+        incoming = torch.empty_like(outgoing)
+        dist.all_to_all_single(incoming, outgoing, group=self.group)
+        return incoming.view(self.ranks * tall, wide)[:height]
+
+
+def shard_of(param: Any) -> Shard | None:
+    if not is_sharded(param):
+        return None
+    split = [(dim, placement) for dim, placement in enumerate(param.placements) if not placement.is_replicate()]
+    if len(split) != 1 or type(split[0][1]).__name__ != "Shard" or split[0][1].dim != 0:
+        raise TypeError(
+            f"A parameter is placed as {param.placements}. memopt takes FSDP2's and HSDP's split by rows, "
+            "without tensor parallelism."
+        )
+    mesh, dim = param.device_mesh, split[0][0]
+    return Shard(mesh.get_group(dim), mesh.get_local_rank(dim), mesh.size(dim))
+
+
+def as_row_of_ranks(piece: Tensor, width: int, param: Any) -> Tensor:
+    """A checkpointer takes a plain tensor for a replicated one. This makes a rank's own into a row of a DTensor."""
+    from torch.distributed.tensor import DTensor
+
+    row = piece.view(-1) if piece.numel() == width else functional.pad(piece.view(-1), (0, width - piece.numel()))
+    shard = shard_of(param)
+    assert shard is not None
+    whole = {"shape": torch.Size((shard.ranks, width)), "stride": (max(1, width), 1)}
+    return DTensor.from_local(row[None], param.device_mesh, param.placements, run_check=False, **whole)  # type: ignore[arg-type]
+
+
+def from_row_of_ranks(row: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Left as it is if it is too short, for the caller's check of shapes to refuse."""
+    return row.view(-1)[: math.prod(shape)].view(shape) if row.numel() >= math.prod(shape) else row
+
+
+def norm_over_shards(local_norm: Tensor, shard: Shard, norm_type: float) -> Tensor:
+    norms = shard.joined(local_norm.double()[None], shard.ranks)
+    total: Tensor = torch.linalg.vector_norm(norms, norm_type)
+    return total.to(local_norm.dtype)
