@@ -144,7 +144,8 @@ class Run:
             moments = [state[name] for state in self.optimizer.state.values() if state]
             norms |= {f"{name} L{order}": nn.utils.get_total_norm(moments, order) for order in (1, 2)}
         figures = ", ".join(f"{name} {norm:.3g}" for name, norm in norms.items())
-        return f"step {self.step}: top-1 {top1:.2%}, top-5 {top5:.2%}, H {self.local_steps}, sent {self.sent} bytes; {figures}"
+        accuracy = f"top-1 {top1:.2%}, top-5 {top5:.2%}"
+        return f"step {self.step}: {accuracy}, H {self.local_steps}, sent {self.sent} bytes; {figures}"
 
     def settings(self) -> dict[str, str]:
         return {

@@ -25,9 +25,7 @@ def _delimited_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 fail(f"{path}, line {reader.line_num}: more fields than the header has. Put the text in quotes.")
             yield reader.line_num, dict(zip(header, row + [""] * len(header), strict=False))
     except csv.Error as error:
-        fail(
-            f"{path}, line {reader.line_num}: {error}. Check its quotes, and that {reader.dialect.delimiter!r} separates fields."
-        )
+        fail(f"{path}, line {reader.line_num}: {error}. Check its quotes and separators.")
 
 
 def _json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

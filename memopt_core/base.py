@@ -15,6 +15,7 @@ from memopt_core.clipping import clip_factor, scale_, total_norm
 from memopt_core.distributed.shards import local, norm_over_shards
 from memopt_core.grouping import Group, Role
 from memopt_core.groups import normalised_group
+from memopt_core.hooks import never_compiled
 from memopt_core.kernels import Kernels, kernels_for, require_backend
 from memopt_core.member import Member
 from memopt_core.options import OptionError, OptionsT
@@ -266,7 +267,7 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         return self._run_step(closure)
 
-    @torch._disable_dynamo
+    @never_compiled
     def _run_step(self, closure: Callable[[], Any] | None) -> Any:
         loss = None
         if closure is not None:

@@ -2,10 +2,18 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: Function) -> Function:
+    """As `torch.compiler.disable`, which would import the compiler, and Triton with it, on the spot."""
+    return _disable_dynamo(function)  # type: ignore[return-value]
 
 
 def _remove_all(handles: list[RemovableHandle]) -> None:

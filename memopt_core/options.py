@@ -130,7 +130,7 @@ class Options:
 
     @classmethod
     def specs(cls) -> dict[str, OptionSpec]:
-        return _specs(cls)
+        return _specs(cls)  # type: ignore[arg-type]
 
     @classmethod
     def spec(cls, name: str) -> OptionSpec:
@@ -148,7 +148,9 @@ class Options:
     @classmethod
     def of_group(cls: type[OptionsT], group: Mapping[str, Any]) -> OptionsT:
         """A group's options as they are now, after whatever a scheduler has written."""
-        return cls(**{name: group[name] for name in cls.specs()} | {"lr": float(group["lr"])})
+        values = {name: group[name] for name in cls.specs()}
+        values["lr"] = float(values["lr"])
+        return cls(**values)
 
     def check_combination(self) -> None:
         """Refuse values that are each valid but cannot be right together."""

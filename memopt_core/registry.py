@@ -31,7 +31,7 @@ class Entry:
 
     @property
     def schema(self) -> type[Options]:
-        schema: type[Options] = self.optimizer.schema  # type: ignore[misc]
+        schema: type[Options] = self.optimizer.schema
         return schema
 
     @property

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from memopt_core.hooks import HookSet
+from memopt_core.hooks import HookSet, never_compiled
 from memopt_core.kernels import Kernels
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.layout import Selection
@@ -95,7 +95,7 @@ class CompactGradients:
             self.pending[param] = CompactGradient(values, selection, kernels)
         return self.pending[param]
 
-    @torch._disable_dynamo
+    @never_compiled
     def absorb(self, param: Tensor) -> None:
         """Move the selected entries of `param.grad` into the buffer, and free it."""
         if param.grad is not None and param.grad.layout == torch.strided:  # the step refuses a sparse one

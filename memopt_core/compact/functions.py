@@ -14,7 +14,7 @@ from memopt_core.compact.products import add_embedding, add_product
 def _destination(context: Any, weight: Tensor) -> CompactGradient | bool:
     """The buffer that this pass adds to. Otherwise, whether the pass wants an ordinary gradient."""
     try:
-        if not torch._C._will_engine_execute_node(context.next_functions[0][0]):  # type: ignore[attr-defined]
+        if not torch._C._will_engine_execute_node(context.next_functions[0][0]):
             return False
     except RuntimeError:  # torch's way of saying that `autograd.grad` was asked for this very weight
         return True

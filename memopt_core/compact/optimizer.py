@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, compress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from memopt_core.base import MemoptOptimizer
@@ -174,6 +175,7 @@ class SelectingOptimizer(MemoptOptimizer[OptionsT]):
         super().__setstate__(state)
         self._compact.clear()
         for member in self.members():
-            if not member.compressed and self._places.pop(member.param, None):
+            if not member.compressed and member.param in self._places:
+                del self._places[member.param]
                 self._compact.unwatch(member.param)
         self._watch_new_parameters()

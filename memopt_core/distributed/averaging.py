@@ -32,7 +32,7 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    alike = defaultdict(list)
+    alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         alike[tensor.device, compute_dtype(tensor.dtype)] += _pieces(tensor.detach())
     for pieces in alike.values():

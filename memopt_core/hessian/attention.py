@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from memopt_core.hooks import HookSet
+from memopt_core.hooks import HookSet, never_compiled
 
 _entered = threading.local()
 
@@ -17,7 +17,7 @@ def plain_attention() -> AbstractContextManager[Any]:
     return sdpa_kernel(SDPBackend.MATH)
 
 
-@torch._disable_dynamo
+@never_compiled
 def _enter(module: nn.Module, args: Any) -> None:
     scope = ExitStack()
     if torch.is_grad_enabled():  # evaluation keeps its fast kernels
@@ -25,7 +25,7 @@ def _enter(module: nn.Module, args: Any) -> None:
     vars(_entered).setdefault("scopes", []).append(scope)
 
 
-@torch._disable_dynamo
+@never_compiled
 def _leave(module: nn.Module, args: Any, output: Any) -> None:
     if scopes := vars(_entered).get("scopes"):
         scopes.pop().close()

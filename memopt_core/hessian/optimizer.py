@@ -12,7 +12,7 @@ from memopt_core.distributed.averaging import average_, world_size
 from memopt_core.grouping import Group
 from memopt_core.hessian import passes
 from memopt_core.hessian.attention import plain_attention, use_plain_attention
-from memopt_core.hooks import HookSet
+from memopt_core.hooks import HookSet, never_compiled
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.noise import PROBE_STREAM, noise_key
 from memopt_core.member import Member
@@ -98,7 +98,7 @@ class ProbingOptimizer(MemoptOptimizer[OptionsT]):
             else:
                 self._estimate_of(param).addcmul_(probe, product)
 
-    @torch._disable_dynamo
+    @never_compiled
     def backward(self, loss: Tensor) -> None:
         if self._spent or next(self.gradients(), None) is None:  # a skipped step, or `model.zero_grad()`
             self.discard_held_gradients()

@@ -11,6 +11,8 @@ import torch
 
 from memopt_core.kernels.interface import Kernels
 
+__all__ = ["Backend", "Kernels", "kernels_for", "require_backend"]
+
 Backend = Literal["auto", "torch", "cpu", "triton"]
 
 _PACKAGES = {"torch": "reference", "cpu": "cpu", "triton": "triton"}

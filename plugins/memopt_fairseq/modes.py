@@ -55,7 +55,7 @@ def refuse_unsupported(entry: Entry, cfg: Any) -> None:
         (
             entry.local and (cfg.common.fp16 or cfg.common.amp or keeps_master_weights(cfg)),
             "--fp16, --bf16 or --amp",
-            "A worker would skip an overflowing batch alone, or average only copies. Use --memory-efficient-bf16 or fp32.",
+            "One worker would skip a batch alone, or only copies be averaged. Use --memory-efficient-bf16 or fp32.",
         ),
         (entry.local and cfg.optimization.use_bmuf, "--use-bmuf", "It averages the workers itself. Remove that flag."),
     ]
