@@ -5,12 +5,13 @@ GaLore comes from `pip install galore-torch`. Its SVD, once in `--galore-gap` st
 
 import argparse
 import statistics
+from collections.abc import Callable
 
 import torch
 from galore_torch import GaLoreAdamW
 
 from memopt_core import DCTAdamW, LDAdamW, state_bytes
-from shapes import block_matrices, random_parameters
+from shapes import Named, block_matrices, random_parameters
 from timing import interleaved, machine, print_ratios
 
 CASES = {
@@ -22,6 +23,22 @@ CASES = {
     "dct_adamw, hadamard": (DCTAdamW, {"proj": "hadamard"}),
     "dct_adamw, gap 200": (DCTAdamW, {"update_proj_gap": 200}),
 }
+
+
+def five_thin_products(named: Named, rank: int) -> Callable[[], None]:
+    """The products that LDAdamW needs, by torch's BLAS, with no error buffer and nothing else."""
+    thin = {side: param.new_zeros(rank, side) for _, param in named for side in param.shape}
+
+    @torch.no_grad()
+    def run() -> None:
+        for _, param in named:
+            left, right = (thin[side] for side in param.shape)
+            for factor, matrix in ((left, param.grad), (right, param.grad.T), (left, param.grad)):
+                torch.mm(factor, matrix)
+            for target in (param.grad, param):
+                target.addmm_(left.T, right)
+
+    return run
 
 
 def main() -> None:
@@ -42,6 +59,7 @@ def main() -> None:
         "galore": GaLoreAdamW([{"params": [param for _, param in named], **galore_group}], no_deprecation_warning=True),
     } | {case: CASES[case][0](named, rank=args.rank, **CASES[case][1]) for case in args.cases}
     steps = {name: optimizer.step for name, optimizer in optimizers.items()}
+    steps["five bare products"] = five_thin_products(named, args.rank)
     first = {name: times[0] for name, times in interleaved(steps, 1, args.device, warm_up=0).items()}
     seconds = interleaved(steps, args.rounds, args.device, warm_up=1)
     svd = first["galore"] - statistics.median(seconds["galore"])

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ def _delimited_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     rows = (row for row in reader if "".join(row).strip())
     try:
         header = [name.strip() for name in next(rows, [])]
+        if len(header) == 1 and (other := set(header[0]) & set(";,\t")):
+            fail(f"{path} separates its fields with {min(other)!r}. Save it as .csv with commas, or .tsv with tabs.")
         if repeated := [name for name in header if name and header.count(name) > 1]:
             fail(f"{path} has two columns named {repeated[0]!r}.")
         for row in rows:
@@ -55,4 +58,9 @@ def read_labelled(path: Path, text_column: str, label_column: str) -> list[tuple
         examples.append((str(row[text_column]).strip(), str(row[label_column]).strip()))
     if not examples:
         fail(f"{path} has no rows.")
+    spellings: dict[str, str] = {}
+    for _, label in examples:
+        first = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().removesuffix("."), label)
+        if first != label:
+            fail(f"{path} has the labels {first!r} and {label!r}, which would be two classes. Spell them alike.")
     return examples

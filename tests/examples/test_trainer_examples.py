@@ -81,7 +81,8 @@ def test_tables_as_people_save_them(tmp_path, name, content):
     [
         ("absent.csv", None, r"cannot read .*absent\.csv"),
         ("a.csv", b"text,class\nred,1\n", r"no column 'label'.*\['text', 'class'\]"),
-        ("a.csv", b"text;label\nred;1\n", r"\['text;label'\]"),
+        ("a.csv", b"text;label\nred;1\n", "fields with ';'"),
+        ("a.csv", b"text,label\nred,Card\nblue,card\n", "'Card' and 'card'"),
         ("a.csv", b"text,label\nred, green,1\n", "line 2: more fields"),
         ("a.csv", b"text,label\nred,\n", "line 2: 'label'"),
         ("a.tsv", b'text\tlabel\n"red\t1\nblue\t2\n', "Check its quotes"),

@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import json
 import random
+import re
 import sys
 from pathlib import Path
 
@@ -45,6 +46,8 @@ MODEL = [
     "1",
 ]
 TWO_PROCESSES = ["--distributed-backend", "gloo", "--distributed-world-size", 2]
+# A buffer of uninitialised memory, and the fast path's copies, which fairseq fills only when it loads.
+_UNUSED = re.compile(r"_float_tensor|_(weight|bias)$")
 DRIVER = Path(__file__).with_name("driver.py")
 
 
@@ -82,8 +85,7 @@ def installed(command):
 def load(folder, name="checkpoint_last.pt"):
     with torch.serialization.safe_globals([argparse.Namespace]):
         saved = torch.load(Path(folder) / name, weights_only=True)
-    # These buffers are uninitialised memory, which fairseq keeps only for its dtype.
-    return saved | {"model": {key: value for key, value in saved["model"].items() if "_float_tensor" not in key}}
+    return saved | {"model": {key: value for key, value in saved["model"].items() if not _UNUSED.search(key)}}
 
 
 def logged(output, key):

@@ -34,7 +34,6 @@ def run(name, folder, options=None, resume=None, **more):
         "max_steps": 4,
         "gradient_accumulation_steps": 2,
         "max_grad_norm": 0.3,
-        "ddp_find_unused_parameters": False,
     }
     settings |= {"per_device_train_batch_size": 4 // world_size(), "ddp_backend": "gloo" if world_size() > 1 else None}
     wanted = {

@@ -11,17 +11,23 @@ from numba import prange
 from torch import Tensor
 
 from memopt_core.kernels.cpu.intrinsics import prefetch
-from memopt_core.kernels.cpu.runtime import Array, launch, parallel, part_range, serial
+from memopt_core.kernels.cpu.runtime import Array, inline, launch, parallel, part_range, serial
 from memopt_core.kernels.cpu.tiles import read_row, write_row
 from memopt_core.kernels.cpu.vectors import PATCH_COLUMNS, PATCH_ROWS, multiply_add_patch
 from memopt_core.kernels.matrices import RUN, MatrixSum, runs_in
 
 _LINE = 16  # fp32 entries in a cache line
+_DEPTH = 64  # terms summed between two rounds of prefetching
 _ROWS = 32
 _COLUMNS = 1024
 _STRIDE = _COLUMNS + PATCH_COLUMNS  # a power of two would put every row in the same cache set
 
 _OVER_ROWS, _OVER_COLUMNS, _UPDATE = range(3)
+
+
+@inline
+def _ceil(size: int, unit: int) -> int:
+    return (size + unit - 1) // unit
 
 
 @serial
@@ -31,23 +37,24 @@ def _multiply_add(out: Any, left: Any, right: Any, sizes: Any, matrix: Any, upco
     Between patches it fetches the `upcoming` tile, so that memory and arithmetic work at the same time.
     """
     (height, width, depth), (grad, stored, _, stride), (origin, rows_to_fetch, tile_width) = sizes, matrix, upcoming
-    patches = ((height + PATCH_ROWS - 1) // PATCH_ROWS) * ((width + PATCH_COLUMNS - 1) // PATCH_COLUMNS)
+    patches = _ceil(height, PATCH_ROWS) * _ceil(width, PATCH_COLUMNS) * _ceil(depth, _DEPTH)
     lines_per_patch, fetched = rows_to_fetch * tile_width // (_LINE * patches) + 1, 0
-    for column in range(0, width, PATCH_COLUMNS):
-        for row in range(0, height, PATCH_ROWS):
-            for _ in range(lines_per_patch if rows_to_fetch > 0 else 0):
-                if len(grad):
-                    prefetch(grad, origin + fetched)
-                if len(stored) and fetched * stored.itemsize % 64 == 0:
-                    prefetch(stored, origin + fetched)
-                fetched += _LINE
-                if fetched >= tile_width:
-                    origin, rows_to_fetch, fetched = origin + stride, rows_to_fetch - 1, 0
-            multiply_add_patch(
-                out[0], out[1] + row * out[2] + column, out[2],
-                left[0], left[1] + row * left[2], left[2], left[3],
-                right[0], right[1] + column, right[2], depth,
-            )  # fmt: skip
+    for step in range(0, depth, _DEPTH):
+        for column in range(0, width, PATCH_COLUMNS):
+            for row in range(0, height, PATCH_ROWS):
+                for _ in range(lines_per_patch if rows_to_fetch > 0 else 0):
+                    if len(grad):
+                        prefetch(grad, origin + fetched)
+                    if len(stored) and fetched * stored.itemsize % 64 == 0:
+                        prefetch(stored, origin + fetched)
+                    fetched += _LINE
+                    if fetched >= tile_width:
+                        origin, rows_to_fetch, fetched = origin + stride, rows_to_fetch - 1, 0
+                multiply_add_patch(
+                    out[0], out[1] + row * out[2] + column, out[2],
+                    left[0], left[1] + row * left[2] + step * left[3], left[2], left[3],
+                    right[0], right[1] + step * right[2] + column, right[2], min(_DEPTH, depth - step),
+                )  # fmt: skip
 
 
 @serial
@@ -57,10 +64,11 @@ def _sweep(
     """Both thin arrays are padded to whole patches, so a patch may run over an edge."""
     flat_first, flat_second = first.reshape(first.size), second.reshape(second.size)
     first_stride, second_stride = first.shape[1], second.shape[1]
+    band = _ROWS if mode == _OVER_ROWS else PATCH_ROWS  # where rows are not summed, a few stay in L1
     for column in range(columns[0], columns[1], _COLUMNS):
         width = min(_COLUMNS, columns[1] - column)
-        for row in range(rows[0], rows[1], _ROWS):
-            height = min(_ROWS, rows[1] - row)
+        for row in range(rows[0], rows[1], band):
+            height = min(band, rows[1] - row)
             for index in range(height):
                 read_row(tile, index * _STRIDE, matrix, row + index, column, width, factor)
             if mode == _OVER_ROWS:
@@ -75,7 +83,7 @@ def _sweep(
             else:
                 out, right = (tile, 0, _STRIDE), (flat_second, column, second_stride)
                 left, sizes = (flat_first, row, 1, first_stride), (height, width, len(first))
-            upcoming = (row + _ROWS) * matrix[3] + column, min(_ROWS, rows[1] - row - _ROWS), width
+            upcoming = (row + band) * matrix[3] + column, min(band, rows[1] - row - band), width
             _multiply_add(out, left, right, sizes, matrix, upcoming)
             for index in range(height if mode == _UPDATE else 0):
                 write_row(tile, index * _STRIDE, matrix, row + index, column, width, noise)
@@ -101,10 +109,10 @@ def _run(
     for part in prange(parts):
         top, bottom, start, stop = 0, height, 0, width
         if mode == _OVER_ROWS:
-            start, stop = part_range(part, parts, (width + RUN - 1) // RUN)
+            start, stop = part_range(part, parts, _ceil(width, RUN))
             start, stop = start * RUN, min(stop * RUN, width)
         else:
-            top, bottom = part_range(part, parts, (height + PATCH_ROWS - 1) // PATCH_ROWS)
+            top, bottom = part_range(part, parts, _ceil(height, PATCH_ROWS))
             top, bottom = top * PATCH_ROWS, min(bottom * PATCH_ROWS, height)
         matrix = grad, stored, scales, width
         _sweep((top, bottom), (start, stop), mode, matrix, first, second, tiles[part], real_factor, (key, first_row))
