@@ -59,7 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wikitext", type=Path, help="the folder with valid.txt and test.txt")
     parser.add_argument("--methods", nargs="+", default=["adamw", "galore", "ldadamw", "dct_adamw"])
-    parser.add_argument("--rates", nargs="+", type=float, default=[3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1])
+    parser.add_argument("--rates", nargs="+", type=float, default=[1e-3, 3e-3, 1e-2, 3e-2])
     parser.add_argument("--rank", type=int, default=8)
     parser.add_argument("--steps", type=int, default=400)
     args = parser.parse_args()

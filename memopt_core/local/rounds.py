@@ -141,6 +141,12 @@ class LocalTraining:
 
     def _load_worker(self, load: Callable[[dict[str, Any]], None], state_dict: dict[str, Any]) -> None:
         workers, own_rank = world_size(self.process_group), rank(self.process_group)
+        in_mid_round = state_dict["param_groups"][0].get("rounds", {}).get("steps_left", 0) > 0
+        if in_mid_round and workers > 1 and "worker" not in state_dict:
+            raise CheckpointError(
+                "This state is from the middle of a round, but lacks the worker's own weights. "
+                "Save this optimizer's whole state_dict() on each worker, with torch.save."
+            )
         saved = state_dict.get("worker", {"rank": own_rank, "workers": workers})
         same_workers = saved["workers"] == workers
         if same_workers and saved["rank"] != own_rank:

@@ -114,6 +114,7 @@ def mistakes():
         refusal(lambda: diverging(rank, 1)),
         refusal(lambda: diverging(0, 1 + rank)),
         refusal(lambda: optimizer.load_state_dict(rank_zeros)),
+        refusal(lambda: optimizer.load_state_dict({"param_groups": [{"rounds": {"steps_left": 1}}]})),
     ]
 
 
@@ -187,7 +188,7 @@ def test_averaging_is_bounded_in_fp32_and_within_a_group(ranks):
 
 def test_workers_that_disagree_are_told(ranks):
     for message, cause in zip(
-        ranks[1]["mistakes"], ["different weights", "different steps", "state of worker 0"], strict=True
+        ranks[1]["mistakes"], ["different weights", "different steps", "state of worker 0", "own weights"], strict=True
     ):
         assert cause in message
 
