@@ -40,6 +40,7 @@ def drive_rounds(trainer: Any, ours: Any) -> None:
                 trainer._gathered_optim_state = states[0] | {"other_workers": states[1:]}
 
     def before_saving() -> None:
+        trainer._gathered_optim_state = None
         if sys.exc_info()[0] is None:  # a crash dump comes from one worker, which would wait for the rest forever
             on_the_average(gather_workers)()
 

@@ -62,7 +62,7 @@ def write_corpus(folder):
 def optimizer_flags(name, **options):
     flags = ["--optimizer", name]
     for option, value in small_options(name, **options).items():
-        flag = option.replace("_", "-")
+        flag = "adam-eps" if option == "eps" else option.replace("_", "-")
         flags += [f"--{flag}" if value else f"--no-{flag}"] if isinstance(value, bool) else [f"--{flag}", value]
     return flags
 

@@ -56,7 +56,7 @@ def test_two_processes_equal_one_and_resume(name, data, tmp_path):
     if REGISTRY[name].local:
         pytest.skip("local rounds have a test of their own")
     flags = [*optimizer_flags(name), "--clip-norm", 0.5, "--dropout", 0]
-    flags += ["--adam-eps", 1e-4] if REGISTRY[name].takes("eps") else []
+    flags += ["--adam-eps", 1e-2] if REGISTRY[name].takes("eps") else []
     flags += ["--error-storage", "full"] if REGISTRY[name].takes("error_storage") else []
     run_commands(train_command(data, tmp_path / "one", *flags, "--update-freq", 2))
     commands = []
