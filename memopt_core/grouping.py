@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 Group = dict[str, Any]
-Role = Literal["embedding", "vocabulary_head", "task_head", "norm", "other"]
+Role = Literal["embedding", "vocabulary_head", "task_head", "pooler", "norm", "other"]
 
 LARGE_HEAD_OUTPUTS = 1024
 
@@ -26,6 +26,8 @@ def role_by_name(name: str) -> Role:
         return "vocabulary_head"
     if "classifier" in name:
         return "task_head"
+    if "pooler" in name:
+        return "pooler"
     return "embedding" if _EMBEDDING_NAME.search(name) else "other"
 
 

@@ -69,3 +69,9 @@ def test_the_summary_hints_at_a_dense_head():
         "Dense layers hold most of it, above all lm_head.weight: compress_heads=true would shrink that."
     )
     assert "Dense" not in summarize(create_optimizer("nanoadam", models.llama(vocab_size=1000), compress_heads=True))
+
+
+def test_low_rank_methods_count_the_pooler_as_part_of_the_head():
+    model = models.bert(transformers.BertForSequenceClassification, num_labels=9)
+    dense = {name for name in dense_matrices(create_optimizer("ldadamw", model, rank=2)) if "embeddings" not in name}
+    assert dense == {"bert.pooler.dense.weight", "classifier.weight"}
