@@ -56,7 +56,8 @@ def partly_used():
     layers = models.seeded(lambda: torch.nn.ModuleList(torch.nn.Linear(8, 8, bias=index == 0) for index in range(3)))
     layers.forward = lambda inputs: layers[1](layers[0](inputs)) if rank() == 0 else layers[0](inputs)
     optimizer = create_optimizer("nanoadam", layers, k_init=0.5, weight_decay=0.1, compact_grads=True)
-    wrap_ddp(layers, optimizer)(torch.ones(2, 8)).sum().backward()
+    wrapped = wrap_ddp(layers, optimizer)
+    wrapped(torch.ones(2, 8)).sum().backward()
     optimizer.step()
     return layers.state_dict(), [layer.weight in optimizer.state for layer in layers]
 
