@@ -139,7 +139,8 @@ class LocalTraining:
         first, *others = state_dict["param_groups"]
         return state_dict | {"param_groups": [first | {"rounds": position}, *others], "worker": worker}
 
-    def _load_worker(self, load: Callable[[dict[str, Any]], None], state_dict: dict[str, Any]) -> None:
+    def _checked_worker(self, state_dict: dict[str, Any]) -> Callable[[], None]:
+        """Refuse another worker's state. The result restores this worker, once the rest has loaded."""
         workers, own_rank = world_size(self.process_group), rank(self.process_group)
         in_mid_round = state_dict["param_groups"][0].get("rounds", {}).get("steps_left", 0) > 0
         if in_mid_round and workers > 1 and "worker" not in state_dict:
@@ -157,14 +158,17 @@ class LocalTraining:
         own: Sequence[Tensor] = saved.get("weights", ()) if same_workers else ()
         if own and [value.shape for value in own] != [tensor.shape for tensor in self._weights()]:
             raise CheckpointError("This worker's saved weights do not fit the model. Build it as it was when saved.")
-        load(state_dict)
+        return lambda: self._restore_worker(own, saved["workers"])
+
+    def _restore_worker(self, own: Sequence[Tensor], saved_workers: int) -> None:
+        workers = world_size(self.process_group)
         for tensor, value in zip(self._weights(), own, strict=False):
             tensor.copy_(value)
-        if not same_workers:
+        if saved_workers != workers:
             self._position["steps_left"] = 0
             logger.warning(
                 "This checkpoint was written by %d workers and there are now %d. Resuming from the averaged model, "
-                "with a new round.", saved["workers"], workers,
+                "with a new round.", saved_workers, workers,
             )  # fmt: skip
 
 

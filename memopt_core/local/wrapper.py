@@ -136,7 +136,8 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
         return self._with_worker(self.optim.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        position = self._position
-        self._load_worker(self.optim.load_state_dict, state_dict)
+        position, restore = self._position, self._checked_worker(state_dict)
+        self.optim.load_state_dict(state_dict)
+        restore()
         if "rounds" not in state_dict["param_groups"][0]:  # the inner optimizer's own: `step_ctr` says where we are
             self._position.update(position)

@@ -18,7 +18,7 @@ from memopt_core.options import OptionError, option
 from memopt_core.state import Buffer, Declaration
 from memopt_core.transforms import Table
 
-# The longest side that `auto` transforms by a matrix. docs/dct-adamw.md gives the grounds.
+# The longest side that `auto` transforms by a matrix. docs/low-rank.md gives the grounds.
 _MATRIX_UP_TO = {"cpu": 128}
 _MATRIX_UP_TO_ELSEWHERE = 512
 

@@ -67,7 +67,10 @@ class _NamedLocal(LocalTraining, MemoptOptimizer[RoundsT]):
         return self._with_worker(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._load_worker(super().load_state_dict, state_dict)
+        restore: list[Callable[[], None]] = []
+        with self.register_load_state_dict_pre_hook(lambda _, loading: restore.append(self._checked_worker(loading))):
+            super().load_state_dict(state_dict)
+        restore[0]()
 
 
 @dataclass(frozen=True)
