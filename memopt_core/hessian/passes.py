@@ -6,7 +6,13 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+_FUSED = (
+    "AdaHessian needs second derivatives, and a fused operation in this model or its loss has none. "
+    "Use the plain one; with TRL's SFTTrainer, pass a compute_loss_func."
+)
 _REMEDIES = {
+    "out=... arguments": _FUSED,
+    "once_differentiable": _FUSED,
     "attention": (
         "Fused attention has no second derivative. Build the optimizer with create_optimizer('adahessian', model), "
         "or run the forward pass under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."

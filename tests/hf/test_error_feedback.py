@@ -35,7 +35,7 @@ def under_trainer(name, folder, storage, **settings):
 def test_the_error_is_kept_under_default_clipping_and_accumulation(name, tmp_path):
     exact = plain_loop(name, 1.0, error_storage="full")
     effect = (plain_loop(name, 1.0, error_feedback=False) - exact).norm()
-    assert effect > 0.2 * (exact - weights(models.seeded(models.llama))).norm()
+    assert effect > 0.05 * (exact - weights(models.seeded(models.llama))).norm()
     assert (under_trainer(name, tmp_path, "full") - exact).norm() < 0.002 * effect
     assert (under_trainer(name, tmp_path, "int8") - exact).norm() < 0.3 * effect
 

@@ -81,6 +81,10 @@ def test_seq2seq_trainer(name, tmp_path):
     assert (unwrap(trainer.optimizer).method, unwrap(trainer.optimizer).steps_taken) == (name, 2)
 
 
+def plain_loss(outputs, labels, num_items_in_batch):
+    return torch.nn.functional.cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:])
+
+
 def test_sft_trainer(name, tmp_path):
     from datasets import Dataset
     from tokenizers import Tokenizer
@@ -93,7 +97,8 @@ def test_sft_trainer(name, tmp_path):
     model, data = models.seeded(models.llama), Dataset.from_list(models.dataset()).remove_columns("labels")
     before = model.model.layers[0].mlp.up_proj.weight.detach().clone()
     args = arguments(tmp_path, name, {}, SFTConfig, max_steps=2, bf16=False)
-    trainer = SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer)
+    unfused = {"compute_loss_func": plain_loss} if REGISTRY[name].second_order else {}
+    trainer = SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer, **unfused)
     trainer.train()
     assert (unwrap(trainer.optimizer).method, unwrap(trainer.optimizer).steps_taken) == (name, 2)
     assert not torch.equal(before, model.model.layers[0].mlp.up_proj.weight)

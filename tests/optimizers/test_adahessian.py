@@ -143,6 +143,21 @@ def test_fused_attention_is_avoided_or_explained():
     assert torch.backends.cuda.flash_sdp_enabled()
 
 
+def test_a_fused_loss_is_explained():
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(context, inputs):
+            return inputs.sum()
+
+        @staticmethod
+        def backward(context, grad):
+            return torch.mul(grad, 2, out=torch.empty_like(grad)).expand(6, 2)
+
+    model = network()
+    with pytest.raises(RuntimeError, match="compute_loss_func"):
+        AdaHessian(model.parameters()).backward(Fused.apply(model(INPUTS)).square())
+
+
 def test_state_per_weight():
     layer = nn.Linear(256, 256)
     optimizer = AdaHessian(layer.parameters(), block_length=32)
