@@ -16,4 +16,5 @@ once oldest install --upgrade --no-deps --target "$oldest" \
 
 python -m pytest --numprocesses 2 --dist worksteal -q
 PYTHONPATH=$oldest python -c 'import transformers; assert transformers.__version__ == "4.57.6"'
-PYTHONPATH=$oldest python -m pytest --numprocesses 2 -q tests/hf
+# The newest huggingface_hub registers a pytest plug-in that the shadowing one lacks.
+PYTHONPATH=$oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -p xdist --numprocesses 2 -q tests/hf
