@@ -12,7 +12,7 @@ fi
 # The oldest supported Transformers goes in a folder of its own, and shadows the newest for one run.
 oldest="$venv/oldest-transformers"
 once oldest install --upgrade --no-deps --target "$oldest" \
-    transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 trl==0.24.0 datasets==4.4.1
+    transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 trl==0.24.0 datasets==4.1.1
 
 python -m pytest --numprocesses 2 --dist worksteal -q
 PYTHONPATH=$oldest python -c 'import transformers; assert transformers.__version__ == "4.57.6"'
