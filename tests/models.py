@@ -69,4 +69,5 @@ def batch(seed, size=4):
 
 
 def dataset(size=32):
-    return [{"input_ids": ids.tolist(), "labels": ids.tolist()} for ids in batch(0, size)["input_ids"]]
+    # No model predicts the first token, but Transformers 4 would count its label.
+    return [{"input_ids": ids, "labels": [-100, *ids[1:]]} for ids in batch(0, size)["input_ids"].tolist()]
