@@ -51,7 +51,8 @@ def training_step(method: str, args: argparse.Namespace) -> Callable[[], None]:
                 param.requires_grad_(param.dim() < 2)
         trainable = [param for param in model.parameters() if param.requires_grad]
         optimizer = torch.optim.AdamW(trainable, lr=1e-4, weight_decay=0, fused=True)
-    ids = torch.randint(CONFIG["vocab_size"], (max(1, args.tokens // SEQUENCE), SEQUENCE), device=args.device)
+    shape = max(1, args.tokens // SEQUENCE), min(args.tokens, SEQUENCE)
+    ids = torch.randint(CONFIG["vocab_size"], shape, device=args.device)
 
     def step() -> None:
         model(input_ids=ids, labels=ids).loss.backward()
