@@ -4,7 +4,6 @@ import argparse
 import hashlib
 import json
 import math
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from transformers import Trainer, TrainingArguments
 
 import memopt_integrations.hf  # noqa: F401  (this is what makes optim="nanoadam" work)
 from memopt_core import OptionError, state_bytes
-from memopt_core.devices import format_bytes
+from memopt_core.devices import format_bytes, peak_memory
 
 HELD_OUT_SHARE = 0.1
 
@@ -135,12 +134,6 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.rpartition("-")[2])
 
 
-def _peak_bytes() -> int:
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 def train_and_report(trainer: Trainer, checkpoint: Path | None, metric: str, measure: Callable[[], str]) -> None:
     before, started = measure(), time.perf_counter()
     finished = checkpoint is not None and step_of(checkpoint) >= trainer.args.max_steps
@@ -160,6 +153,6 @@ def train_and_report(trainer: Trainer, checkpoint: Path | None, metric: str, mea
     if not finished:
         adamw = sum(2 * param.nbytes for param in trainer.model.parameters() if param.requires_grad)
         print(f"Training time: {seconds:.0f} s")
-        print(f"Peak memory: {format_bytes(_peak_bytes())}")
+        print(f"Peak memory: {format_bytes(peak_memory(trainer.args.device) or 0)}")
         print(f"Optimizer state: {format_bytes(state_bytes(trainer.optimizer))} (AdamW: {format_bytes(adamw)})")
     print(f"Saved in {trainer.args.output_dir}")

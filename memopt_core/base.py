@@ -11,21 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from memopt_core import checkpoint, sharded_state
-from memopt_core.clipping import clip_factor, scale_, total_norm
-from memopt_core.distributed.shards import local, norm_over_shards
+from memopt_core.clipping import clip_factor, scale_
+from memopt_core.distributed.shards import local
 from memopt_core.grouping import Group, Role
 from memopt_core.groups import normalised_group
 from memopt_core.hooks import never_compiled
 from memopt_core.kernels import Kernels, kernels_for, require_backend
 from memopt_core.member import Member
+from memopt_core.norms import joint_norm
 from memopt_core.options import OptionError, OptionsT
-from memopt_core.recording import Record
-from memopt_core.state import Declaration, State, allocate, declared_bytes, state_bytes
+from memopt_core.recording import Record, Reporting
+from memopt_core.state import Declaration, State, allocate, declared_bytes
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 
 
-class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
+class MemoptOptimizer(Reporting, torch.optim.Optimizer, Generic[OptionsT]):
     """A method subclasses this, names its schema, declares its state and writes `_update`."""
 
     method: ClassVar[str]
@@ -62,18 +63,25 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         """The tensors that this parameter's state holds."""
         raise NotImplementedError
 
-    def _update(self, members: Sequence[Member[OptionsT]], record: Record | None) -> None:
+    def _update(self, members: Sequence[Member[OptionsT]]) -> None:
         """Update these parameters. Their state exists, and their step counts include this step."""
         raise NotImplementedError
 
-    def _declared_shared_bytes(self) -> int:
-        """The size of the tensors that belong to no one parameter."""
+    def _measure(self, members: Sequence[Member[OptionsT]], record: Record) -> None:
+        """Add the method's own figures, just after `_update`. It must not change the state."""
+
+    def _declared_shared_bytes(self, members: Sequence[Member[OptionsT]]) -> int:
+        """The size of the tensors that belong to no one of these parameters."""
         return 0
+
+    def declared_gradient_bytes(self, member: Member[OptionsT]) -> int:
+        """What a dense gradient takes beside the state."""
+        return member.weights.nbytes
 
     def _check_member(self, member: Member[OptionsT]) -> None:
         """Refuse, at set-up, a parameter that the method cannot handle with these options."""
 
-    def _sharding_obstacle(self, member: Member[OptionsT]) -> str | None:
+    def sharding_obstacle(self, member: Member[OptionsT]) -> str | None:
         """Why this parameter cannot be sharded with these options, and what to do instead."""
         return None
 
@@ -96,7 +104,7 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
 
     def _start_process_state(self) -> None:
         """Create the attributes that no checkpoint or copy carries."""
-        self._record: Record | None = None
+        self.latest_record = None
 
     # Groups
 
@@ -127,7 +135,7 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
 
     def _check_new(self, member: Member[OptionsT]) -> None:
         member.check_trainable()
-        if member.shard is not None and (obstacle := self._sharding_obstacle(member)):
+        if member.shard is not None and (obstacle := self.sharding_obstacle(member)):
             raise OptionError(f"{self.method} cannot train the sharded {member.label}: {obstacle}.")
         self._check_member(member)
 
@@ -154,12 +162,12 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
     def attach(self, model: nn.Module) -> None:
         """Show the optimizer the model that its parameters belong to. `create_optimizer` does this."""
 
-    def declared_state_bytes(self) -> dict[bool, int]:
+    def declared_state_bytes(self, members: Iterable[Member[OptionsT]] | None = None) -> dict[bool, int]:
         """The size of the trainable parameters' state once they have stepped, by whether it is compressed."""
-        sizes = {True: self._declared_shared_bytes(), False: 0}
-        for member in self.members():
-            if member.param.requires_grad:
-                sizes[member.compressed] += declared_bytes(self._declare(member))
+        trainable = [member for member in members or self.members() if member.param.requires_grad]
+        sizes = {True: self._declared_shared_bytes(trainable), False: 0}
+        for member in trainable:
+            sizes[member.compressed] += declared_bytes(self._declare(member))
         return sizes
 
     def _kernels(self, member: Member[Any]) -> Kernels:
@@ -216,12 +224,8 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
     @torch.no_grad()
     def grad_norm(self, norm_type: float = 2.0) -> Tensor:
         """The norm of the gradient entries that the next step will apply."""
-        members, norms = self._stepping_members(), []
-        for shard in dict.fromkeys(member.shard for member in members):
-            alike = [member for member in members if member.shard == shard]
-            norm = total_norm(map(self._applied_gradient, alike), norm_type).to(alike[0].param.device)
-            norms.append(norm if shard is None else norm_over_shards(norm, shard, norm_type))
-        return total_norm(norms, norm_type)
+        members = self._stepping_members()
+        return joint_norm(((member, [self._applied_gradient(member)]) for member in members), norm_type)
 
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -299,33 +303,23 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         step, log_every = self.steps_taken, self.defaults["log_every"]
         due = members and log_every and step % log_every == 0
         record = Record(member.param.device for member in members) if due else None
-        self._update([member for member in members if member.param.numel()], record)
+        members = [member for member in members if member.param.numel()]
+        self._update(members)
         if record is not None:
-            record.finish()
-            record.set("step", step)
-            self._record = record
+            record.finish(step)
+            self._measure(members, record)
+            self.latest_record = record
 
     @property
     def steps_taken(self) -> int:
         return max((int(state.get("step", 0)) for state in self.state.values()), default=0)
-
-    def stats(self) -> dict[str, float]:
-        """The figures of the latest `log_every`-th step; empty before the first."""
-        return {} if self._record is None else self._record.read() | {"state_bytes": float(state_bytes(self))}
-
-    def new_stats(self) -> dict[str, float]:
-        """`stats()` once after each record, and otherwise nothing, at no cost."""
-        if self._record is None or self._record.reported:
-            return {}
-        self._record.reported = True
-        return self.stats()
 
     # Save and load
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.defaults.pop("differentiable")  # torch adds it, and it is no option of ours
-        if "_record" not in vars(self):
+        if "latest_record" not in vars(self):
             self._start_process_state()
 
     def state_dict(self) -> dict[str, Any]:
@@ -362,6 +356,7 @@ class MemoptOptimizer(torch.optim.Optimizer, Generic[OptionsT]):
         states: dict[Tensor, State] = {}
 
         def take_states(_: torch.optim.Optimizer, loading: dict[str, Any]) -> dict[str, Any]:
+            loading = checkpoint.upgraded(loading, self.schema)
             states.update(self._checked_states(loading))
             groups = checkpoint.resumed_groups(loading["param_groups"], self.param_groups, self.schema)
             return {"state": {}, "param_groups": groups}

@@ -30,6 +30,12 @@ def stamp(method: str) -> dict[str, Any]:
     return {"method": method, "format_version": FORMAT_VERSION}
 
 
+def upgraded(state_dict: dict[str, Any], schema: type[Options]) -> dict[str, Any]:
+    """An option that is newer than the checkpoint takes its default, which must mean the earlier behaviour."""
+    defaults = {name: spec.default for name, spec in schema.specs().items()}
+    return state_dict | {"param_groups": [defaults | group for group in state_dict["param_groups"]]}
+
+
 def check_groups(saved: Sequence[Group], current: Sequence[Group], method: str, schema: type[Options]) -> None:
     for group in saved:
         if group.get("method") != method:

@@ -8,14 +8,15 @@ from torch import Tensor
 from memopt_core.kernels.interface import compute_dtype
 
 
-def total_norm(tensors: Iterable[Tensor], norm_type: float = 2.0) -> Tensor:
+def total_norm(tensors: Iterable[Tensor], norm_type: float = 2.0, device: torch.device | None = None) -> Tensor:
+    """`device` is where the zero goes if there are no entries."""
     norms = [
         torch.linalg.vector_norm(tensor, norm_type, dtype=compute_dtype(tensor.dtype))
         for tensor in tensors
         if tensor.numel()
     ]
     if not norms:
-        return torch.zeros(())
+        return torch.zeros((), device=device)
     total: Tensor = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), norm_type)
     return total
 

@@ -1,6 +1,6 @@
 """A parameter together with everything that an update rule needs to know about it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic
 
 import torch
@@ -31,6 +31,12 @@ class Member(Generic[OptionsT]):
     def __post_init__(self) -> None:
         self.shard = shard_of(self.param)
         self.weights = self.param if self.shard is None else local(self.param)
+
+    def on_first_rank(self, shard: Shard) -> "Member[OptionsT]":
+        """This parameter before its first step, with the shapes that the first of these shards gives it."""
+        first = replace(self, state={})
+        first.shard, first.weights = shard._replace(rank=0), shard.longest_piece(self.param)
+        return first
 
     @property
     def label(self) -> str:

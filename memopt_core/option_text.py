@@ -51,14 +51,17 @@ def parse_value(spec: OptionSpec, text: str) -> Any:
     return spec.checked(value)
 
 
-def parse_options(schema: type[Options], text: str | None) -> dict[str, Any]:
+def split_options(text: str | None) -> dict[str, str]:
     before, *pieces = _NAME.split(text or "")
     if before.strip(", "):
         raise OptionError(f"Cannot read {before.strip()!r}. Write options as name=value,name=value.")
     values = {}
     for name, value in zip(pieces[::2], pieces[1::2], strict=True):
-        spec = schema.spec(name)
         if name in values:
             raise OptionError(f"{name} is given twice.")
-        values[name] = parse_value(spec, value.strip().rstrip(", "))
+        values[name] = value.strip().rstrip(", ")
     return values
+
+
+def parse_options(schema: type[Options], text: str | None) -> dict[str, Any]:
+    return {name: parse_value(schema.spec(name), value) for name, value in split_options(text).items()}

@@ -3,9 +3,9 @@
 import dataclasses
 import difflib
 import functools
-import math
 import numbers
 import operator
+import sys
 import typing
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -89,7 +89,7 @@ class OptionSpec:
         if (
             isinstance(number, bool)
             or not isinstance(number, numbers.Real)
-            or not math.isfinite(number)
+            or not -sys.float_info.max <= number <= sys.float_info.max  # type: ignore[operator]
             or (kind is int and number % 1 != 0)
             or not all(_COMPARISONS[word](number, bound) for word, bound in self.bounds.items())
         ):

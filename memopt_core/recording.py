@@ -2,10 +2,18 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from memopt_core.devices import peak_memory
+from memopt_core.options import OptionError
+from memopt_core.state import state_bytes, unwrap
+
+PREFIX = "memopt/"  # of the figures' names in a framework's logs
 
 Figure = Tensor | float
 
@@ -16,11 +24,10 @@ class Record:
     is_optimizer_state = False
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._gpus = [device for device in set(devices) if device.type == "cuda"]
-        self._values: dict[str, float] = {}
+        self._devices = set(devices)
+        self._gpus = [device for device in self._devices if device.type == "cuda"]
+        self._values: dict[str, Figure] = {}
         self._terms: defaultdict[str, list[tuple[Figure, Figure]]] = defaultdict(list)
-        self._norms: defaultdict[str, list[Figure]] = defaultdict(list)
-        self.reported = False
         self._started = self._now()
 
     def _now(self) -> list[torch.Event] | float:
@@ -28,25 +35,19 @@ class Record:
             return time.perf_counter()
         return [torch.cuda.current_stream(gpu).record_event(torch.cuda.Event(True)) for gpu in self._gpus]
 
-    def set(self, name: str, value: float) -> None:
-        self._values[name] = float(value)
+    def set(self, name: str, value: Figure) -> None:
+        self._values[name] = value
 
     def add_share(self, name: str, part: Figure, whole: Figure) -> None:
         """The figure is the sum of all parts over the sum of all wholes."""
         self._terms[name].append((part, whole))
 
-    def add_total(self, name: str, term: Figure) -> None:
-        """The figure is the sum of all terms."""
-        self.add_share(name, term, 0.0 if name in self._terms else 1.0)
-
-    def add_norm(self, name: str, norm: Figure) -> None:
-        """The figure is the norm of all these norms."""
-        self._norms[name].append(norm)
-
-    def finish(self) -> None:
+    def finish(self, step: int) -> None:
+        """Stop the clock. Measuring the other figures is no part of the step's time."""
         self._finished = self._now()
-        if self._gpus:
-            self.set("peak_device_bytes", max(map(torch.cuda.max_memory_allocated, self._gpus)))
+        self.set("step", step)
+        if peak := max(filter(None, map(peak_memory, self._gpus or self._devices)), default=None):
+            self.set("peak_device_bytes", peak)
 
     def _seconds(self) -> float:
         if isinstance(self._started, float) or isinstance(self._finished, float):
@@ -56,10 +57,36 @@ class Record:
         return max(start.elapsed_time(end) for start, end in zip(self._started, self._finished, strict=True)) / 1e3
 
     def read(self) -> dict[str, float]:
-        figures = self._values | {"step_seconds": self._seconds()}
+        figures = {name: float(value) for name, value in self._values.items()} | {"step_seconds": self._seconds()}
         for name, terms in self._terms.items():
             part, whole = (sum(map(float, column)) for column in zip(*terms, strict=True))
             figures[name] = part / whole if whole else 0.0
-        for name, norms in self._norms.items():
-            figures[name] = sum(float(norm) ** 2 for norm in norms) ** 0.5
         return figures
+
+
+class Reporting:
+    """A mix-in for an optimizer that keeps records."""
+
+    latest_record: Record | None = None
+
+    def stats(self) -> dict[str, float]:
+        """The figures of the latest `log_every`-th step; empty before the first."""
+        record = self.latest_record
+        return {} if record is None else record.read() | {"state_bytes": float(state_bytes(self))}
+
+
+def on_new_stats(optimizer: Any, log: Callable[[dict[str, float]], None], prefix: str = PREFIX) -> RemovableHandle:
+    """Call `log` after each step that made a record, with `stats()` under prefixed names."""
+    optimizer = unwrap(optimizer)
+    if not isinstance(optimizer, Reporting):
+        raise OptionError(f"{type(optimizer).__name__} is not one of memopt's optimizers, and has no stats().")
+    seen = optimizer.latest_record
+
+    def after_step(stepped: Any, *_: Any) -> None:
+        nonlocal seen
+        if stepped.latest_record is not seen:
+            seen = stepped.latest_record
+            log({prefix + name: value for name, value in stepped.stats().items()})
+
+    handle: RemovableHandle = optimizer.register_step_post_hook(after_step)  # type: ignore[attr-defined]
+    return handle

@@ -4,7 +4,6 @@ Each tensor becomes one row per rank, padded to a width that never changes durin
 checkpointer loads into a fresh optimizer's tensors. A key names the number of ranks, so that it refuses another.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -23,13 +22,9 @@ _MARK = "saved_on_{}_ranks"
 
 def for_checkpoint(member: Member[Any], declare: Declare) -> State:
     assert member.shard is not None
-    first_rank = dataclasses.replace(member, state={})
-    first_rank.shard = member.shard._replace(rank=0)
-    rows = member.shard.longest(len(member.param))
-    first_rank.weights = torch.empty(rows, *member.param.shape[1:], dtype=member.param.dtype, device="meta")
     rows_of_ranks = {
         name: as_row_of_ranks(member.state[name], math.prod(buffer.shape), member.param)
-        for name, buffer in declare(first_rank).items()
+        for name, buffer in declare(member.on_first_rank(member.shard)).items()
     }
     return {_MARK.format(member.shard.ranks): True} | member.state | rows_of_ranks
 

@@ -12,11 +12,13 @@ from memopt_core import REGISTRY, MemoptOptimizer, OptionError, create_optimizer
 from memopt_core.local.files import loading_own_state, save_worker
 from memopt_core.local.rounds import LocalTraining
 from memopt_core.option_text import parse_options
+from memopt_core.recording import PREFIX, on_new_stats
 from memopt_core.registry import lookup
 from memopt_core.state import unwrap
 from memopt_core.summary import summarize
 from memopt_integrations.binding import Binding, Original, refuse_unsupported_mode
 from memopt_integrations.logs import announce
+from memopt_integrations.wandb import WandbRows
 
 
 class MemoptCallback:
@@ -30,6 +32,7 @@ class MemoptCallback:
     def __init__(self, accelerator: Any) -> None:
         self.accelerator = accelerator
         self._binding: Binding | None = None
+        self._wandb_rows = WandbRows()
 
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser, default: str = "nanoadam") -> None:
@@ -73,11 +76,19 @@ class MemoptCallback:
         binding = self._binding = Binding(self.accelerator, optimizer, model)
         prepared = (each for each in self.accelerator._models if any(module is model for module in each.modules()))
         binding.start(next(prepared, None), compact_grads)
+        binding.overrides.on_removal(on_new_stats(optimizer, self._log).remove)
         if isinstance(optimizer, LocalTraining):
             binding.overrides.add(self.accelerator, "save_state", self._save_state)
             binding.overrides.add(self.accelerator, "load_state", self._load_state)
             binding.overrides.add(self.accelerator, "save_model", self._save_model)
             binding.overrides.on_removal(model.register_forward_pre_hook(_EvaluationGuard(optimizer)).remove)
+
+    def _log(self, stats: dict[str, float]) -> None:
+        for tracker in self.accelerator.trackers if self.accelerator.is_main_process else ():
+            if tracker.name == "wandb":
+                self._wandb_rows.add(tracker.run, stats)
+            else:
+                tracker.log(stats, step=int(stats[f"{PREFIX}step"]))
 
     def remove(self) -> None:
         """Give the accelerator and the model back as they were."""

@@ -1,7 +1,15 @@
 """Turning a missing optional dependency into the command that installs it."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# Spelt out, because memopt is on no package index and a user of a wheel has no checkout.
+PACKAGES = {"hf": ["transformers>=4.57,<6", "accelerate>=1.1"], "wandb": ["wandb>=0.19"]}
+
+
+def install_hint(extra: str) -> str:
+    return f"Run `pip install {shlex.join(PACKAGES[extra])}`, or `pip install '.[{extra}]'` in memopt's checkout."
 
 
 @contextmanager
@@ -9,7 +17,4 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"{error}. It comes with memopt's {extra!r} extra: run `pip install '.[{extra}]'` in memopt's checkout.",
-            name=error.name,
-        ) from error
+        raise ModuleNotFoundError(f"{error}. {install_hint(extra)}", name=error.name) from error

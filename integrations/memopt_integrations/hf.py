@@ -2,15 +2,19 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from memopt_core import OptionError
 from memopt_core.option_text import parse_options
+from memopt_core.recording import Reporting
+from memopt_core.state import unwrap
 from memopt_integrations.binding import refuse_unsupported_mode
 from memopt_integrations.extras import needs_extra
 from memopt_integrations.hf_factory import build, make_optimizer, options_from
 from memopt_integrations.hf_names import require
 from memopt_integrations.hf_run import TrainerRun, chosen_entry
+from memopt_integrations.hf_stats import logging_stats
 
 with needs_extra("hf"):
     import accelerate  # noqa: F401  (Trainer would only complain once it is built)
@@ -42,9 +46,11 @@ def _wrap_create_optimizer(original: Callable[..., Any]) -> Callable[..., Any]:
 def _wrap_train(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not TrainerRun.is_needed(trainer):
-            return original(trainer, *args, **kwargs)
-        with TrainerRun(trainer):
+        with ExitStack() as stack:
+            if TrainerRun.is_needed(trainer):
+                stack.enter_context(TrainerRun(trainer))
+            if chosen_entry(trainer.args) or isinstance(unwrap(trainer.optimizer), Reporting):
+                stack.enter_context(logging_stats(trainer))
             return original(trainer, *args, **kwargs)
 
     return train

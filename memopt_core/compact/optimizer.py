@@ -30,6 +30,16 @@ class SelectingOptimizer(MemoptOptimizer[OptionsT]):
         """The selection that this step will use. It leaves the state alone: the step may yet be skipped."""
         raise NotImplementedError
 
+    def _slots(self, member: Member[OptionsT]) -> int:
+        """How many entries are selected."""
+        raise NotImplementedError
+
+    def declared_compact_bytes(self, member: Member[OptionsT]) -> int:
+        """What the gradient takes with `compact_grads`."""
+        if not member.compressed:
+            return self.declared_gradient_bytes(member)
+        return self._slots(member) * compute_dtype(member.param.dtype).itemsize
+
     def compact_obstacle(self) -> str | None:
         """Why compact gradients cannot be right here, if they cannot."""
         if any(is_sharded(param) for group in self.param_groups for param in group["params"]):

@@ -21,12 +21,17 @@ def local(tensor: Tensor) -> Tensor:
 class Shard(NamedTuple):
     """One of `ranks` pieces of a side. As in `torch.chunk`, the last ones may be short or empty."""
 
-    group: "dist.ProcessGroup"
+    group: "dist.ProcessGroup | None"  # None for a shard that is only planned
     rank: int
     ranks: int
 
     def longest(self, size: int) -> int:
         return -(-size // self.ranks)
+
+    def longest_piece(self, param: Tensor) -> Tensor:
+        """The first rank's rows, on the meta device."""
+        shape = (self.longest(len(param)), *param.shape[1:]) if param.dim() else ()
+        return torch.empty(shape, dtype=param.dtype, device="meta")
 
     def span(self, size: int) -> range:
         return range(size)[self.rank * self.longest(size) : (self.rank + 1) * self.longest(size)]

@@ -38,7 +38,7 @@ class ProbingOptimizer(MemoptOptimizer[OptionsT]):
     def needs_adapter(self) -> bool:
         return True
 
-    def _sharding_obstacle(self, member: Member[OptionsT]) -> str | None:
+    def sharding_obstacle(self, member: Member[OptionsT]) -> str | None:
         return "FSDP2 gives no second derivatives; use DDP, or ldadamw"
 
     def _watch_parameters(self) -> None:

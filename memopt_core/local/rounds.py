@@ -12,16 +12,18 @@ from torch import Tensor, nn
 from memopt_core.checkpoint import CheckpointError
 from memopt_core.distributed.averaging import average_, rank, world_size
 from memopt_core.local.batchnorm import running_statistics
+from memopt_core.local.figures import record_norms
 from memopt_core.local.schedule import RoundOptions
-from memopt_core.recording import Record
+from memopt_core.recording import Record, Reporting
 
 logger = logging.getLogger("memopt")
 
 
-class LocalTraining:
+class LocalTraining(Reporting):
     """A mix-in for an optimizer. The position in the round lives in its first group, and so in its checkpoints."""
 
     param_groups: list[dict[str, Any]]
+    state: Any
     process_group: "dist.ProcessGroup | None" = None
 
     # Makes GradScaler call `step()` even on overflow, so that this worker's count keeps pace with the others.
@@ -68,7 +70,7 @@ class LocalTraining:
         if self._own_weights is not None:
             raise RuntimeError("step() cannot run inside `with optimizer.averaged():`.")
         position = self._position
-        length = self.get_local_step()
+        length, earlier_record = self.get_local_step(), self.latest_record
         if position["steps_done"] == 0 and world_size(self.process_group) > 1:
             self._start_checksum = _checksum(self.param_groups)
         if not getattr(self, "found_inf", False):
@@ -79,6 +81,8 @@ class LocalTraining:
         position["steps_done"] += 1
         if position["steps_left"] == 0:
             self._end_round()
+        if self.latest_record is not None and self.latest_record is not earlier_record:
+            self._record_round(self.latest_record)
         return position["steps_left"] == 0
 
     def _check_in_step(self, device: torch.device) -> None:
@@ -128,8 +132,9 @@ class LocalTraining:
                 tensor.copy_(value)
 
     def _record_round(self, record: Record) -> None:
-        record.set("local_steps", self._position["length"] or self.get_local_step())
+        record.set("local_steps", self._position["length"])
         record.set("bytes_sent", self._position["bytes_sent"])
+        record_norms(record, (param for group in self.param_groups for param in group["params"]), self.state)
 
     def _with_worker(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         workers, position = world_size(self.process_group), dict(self._position)

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from memopt_core.base import MemoptOptimizer
-from memopt_core.clipping import scale_
+from memopt_core.clipping import scale_, total_norm
 from memopt_core.distributed.shards import is_sharded
 from memopt_core.local.rounds import LocalTraining
 from memopt_core.local.schedule import RoundOptions
 from memopt_core.options import OptionError, suggestion
+from memopt_core.recording import Record
 
 _FIELD_REMEDY = "Take it out of optim_fields_to_average."
 
@@ -35,8 +36,10 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
         step_ctr: int = 0,
         optim_fields_to_average: Sequence[str] | None = None,
         process_group: "torch.distributed.ProcessGroup | None" = None,
+        log_every: int | None = None,
     ) -> None:
         schedule = {"warmup_steps": warmup_steps, "total_steps": total_steps, "alpha": alpha, "power": power}
+        schedule |= {} if log_every is None else {"log_every": log_every}
         self._options = RoundOptions.validated(schedule | {"min_h": min_h, "init_h": init_h})
         if not isinstance(step_ctr, int) or step_ctr < 0:
             raise OptionError(f"step_ctr must be a whole number, at least 0; got {step_ctr!r}.")
@@ -51,6 +54,8 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
                     f"{optim.method}'s {self._fields[0]} means something else on each worker. {_FIELD_REMEDY}"
                 )
             optim.replicated = False
+            if log_every is not None:
+                optim.set_options(log_every=log_every)
         self._position["steps_done"] = step_ctr
         self.__setstate__({})  # gives this object torch's hook tables
 
@@ -127,10 +132,23 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
         """Returns whether this step ended a round, and so averaged the weights."""
 
         def take_step() -> None:
+            record = self._start_record()
             self.optim.step() if closure is None else self.optim.step(closure)
             self._check_fields()
+            if isinstance(self.optim, MemoptOptimizer):
+                self.latest_record = self.optim.latest_record
+            elif record is not None:
+                record.finish(self._position["steps_done"] + 1)
+                record.set("grad_norm", total_norm(self._gradients()))
+                self.latest_record = record
 
         return self._local_step(take_step)
+
+    def _start_record(self) -> Record | None:
+        """One of our optimizers keeps its own, to which the round's figures are added."""
+        log_every = 0 if isinstance(self.optim, MemoptOptimizer) else self._options.log_every
+        due = log_every and (self._position["steps_done"] + 1) % log_every == 0
+        return Record(param.device for group in self.param_groups for param in group["params"]) if due else None
 
     def state_dict(self) -> dict[str, Any]:
         return self._with_worker(self.optim.state_dict())

@@ -60,7 +60,7 @@ class Batch:
     def save(self, **stacks: Tensor) -> None:
         for name, stack in stacks.items():
             for member, part in zip(self.members, stack.split(self.geometry.matrices), strict=True):
-                member.state[name].copy_(part)
+                member.state[name].copy_(self._own_part(part))
 
     def _project(self, thin: Tensor, over_rows: bool) -> Tensor:
         pairs = zip(self.sums, thin, strict=True)
@@ -73,6 +73,15 @@ class Batch:
     def up(self, coefficients: Tensor) -> Tensor:
         """`(A·Yᵀ)ᵀ`: from the other side to the basis's."""
         return self._project(coefficients, not self.geometry.left)
+
+    def captured_norm(self, basis: Tensor) -> Tensor:
+        """This process's part of the norm of `Pᵀg`. From here on, the batch leaves its errors out."""
+        self.sums = [matrix._replace(stored=None, scales=None) for matrix in self.sums]
+        norm: Tensor = torch.linalg.vector_norm(self._own_part(self.down(basis)))
+        return norm
+
+    def _own_part(self, thin: Tensor) -> Tensor:
+        return thin
 
     def _read(self, matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:
         return self.kernels.read_sum(matrix, rows, columns)

@@ -2,23 +2,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
-from memopt_core.base import MemoptOptimizer
 from memopt_core.dense import AdamOptions, declare_dense, declare_moments, dense_update
+from memopt_core.feedback import FeedbackOptimizer
 from memopt_core.grouping import Group, Role
 from memopt_core.kernels.interface import compute_dtype
-from memopt_core.kernels.matrices import runs_in
+from memopt_core.kernels.matrices import MatrixSum, runs_in
 from memopt_core.lowrank.batch import Batch
 from memopt_core.lowrank.geometry import Geometry, as_matrices
 from memopt_core.lowrank.grad_storage import GradStorage
 from memopt_core.lowrank.sharded_batch import ShardedBatch
 from memopt_core.member import Member
+from memopt_core.norms import PIECE_ENTRIES, corrected_moments, joint_norm
 from memopt_core.options import OptionError, option
 from memopt_core.recording import Record
 from memopt_core.scaler import show_to_scalers
@@ -42,7 +43,7 @@ class LowRankOptions(AdamOptions):
 LowRankT = TypeVar("LowRankT", bound=LowRankOptions)
 
 
-class LowRankOptimizer(MemoptOptimizer[LowRankT]):
+class LowRankOptimizer(FeedbackOptimizer[LowRankT]):
     group_switch = "enable_lowrank"
 
     def _basis_is_left(self, rows: int, columns: int, options: LowRankT) -> bool:
@@ -54,6 +55,10 @@ class LowRankOptimizer(MemoptOptimizer[LowRankT]):
     def _update_batch(self, batch: Batch) -> None:
         raise NotImplementedError
 
+    def _basis(self, batch: Batch) -> Tensor:
+        """The orthonormal vectors that the latest step moved along."""
+        raise NotImplementedError
+
     def _geometry(self, member: Member[LowRankT]) -> Geometry:
         count, rows, columns = as_matrices(member.param.shape, member.options.rank)
         stacked = (count, rows, columns) == member.param.shape  # then a shard holds whole matrices
@@ -61,7 +66,7 @@ class LowRankOptimizer(MemoptOptimizer[LowRankT]):
         split = member.shard is not None and not stacked
         return Geometry(len(member.weights) if stacked else count, rows, columns, left, split)
 
-    def _sharding_obstacle(self, member: Member[LowRankT]) -> str | None:
+    def sharding_obstacle(self, member: Member[LowRankT]) -> str | None:
         return "FSDP2 owns the gradient's memory; use error_storage='int8'" if member.options.error_in_grad else None
 
     def _compresses(self, param: Tensor, name: str, role: Role, options: LowRankT) -> bool:
@@ -119,6 +124,12 @@ class LowRankOptimizer(MemoptOptimizer[LowRankT]):
     def remove_hooks(self) -> None:
         self._grad_storage.release()
 
+    def declared_gradient_bytes(self, member: Member[LowRankT]) -> int:
+        return 0 if member.compressed and member.options.error_in_grad else super().declared_gradient_bytes(member)
+
+    def _keeps_gradients(self) -> bool:
+        return self.scaling_obstacle() is None
+
     @property
     def needs_adapter(self) -> bool:
         return self.scaling_obstacle() is not None
@@ -148,7 +159,7 @@ class LowRankOptimizer(MemoptOptimizer[LowRankT]):
             for start in range(0, len(similar), size):
                 yield kind(similar[start : start + size], geometry, self._kernels(similar[0]))
 
-    def _update(self, members: Sequence[Member[LowRankT]], record: Record | None) -> None:
+    def _update(self, members: Sequence[Member[LowRankT]]) -> None:
         compressed = [member for member in members if member.compressed]
         lent = [member for member in compressed if member.options.error_in_grad]
         for member in lent:
@@ -161,3 +172,29 @@ class LowRankOptimizer(MemoptOptimizer[LowRankT]):
         for member in members:
             if not member.compressed:
                 dense_update(self._kernels(member), member)
+
+    # Figures
+
+    def _errors(self, member: Member[LowRankT]) -> Iterator[Tensor]:
+        width, scales = self._geometry(member).columns, member.state.get("error_scales")
+        error = MatrixSum(None, member.state["error"].view(-1, width), scales)
+        height = max(1, PIECE_ENTRIES // width)
+        for start in range(0, len(error.like), height):
+            yield self._kernels(member).read_sum(error, slice(start, start + height), slice(None))
+
+    def _updates(self, members: Sequence[Member[LowRankT]]) -> Iterator[tuple[Member[LowRankT], Iterable[Tensor]]]:
+        """A basis is orthonormal, so the thin update has the norm of the whole one."""
+        return ((member, (moment * rate for moment, rate in corrected_moments(member))) for member in members)
+
+    def _measure(self, members: Sequence[Member[LowRankT]], record: Record) -> None:
+        super()._measure(members, record)
+        compressed = [member for member in members if member.compressed]
+        if not (compressed and self._keeps_gradients()):
+            return
+        captured = {}
+        for batch in self._batches(compressed):
+            with torch.autocast(batch.device.type, enabled=False):
+                captured[batch.members[0].index] = [batch.captured_norm(self._basis(batch))]
+        inside = joint_norm((member, captured.get(member.index, ())) for member in compressed)
+        whole = joint_norm((member, [member.grad]) for member in compressed)
+        record.add_share("captured_share", inside.double().square(), whole.double().square())

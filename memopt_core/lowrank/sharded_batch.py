@@ -28,8 +28,8 @@ class ShardedBatch(Batch):
         sides = {"basis": self.geometry.basis_side, "indices": self.options.rank}
         return self.shard.joined(super().load(name), sides.get(name, self.geometry.other_side))
 
-    def save(self, **stacks: Tensor) -> None:
-        super().save(**{name: self.shard.cut(stack) for name, stack in stacks.items()})
+    def _own_part(self, thin: Tensor) -> Tensor:
+        return self.shard.cut(thin)
 
     def _project(self, thin: Tensor, over_rows: bool) -> Tensor:
         if self._rows():

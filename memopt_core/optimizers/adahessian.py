@@ -9,7 +9,6 @@ from memopt_core.hessian.optimizer import ProbingOptimizer
 from memopt_core.kernels.interface import Curvature, compute_dtype
 from memopt_core.member import Member
 from memopt_core.options import option
-from memopt_core.recording import Record
 from memopt_core.state import Buffer, Declaration, State, flat, write_back
 
 
@@ -46,7 +45,7 @@ class AdaHessian(ProbingOptimizer[AdaHessianOptions]):
     def _new_state(self, member: HessianMember) -> State:
         return super()._new_state(member) | {"estimates": 0}
 
-    def _update(self, members: Sequence[HessianMember], record: Record | None) -> None:
+    def _update(self, members: Sequence[HessianMember]) -> None:
         for member in members:
             state, options, weights = member.state, member.options, flat(member.param)
             estimate = None

@@ -1,5 +1,6 @@
 """DCT-AdamW: low-rank Adam on a few vectors of a fixed transform. Modoranu and others, arXiv 2505.17967."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -54,14 +55,14 @@ class DCTAdamW(LowRankOptimizer[DCTAdamWOptions]):
 
     def _table_keys(self, member: Member[DCTAdamWOptions]) -> list[TableKey]:
         options, side, device = member.options, self._geometry(member).basis_side, member.param.device
-        small = side <= _MATRIX_UP_TO.get(device.type, _MATRIX_UP_TO_ELSEWHERE)
+        planned = "cuda" if torch.cuda.is_available() else "cpu"  # where a model on the meta device is headed
+        small = side <= _MATRIX_UP_TO.get(planned if device.type == "meta" else device.type, _MATRIX_UP_TO_ELSEWHERE)
         by_matrix = options.sim_type == "matmul" or (options.sim_type == "auto" and small)
         kinds = tables_for(options.proj != "dct", by_matrix)
         return [(kind, side, compute_dtype(member.param.dtype), device) for kind in kinds]
 
-    def _declared_shared_bytes(self) -> int:
-        members = (member for member in self.members() if member.compressed and member.param.requires_grad)
-        keys = {key for member in members for key in self._table_keys(member)}
+    def _declared_shared_bytes(self, members: Sequence[Member[DCTAdamWOptions]]) -> int:
+        keys = {key for member in members if member.compressed for key in self._table_keys(member)}
         return sum(transforms.table_entries(kind, size) * dtype.itemsize for kind, size, dtype, _ in keys)
 
     def _check_loaded(self, member: Member[DCTAdamWOptions]) -> None:
@@ -76,6 +77,9 @@ class DCTAdamW(LowRankOptimizer[DCTAdamWOptions]):
         return FixedBasis(
             batch.kernels, batch.geometry.basis_side, batch.dtype, {key[0]: table for key, table in tables.items()}
         )
+
+    def _basis(self, batch: Batch) -> Tensor:
+        return self._fixed_basis(batch).vectors(batch.load("indices"))
 
     def _update_batch(self, batch: Batch) -> None:
         options: DCTAdamWOptions = batch.options

@@ -65,6 +65,9 @@ class LDAdamW(LowRankOptimizer[LDAdamWOptions]):
     def _declare_basis(self, geometry: Geometry, rank: int, dtype: torch.dtype) -> Declaration:
         return {"basis": Buffer((geometry.matrices, rank, geometry.basis_side), dtype)}
 
+    def _basis(self, batch: Batch) -> Tensor:
+        return batch.load("basis")
+
     def _update_batch(self, batch: Batch) -> None:
         options: LDAdamWOptions = batch.options
         beta1, beta2 = options.betas

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from memopt_core.base import MemoptOptimizer
+from memopt_core.clipping import total_norm
 from memopt_core.dense import MOMENTS, AdamOptions, declare_dense, dense_update
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.local.rounds import LocalTraining
@@ -29,7 +29,7 @@ class _NamedLocal(LocalTraining, MemoptOptimizer[RoundsT]):
     def _update_one(self, member: Member[RoundsT]) -> None:
         raise NotImplementedError
 
-    def _sharding_obstacle(self, member: Member[RoundsT]) -> str | None:
+    def sharding_obstacle(self, member: Member[RoundsT]) -> str | None:
         return "local rounds need a whole model on each worker; use DDP, or ldadamw"
 
     def attach(self, model: nn.Module) -> None:
@@ -45,17 +45,12 @@ class _NamedLocal(LocalTraining, MemoptOptimizer[RoundsT]):
                 state = member.state or allocate(self._declare(member), member.param.device)
                 yield from (state[field] for field in fields)
 
-    def _update(self, members: Sequence[Member[RoundsT]], record: Record | None) -> None:
+    def _update(self, members: Sequence[Member[RoundsT]]) -> None:
         for member in members:
             self._update_one(member)
-        if record is not None:
-            self._record_round(record)
-            for member in members:
-                record.add_norm("grad_norm", torch.linalg.vector_norm(member.grad).float())
-                record.add_norm("weight_norm", torch.linalg.vector_norm(member.param).float())
-                for name in self._declare(member):
-                    record.add_norm(f"{name}_l2", torch.linalg.vector_norm(member.state[name]))
-                    record.add_total(f"{name}_l1", torch.linalg.vector_norm(member.state[name], 1))
+
+    def _measure(self, members: Sequence[Member[RoundsT]], record: Record) -> None:
+        record.set("grad_norm", total_norm(member.grad for member in members))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Returns the closure's loss if there is a closure, and otherwise whether the weights were averaged."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from memopt_core.checkpoint import CheckpointError
 from memopt_core.compact.optimizer import SelectingOptimizer
+from memopt_core.compact.tracking import record_updates
 from memopt_core.dense import AdamOptions, adam_step, declare_dense, declare_moments, dense_update
 from memopt_core.grouping import Role, is_large_head
 from memopt_core.kernels.interface import SparseMoments, compute_dtype
@@ -42,6 +43,7 @@ class NanoAdamOptions(AdamOptions):
         saved=False,
     )
     state_dtype: Literal["float32", "bfloat16"] = option("float32", "Precision of the moments")
+    track_updates: bool = option(False, "Count each sparse weight's updates, in 4 more bytes", per_group=False)
 
     def check_combination(self) -> None:
         if self.total_steps is None and (self.dynamic_density or self.mask_interval <= 0):
@@ -110,7 +112,13 @@ class NanoAdam(SelectingOptimizer[NanoAdamOptions]):
         if not member.compressed:
             return declare_dense(member, dtype)
         slots = (_layout(member).count,)
-        return declare_moments(slots, dtype) | dict.fromkeys(("offsets", "ages"), Buffer(slots, torch.int16))
+        declaration = declare_moments(slots, dtype) | dict.fromkeys(("offsets", "ages"), Buffer(slots, torch.int16))
+        if member.options.track_updates:
+            declaration["update_counts"] = Buffer(tuple(member.weights.shape), torch.int32)
+        return declaration
+
+    def _slots(self, member: NanoMember) -> int:
+        return _layout(member).count
 
     def _new_state(self, member: NanoMember) -> State:
         layout = _layout(member)
@@ -151,14 +159,21 @@ class NanoAdam(SelectingOptimizer[NanoAdamOptions]):
         weights = flat(member.weights)
         self._kernels(member).sparse_adamw(weights, grad, selection, _moments(state), elapsed, adam_step(member))
         write_back(member.weights, weights)
+        if "update_counts" in state:
+            state["update_counts"].view(-1)[selection.positions()] += 1
 
-    def _update(self, members: Sequence[NanoMember], record: Record | None) -> None:
+    def _update(self, members: Sequence[NanoMember]) -> None:
         for member in members:
-            if not member.compressed:
+            if member.compressed:
+                self._sparse_update(member)
+            else:
                 dense_update(self._kernels(member), member, member.options.dense_lr_scale)
-                continue
-            self._sparse_update(member)
-            if record is not None:
-                ages = member.state["ages"]
-                record.add_share("density", len(ages), member.weights.numel())
-                record.add_share("replaced_share", (ages == 0).sum(), len(ages))
+
+    def _measure(self, members: Sequence[NanoMember], record: Record) -> None:
+        sparse = [member for member in members if member.compressed]
+        for member in sparse:
+            ages = member.state["ages"]
+            record.add_share("density", len(ages), member.weights.numel())
+            record.add_share("replaced_share", len(ages) - torch.count_nonzero(ages), len(ages))
+        if tracked := [member for member in sparse if "update_counts" in member.state]:
+            record_updates(tracked, record)

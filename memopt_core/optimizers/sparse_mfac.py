@@ -3,7 +3,7 @@
 Modoranu and others, "Error Feedback Can Accurately Compress Preconditioners".
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from memopt_core import checkpoint
-from memopt_core.base import MemoptOptimizer
+from memopt_core.feedback import FeedbackOptimizer
 from memopt_core.grouping import Group
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.layout import MAX_BLOCK_SIZE, selected_count
@@ -20,8 +20,8 @@ from memopt_core.member import Member
 from memopt_core.mfac import windows
 from memopt_core.mfac.capacity import check_fits
 from memopt_core.mfac.global_selection import MAX_ENTRIES
+from memopt_core.norms import pieces
 from memopt_core.options import KernelOptions, OptionError, option
-from memopt_core.recording import Record
 from memopt_core.state import Buffer, Declaration, State, allocate, declared_bytes, flat, write_back
 
 # Float64 cannot see a `damp` below about this share of a diagonal entry, and the system could turn singular.
@@ -62,7 +62,7 @@ def _coefficients(gram: Tensor, row: int, options: SparseMFACOptions) -> Tensor:
     return solution
 
 
-class SparseMFAC(MemoptOptimizer[SparseMFACOptions]):
+class SparseMFAC(FeedbackOptimizer[SparseMFACOptions]):
     """Its window takes `m · k_init · 6` bytes per weight (4 with `use_bf16`): 61 at the defaults."""
 
     method = "sparse_mfac"
@@ -86,8 +86,7 @@ class SparseMFAC(MemoptOptimizer[SparseMFACOptions]):
         width = width or selected_count(sum(member.weights.numel() for member in members), options.k_init)
         return gram | _declare_window((options.m, width), _value_dtype(members[0]))
 
-    def _declared_shared_bytes(self) -> int:
-        members = self._trainable()
+    def _declared_shared_bytes(self, members: Sequence[MFACMember]) -> int:
         return declared_bytes(self._declare_shared(members)) if members else 0
 
     def _check_window(self) -> None:
@@ -120,7 +119,7 @@ class SparseMFAC(MemoptOptimizer[SparseMFACOptions]):
             if member.state and member.weights.numel() and not windows.is_valid(windows.window_of(member, shared)):
                 raise checkpoint.CheckpointError(f"The checkpoint's window of {member.label} is damaged.")
 
-    def _sharding_obstacle(self, member: MFACMember) -> str | None:
+    def sharding_obstacle(self, member: MFACMember) -> str | None:
         return (
             "strategy='global' ranks all weights together; use 'block'" if member.options.strategy == "global" else None
         )
@@ -145,7 +144,7 @@ class SparseMFAC(MemoptOptimizer[SparseMFACOptions]):
             windows.widen([member for member in members if member.state], shared, declaration["window_values"].shape[1])
         return shared
 
-    def _update(self, members: Sequence[MFACMember], record: Record | None) -> None:
+    def _update(self, members: Sequence[MFACMember]) -> None:
         if not members:
             return
         everyone, options = self._trainable(), members[0].options
@@ -180,3 +179,19 @@ class SparseMFAC(MemoptOptimizer[SparseMFACOptions]):
             factors = (coefficients * -member.options.lr).to(weights.device)
             self._kernels(member).add_combination(weights, window, 0, factors, member.decay, member.noise_key)
             write_back(member.weights, weights)
+
+    def _errors(self, member: MFACMember) -> Iterable[Tensor]:
+        return pieces(member.state["error"])
+
+    def _updates(self, members: Sequence[MFACMember]) -> Iterator[tuple[MFACMember, Iterable[Tensor]]]:
+        """One parameter's update at a time, which is small beside the window."""
+        if not members:
+            return
+        shared, options = self.param_groups[0]["shared"], members[0].options
+        steps = shared["step"]
+        coefficients = _coefficients(shared["gram"][:steps, :steps], (steps - 1) % options.m, options)
+        for member in members:
+            update = member.weights.new_zeros(member.weights.numel(), dtype=compute_dtype(member.param.dtype))
+            factors = (coefficients * member.options.lr).to(update.device)
+            self._kernels(member).add_combination(update, windows.window_of(member, shared), 0, factors, 1.0, 0)
+            yield member, [update]

@@ -13,7 +13,8 @@ from unittest import mock
 import torch
 
 _INSTALL = (
-    "Install it with `pip install '.[fairseq]'` in memopt's checkout, then `pip install --no-deps fairseq==0.12.2`."
+    "Run `pip install 'hydra-core>=1.3,<1.4' 'omegaconf>=2.3,<2.4' bitarray cffi regex sacrebleu tqdm`, or "
+    "`pip install '.[fairseq]'` in memopt's checkout, and then `pip install --no-deps fairseq==0.12.2`."
 )
 
 

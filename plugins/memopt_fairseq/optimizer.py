@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import torch
 from fairseq.dataclass.utils import merge_with_parent
-from fairseq.logging import metrics
 from fairseq.optim import FairseqOptimizer
 from torch import Tensor, nn
 
@@ -21,6 +20,7 @@ from memopt_core.registry import Entry
 from memopt_core.summary import summarize
 from memopt_fairseq import config, modes
 from memopt_fairseq.local import drive_rounds, own_part
+from memopt_fairseq.logs import log_stats
 from memopt_fairseq.packing import pack, unpack
 from memopt_fairseq.replicas import adopt_wrapper
 
@@ -106,6 +106,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         }
         optimizer = self._optimizer = self._plain(trainer, params, options)
         logger.info(summarize(optimizer))
+        log_stats(optimizer)
         optimizer.attach(trainer.get_model())
         settle_compact_grads(optimizer, trainer.get_model(), options.get("compact_grads"), _obstacle(trainer))
         if trainer.use_distributed_wrapper:
@@ -132,18 +133,10 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
     def clip_grad_norm(self, max_norm: float, aggregate_norm_fn: None = None) -> Tensor:
         return self._optimizer.clip_grad_norm_(max_norm if max_norm > 0 else math.inf)
 
-    def step(self, closure: Any = None, scale: float = 1.0, groups: Any = None) -> None:
-        super().step(closure, scale, groups)
-        self.log_stats()
-
     def average_params(self) -> None:
         """BMUF's `--average-sync`, which `modes` allows only where every moment may be averaged."""
         states = (member.state for member in self._optimizer.members())
         average_(value for state in states for value in state.values() if isinstance(value, Tensor))
-
-    def log_stats(self) -> None:
-        for name, value in self._optimizer.new_stats().items():
-            metrics.log_scalar(f"memopt_{name}", value, weight=0, priority=2000)
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = pack(self._optimizer.state_dict())

@@ -40,7 +40,6 @@ def _route_amp(amp: Any) -> None:
     def step() -> None:
         amp.scaler.step(ours.optimizer)
         amp.scaler.update()
-        ours.log_stats()
 
     amp.backward = lambda loss: ours.backward(amp.scaler.scale(loss))
     amp.multiply_grads, amp.step = ours.multiply_grads, step

@@ -107,3 +107,14 @@ def test_load_hooks_surround_the_whole_load(auto):
     optimizer.register_load_state_dict_post_hook(lambda loaded: seen.append(len(loaded.state)))
     optimizer.load_state_dict(state_dict={"inner": saved})
     assert seen == [3]
+
+
+def test_an_option_that_is_newer_than_the_checkpoint_takes_its_default(auto):
+    params, optimizer = auto.start()
+    train(params, optimizer, 2)
+    older = through_disk(optimizer.state_dict())
+    del older["param_groups"][0]["seed"]
+    resumed = auto.build(copies := as_parameters(snapshot(params)), seed=5)
+    resumed.load_state_dict(older)
+    assert resumed.param_groups[0]["seed"] == 0
+    assert_identical(train(copies, resumed, [2]), train(params, optimizer, [2]))

@@ -189,3 +189,7 @@ def test_options_are_checked_in_the_constructor_and_in_groups(auto):
             auto.build([{"params": params, **bad}])
     with pytest.raises(OptionError, match="whole optimizer"):
         auto.build([{"params": params, "log_every": 7}])
+
+
+def test_recording_does_not_change_the_run(auto):
+    assert_identical(train(*auto.start(log_every=1), 4), train(*auto.start(log_every=0), 4))

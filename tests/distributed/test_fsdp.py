@@ -13,6 +13,8 @@ from torch.distributed.tensor import DTensor
 import models
 from memopt_core import REGISTRY, CheckpointError, LocalOptimizer, NanoAdam, create_optimizer, state_bytes
 from memopt_core.distributed.averaging import rank, world_size
+from memopt_core.distributed.shards import local
+from memopt_core.footprint import footprint
 from support import ROOT, assert_identical, randn, small_options
 from traffic import bytes_sent
 from workers import refusal, results_of
@@ -117,6 +119,17 @@ def state_and_traffic(name):
     return state_bytes(optimizer), (bytes_sent() - before) / (2 * 512 * 768 * 4)
 
 
+def stats_and_sizes(case):
+    name, options = CASES[case]
+    model, optimizer = start(case)
+    optimizer.set_options(log_every=1)
+    train(model, optimizer, range(1))
+    held = {"state_bytes": state_bytes(optimizer), "weight_bytes": sum(local(p).nbytes for p in model.parameters())}
+    planned = footprint(name, Network().double(), world_size(), **small_options(name, **options))._asdict()
+    train(model, optimizer, range(1, 3))
+    return optimizer.stats(), held, {key: planned[key] for key in held}
+
+
 def refusals():
     def build(name, **options):
         return refusal(lambda: create_optimizer(name, fully_shard(nn.Linear(40, 40)), **options))
@@ -135,6 +148,7 @@ def on_each_rank(folder):
         "runs": {case: three_ways(case, folder) for case in CASES},
         "selects within its shard": selects_within_its_shard(),
         "sizes": {name: state_and_traffic(name) for name in REGISTRY if name in CASES},
+        "stats": {case: stats_and_sizes(case) for case in CASES},
         "refusals": refusals(),
     }
 
@@ -171,6 +185,13 @@ def test_results_resumption_and_sizes(job):
         for name, (size, sent_per_gradient_byte) in result["sizes"].items():
             assert size == pytest.approx(state_and_traffic(name)[0] / len(ranks), rel=0.05), name
             assert sent_per_gradient_byte < {"ldadamw": 0.25, "dct_adamw": 0.3}.get(name, 0.001), name
+
+    for case, (stats, held, planned) in ranks[0]["stats"].items():
+        assert held == planned, case
+        if case in AS_ONE_PROCESS:
+            alone = stats_and_sizes(case)[0]
+            for name in alone.keys() - {"state_bytes", "step_seconds", "peak_device_bytes"}:
+                assert stats[name] == pytest.approx(alone[name], rel=1e-4, abs=1e-12), (case, name)
 
     refused = ranks[0]["refusals"]
     assert "FSDP2 reduces dense gradients" in refused["compact"]

@@ -5,6 +5,7 @@ import importlib.util
 import json
 import random
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -15,36 +16,11 @@ from support import python, small_options, torchrun
 
 needs_fairseq = pytest.mark.skipif(not importlib.util.find_spec("fairseq"), reason="fairseq is not installed")
 
-MODEL = [
-    "--arch",
-    "transformer",
-    "--encoder-layers",
-    "1",
-    "--decoder-layers",
-    "1",
-    "--encoder-embed-dim",
-    "16",
-    "--decoder-embed-dim",
-    "16",
-    "--encoder-ffn-embed-dim",
-    "24",
-    "--decoder-ffn-embed-dim",
-    "24",
-    "--encoder-attention-heads",
-    "2",
-    "--decoder-attention-heads",
-    "2",
-    "--batch-size",
-    "8",
-    "--num-workers",
-    "0",
-    "--cpu",
-    "--disable-validation",
-    "--log-format",
-    "json",
-    "--log-interval",
-    "1",
-]
+MODEL = shlex.split("""
+    --arch transformer --encoder-layers 1 --decoder-layers 1 --encoder-embed-dim 16 --decoder-embed-dim 16
+    --encoder-ffn-embed-dim 24 --decoder-ffn-embed-dim 24 --encoder-attention-heads 2 --decoder-attention-heads 2
+    --batch-size 8 --num-workers 0 --cpu --disable-validation --log-format json --log-interval 1
+""")
 TWO_PROCESSES = ["--distributed-backend", "gloo", "--distributed-world-size", 2]
 # A buffer of uninitialised memory, and the fast path's copies, which fairseq fills only when it loads.
 _UNUSED = re.compile(r"_float_tensor|_(weight|bias)$")
@@ -91,4 +67,4 @@ def load(folder, name="checkpoint_last.pt"):
 def logged(output, key):
     lines = [line for line in output.splitlines() if "| train_inner |" in line]
     entries = [json.loads(line[line.index("{") :]) for line in lines]
-    return [float(entry[key]) for entry in entries if entry.get(key) is not None]
+    return [float(entry[key]) for entry in entries if key in entry]

@@ -48,6 +48,7 @@ def test_train_resume_and_generate_in_every_precision(name, data, tmp_path):
     for mode, output in zip(modes, others[::2], strict=True):
         assert_resumed_exactly(tmp_path / mode)
         assert logged(output, "loss")[0] == pytest.approx(logged(unbroken, "loss")[0], rel=0.02), mode
+        assert logged(output, "memopt_step")[:1] == [2], mode
     if "--amp" in modes:
         torch.testing.assert_close(load(tmp_path / "--amp" / "unbroken")["model"], load(tmp_path / "unbroken")["model"])
 

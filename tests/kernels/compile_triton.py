@@ -52,7 +52,8 @@ def launch_all(dtype, rows, columns, block_size):
     thin, quantised = matrix.to(real), MatrixSum(matrix, matrix.to(torch.int8), torch.ones(rows, 1))
     for summed in (quantised, MatrixSum(None, matrix)):
         kernels.add_lowrank(summed, thin, thin, 1.0, 5)
-    kernels.read_sum(quantised, slice(None), slice(None))
+    for summed in (quantised, quantised._replace(grad=None)):
+        kernels.read_sum(summed, slice(None), slice(None))
     kernels.project(quantised, thin, True)
     kernels.project(MatrixSum(matrix, None), thin, False)
     kernels.add_rounded(weights, weights, 5)

@@ -11,6 +11,7 @@ CASES = pytest.mark.parametrize(
     ("shape", "rank", "dtype", "storage"),
     [
         ((37, 1100), 5, torch.float32, "int8"),
+        ((21, 130), 2, torch.float32, "int8 alone"),
         ((530, 33), 17, torch.float32, "full"),
         ((21, 130), 2, torch.bfloat16, "int8"),
         ((21, 130), 3, torch.bfloat16, "alone"),
@@ -23,12 +24,12 @@ CASES = pytest.mark.parametrize(
 
 def matrix_sum(shape, dtype, storage, device="cpu"):
     grad, stored, scales = randn(*shape, dtype=dtype), randn(*shape, seed=1, dtype=dtype), None
-    if storage == "int8":
+    if "int8" in storage:
         stored, scales = (stored * 30).to(torch.int8), randn(shape[0], runs_in(shape[1]), seed=2).abs() / 30
     held = stored.double() * (1 if scales is None else scales.repeat_interleave(128, 1)[:, : shape[1]])
-    parts = (None if storage == "alone" else grad, stored, scales)
+    parts = (None if "alone" in storage else grad, stored, scales)
     on_device = MatrixSum(*(part if part is None else part.to(device) for part in parts), first_row=3)
-    return on_device, 0 if storage == "alone" else grad.double(), held
+    return on_device, 0 if "alone" in storage else grad.double(), held
 
 
 @every_backend
@@ -63,7 +64,7 @@ def test_an_update_is_within_one_step_of_the_format(backend, device, shape, rank
     actual = reference.read_sum(
         matrix._replace(grad=None, stored=matrix.stored.to(matrix.dtype)), slice(None), slice(None)
     )
-    gap = expected.abs().amax(1, keepdim=True) / 127 if storage == "int8" else expected.abs() * torch.finfo(dtype).eps
+    gap = expected.abs().amax(1, keepdim=True) / 127 if "int8" in storage else expected.abs() * torch.finfo(dtype).eps
     assert ((actual.cpu() - expected).abs() <= gap + 1e-5).all()
 
 

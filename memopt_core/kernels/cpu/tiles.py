@@ -22,19 +22,20 @@ def read_row(out: Array, start: int, matrix: Any, row: int, column: int, count: 
     if len(stored) == 0:
         for index in range(count):
             out[np.uintp(start + index)] = load(grad, origin + index)
-    elif len(grad) == 0:
-        for index in range(count):
-            out[np.uintp(start + index)] = real(load(stored, origin + index)) * factor
-    else:
-        first = 0
-        while first < count:
-            run = (column + first) // RUN
-            last = min(count, (run + 1) * RUN - column) if len(scales) else count
-            scale = factor * scales[row * ((width + RUN - 1) // RUN) + run] if len(scales) else factor
+        return
+    first = 0
+    while first < count:
+        run = (column + first) // RUN
+        last = min(count, (run + 1) * RUN - column) if len(scales) else count
+        scale = factor * scales[row * ((width + RUN - 1) // RUN) + run] if len(scales) else factor
+        if len(grad) == 0:
+            for index in range(first, last):
+                out[np.uintp(start + index)] = real(load(stored, origin + index)) * scale
+        else:
             for index in range(first, last):
                 held = real(load(stored, origin + index)) * scale
                 out[np.uintp(start + index)] = held + load(grad, origin + index)
-            first = last
+        first = last
 
 
 @inline

@@ -1,0 +1,44 @@
+"""`stats()` in Weights & Biases, for plain loops. Nothing here needs wandb or a run to exist."""
+
+import sys
+from importlib.util import find_spec
+from typing import Any
+
+from torch.utils.hooks import RemovableHandle
+
+from memopt_core.distributed.averaging import rank
+from memopt_core.recording import PREFIX, on_new_stats
+from memopt_integrations.extras import install_hint
+from memopt_integrations.logs import logger
+
+
+class WandbRows:
+    """wandb drops what a script logs for a step that has been closed, so we leave the closing to the script."""
+
+    def __init__(self) -> None:
+        self._open_row: tuple[str, int] | None = None
+
+    def add(self, run: Any, stats: dict[str, float]) -> None:
+        if run.settings.mode == "shared":  # such a run has no steps
+            run.log(stats)
+            return
+        if self._open_row is None or self._open_row[0] != run.id:
+            run.define_metric(f"{PREFIX}*", step_metric=f"{PREFIX}step")
+        elif self._open_row[1] == run.step:  # the script has logged nothing since, and we would overwrite our own
+            run.log({}, commit=True)
+        run.log(stats, commit=False)
+        self._open_row = run.id, run.step
+
+
+def log_to_wandb(optimizer: Any, run: Any = None) -> RemovableHandle:
+    """From now on, rank 0 logs each new `stats()` to `run`, or to whichever run is then active, if one is."""
+    if run is None and getattr(find_spec("wandb"), "origin", None) is None:  # a folder of runs has none
+        logger.warning("wandb is not installed, so nothing will be logged to it. %s", install_hint("wandb"))
+    rows = WandbRows()
+
+    def log(stats: dict[str, float]) -> None:
+        target = run or getattr(sys.modules.get("wandb"), "run", None)
+        if target is not None and rank(None) == 0:
+            rows.add(target, stats)
+
+    return on_new_stats(optimizer, log)

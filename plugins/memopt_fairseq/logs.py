@@ -1,0 +1,27 @@
+"""`stats()` in fairseq's logs, and so in its TensorBoard and wandb output."""
+
+from typing import Any
+
+from fairseq.logging import metrics
+
+from memopt_core.recording import on_new_stats
+
+_PREFIX = "memopt_"
+_AFTER_FAIRSEQS_OWN = 2000
+
+
+def _log(stats: dict[str, float]) -> None:
+    for name, value in stats.items():
+        metrics.log_scalar(name, value, weight=0, priority=_AFTER_FAIRSEQS_OWN)
+
+
+def _drop_printed(*_: Any) -> None:
+    """fairseq resets a meter once it has printed it, and would then print `None` until the next record."""
+    for meters in metrics.get_active_aggregators():
+        for name in [name for name, meter in meters.items() if name.startswith(_PREFIX) and meter.val is None]:
+            del meters[name]
+
+
+def log_stats(optimizer: Any) -> None:
+    optimizer.register_step_pre_hook(_drop_printed)
+    on_new_stats(optimizer, _log, _PREFIX)

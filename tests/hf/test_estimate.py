@@ -1,0 +1,132 @@
+"""`memopt estimate` and `memopt list`."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+import models
+from memopt_core import REGISTRY, create_optimizer, state_bytes
+from memopt_core.option_text import parse_options
+from memopt_integrations.cli import main
+
+LLAMA_3_70B = {
+    "model_type": "llama", "architectures": ["LlamaForCausalLM"], "hidden_size": 8192, "intermediate_size": 28672,
+    "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256,
+    "tie_word_embeddings": False, "torch_dtype": "bfloat16",
+}  # fmt: skip
+
+
+@pytest.fixture
+def memopt(capsys):
+    def call(*arguments):
+        main(list(map(str, arguments)))
+        output = capsys.readouterr().out
+        return json.loads(output) if "--json" in arguments else output
+
+    return call
+
+
+def folder_with(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype", "options"),
+    [
+        (models.gpt2, "float32", {"rank": 2, "m": 4}),
+        (models.t5, "float32", {"m": 4, "block_length": 8, "rank": 4, "momentum": 0.9, "track_updates": True}),
+        (models.llama, "bfloat16", {"m": 4, "strategy": "global", "rank": 2, "compress_heads": True}),
+        (models.bert, "float32", {"m": 4, "k_init": 0.1, "compact_grads": False, "error_storage": "full", "rank": 3}),
+    ],
+)
+def test_it_matches_a_real_run(make, dtype, options, memopt, tmp_path):
+    make().save_pretrained(tmp_path)
+    text = ",".join(f"{name}={value}" for name, value in options.items())
+    estimates = memopt("estimate", tmp_path, "--dtype", dtype, "--optim-args", text, "--json")
+    assert list(estimates) == ["adamw", *REGISTRY]
+    for name, estimate in estimates.items():
+        model = make().to(getattr(torch, dtype))
+        if name == "adamw":
+            optimizer = torch.optim.AdamW(model.parameters())
+            model(**models.batch(0)).loss.backward()
+            gradients = [param.grad for param in model.parameters()]
+        else:
+            wanted = {"compact_grads": True, "backend": "torch"} | options  # a count of bytes needs no compiling
+            own = {key: value for key, value in wanted.items() if REGISTRY[name].takes(key)}
+            optimizer = create_optimizer(name, model, **own)
+            optimizer.backward(model(**models.batch(0)).loss)
+            gradients = list(optimizer.gradients())
+        optimizer.step()
+        assert [estimate[key] for key in ("weight_bytes", "grad_bytes", "state_bytes")] == [
+            sum(param.nbytes for param in model.parameters()),
+            sum(grad.nbytes for grad in gradients),
+            state_bytes(optimizer),
+        ], name
+
+
+def test_seventy_billion_weights_and_what_fits(memopt, tmp_path):
+    folder = folder_with(tmp_path, LLAMA_3_70B)
+    whole = memopt("estimate", folder, "--json", "--memory", "180GB")
+    assert whole["adamw"]["weight_bytes"] == 2 * 70_553_706_496
+    assert [name for name, each in whole.items() if each["fits"]] == ["nanoadam"]
+    sharded = memopt("estimate", folder, "--json", "--shards", 8)
+    assert sharded["nanoadam"]["grad_bytes"] == sharded["nanoadam"]["weight_bytes"] == 2 * 70_553_706_496 // 8
+    assert sharded["local_adamw"]["state_bytes"] == whole["local_adamw"]["state_bytes"]
+    text = memopt("estimate", folder, "--memory", "80 GiB", "--shards", 8, "--optim", "adahessian")
+    assert "Activations come on top" in text
+    assert "adahessian is shown unsharded" in text
+    assert [line.split()[0] for line in text.splitlines() if "yes, leaving 14.3 GiB" in line] == ["adamw"]
+
+
+def test_a_configuration_without_architectures_gets_its_usual_head(memopt, tmp_path):
+    transformers.GPT2Config(n_layer=1).save_pretrained(tmp_path)
+    assert memopt("estimate", tmp_path).startswith("GPT2LMHeadModel, 46,473,216 weights in float32")
+
+
+def test_a_models_own_code_runs_only_when_asked(memopt, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    (tmp_path / "own.py").write_text(
+        f"import transformers\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n"
+        "class Config(transformers.GPT2Config):\n    model_type = 'own'\n"
+        "class Model(transformers.GPT2LMHeadModel):\n    config_class = Config\n"
+    )
+    own = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    folder_with(tmp_path, {"model_type": "gpt2", "auto_map": own, "n_layer": 1, "architectures": ["Model"]})
+    assert memopt("estimate", tmp_path).startswith("GPT2LMHeadModel")
+    folder_with(tmp_path, {"model_type": "own", "auto_map": own, "n_layer": 1})
+    with pytest.raises(SystemExit, match="add --trust-remote-code"):
+        memopt("estimate", tmp_path)
+    assert not (tmp_path / "ran").exists()
+    assert memopt("estimate", tmp_path, "--trust-remote-code").startswith("Model,")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--optim-args", "rnak=8"], "Did you mean 'rank'"),
+        (["--optim", "nanoadam", "--optim-args", "rank=8"], "no option of nanoadam"),
+        (["--optim-args", "k_init=2"], "k_init must be"),
+        (["--optim", "nanadam"], "Did you mean 'nanoadam'"),
+        (["--memory", "24"], "such as 24GiB"),
+        (["--shards", "0"], "at least 1"),
+        ([], "has no config.json"),
+    ],
+)
+def test_a_mistake_gets_its_cause(flags, message, memopt, tmp_path, capsys):
+    with pytest.raises(SystemExit) as stop:
+        memopt("estimate", tmp_path, *flags)
+    assert message in str(stop.value) + capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", REGISTRY)
+def test_list_shows_each_default_as_optim_args_takes_it(name, memopt):
+    entry, text = REGISTRY[name], memopt("list", name)
+    assert f"{name}: {entry.purpose}" in text
+    assert f"{name}: {entry.purpose}" in memopt("list")
+    shown = [line.split()[0] for line in text.splitlines() if line.startswith("  ")]
+    assert entry.schema.validated(parse_options(entry.schema, ",".join(shown))) == entry.schema()
+    assert {option.partition("=")[0] for option in shown} == set(entry.schema.specs())
