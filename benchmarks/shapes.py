@@ -13,6 +13,16 @@ BLOCK_MATRICES = {
     "mlp.c_proj": (4 * WIDTH, WIDTH),
 }
 
+LLAMA = {  # 137M weights
+    "hidden_size": 1024,
+    "intermediate_size": 2816,
+    "num_hidden_layers": 10,
+    "num_attention_heads": 16,
+    "vocab_size": 8192,
+    "tie_word_embeddings": True,
+    "use_cache": False,
+}
+
 
 def block_matrices() -> dict[str, tuple[int, ...]]:
     return {f"h.{layer}.{name}.weight": shape for layer in range(6) for name, shape in BLOCK_MATRICES.items()}

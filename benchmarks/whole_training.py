@@ -5,36 +5,25 @@ with its matrices frozen.
 """
 
 import argparse
-import os
-import re
-import subprocess
-import sys
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from memopt_core import create_optimizer
+from memory import peak_bytes
+from shapes import LLAMA
 from timing import interleaved, machine, print_ratios
 
-CONFIG = {
-    "hidden_size": 1024,
-    "intermediate_size": 2816,
-    "num_hidden_layers": 10,
-    "num_attention_heads": 16,
-    "vocab_size": 8192,
-    "tie_word_embeddings": True,
-    "use_cache": False,
-}
 METHODS = ["adamw", "lora", "floor", "nanoadam-dense", "nanoadam", "nanoadam-4", "nanoadam-10"]
 SEQUENCE = 128
 
 
 def new_model(device: str, dtype: str) -> torch.nn.Module:
     with torch.device(device):
-        return LlamaForCausalLM._from_config(LlamaConfig(**CONFIG), dtype=getattr(torch, dtype))
+        return LlamaForCausalLM._from_config(LlamaConfig(**LLAMA), dtype=getattr(torch, dtype))
 
 
 def training_step(method: str, args: argparse.Namespace) -> Callable[[], None]:
@@ -52,7 +41,7 @@ def training_step(method: str, args: argparse.Namespace) -> Callable[[], None]:
         trainable = [param for param in model.parameters() if param.requires_grad]
         optimizer = torch.optim.AdamW(trainable, lr=1e-4, weight_decay=0, fused=True)
     shape = max(1, args.tokens // SEQUENCE), min(args.tokens, SEQUENCE)
-    ids = torch.randint(CONFIG["vocab_size"], shape, device=args.device)
+    ids = torch.randint(LLAMA["vocab_size"], shape, device=args.device)
 
     def step() -> None:
         model(input_ids=ids, labels=ids).loss.backward()
@@ -62,40 +51,27 @@ def training_step(method: str, args: argparse.Namespace) -> Callable[[], None]:
     return step
 
 
-def resident_bytes(field: str) -> int:
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-
-def peak_in_this_process(args: argparse.Namespace) -> int:
-    baseline = resident_bytes("VmRSS")
-    step = training_step(args.methods[0], args)
-    for _ in range(args.rounds):
+def two_steps(method: str, args: argparse.Namespace) -> None:
+    step = training_step(method, args)
+    for _ in range(2):
         step()
-    return resident_bytes("VmHWM") - baseline if args.device == "cpu" else torch.cuda.max_memory_allocated()
 
 
 def print_peaks(args: argparse.Namespace, weights: int) -> None:
-    # Without this, glibc keeps freed tensors, and the peak says more about it than about the method.
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
-    settings = [f"--{name}={getattr(args, name)}" for name in ("device", "dtype", "tokens")]
     for method in args.methods:
-        command = [sys.executable, __file__, "peak", *settings, "--rounds=2", "--methods", method]
-        peak = int(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+        peak = peak_bytes(partial(two_steps, method, args), args.device)
         print(f"{method:15} {peak / 2**20:7.0f} MiB  {peak / weights:5.2f} bytes per weight", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["memory", "time", "peak"], help="peak: one method's, in bytes")
+    parser.add_argument("measure", choices=["memory", "time"])
     parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
     parser.add_argument("--tokens", type=int, default=SEQUENCE)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    if args.measure == "peak":
-        print(peak_in_this_process(args))
-        return
     weights = sum(param.numel() for param in new_model("meta", args.dtype).parameters())
     print(f"{weights:,} {args.dtype} weights, {args.tokens} tokens; {machine(args.device)}")
     if args.measure == "memory":

@@ -3,6 +3,8 @@
 import importlib.util
 import io
 import os
+import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -14,6 +16,7 @@ import torch
 from memopt_core import REGISTRY
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GPU = torch.cuda.is_available()
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
@@ -88,6 +91,12 @@ def small_options(name, **more):
 
 def as_text(options):
     return ",".join(f"{name}={value}" for name, value in options.items())
+
+
+def documented_commands(start):
+    lines = [line for page in PAGES for line in re.findall(rf"^{start}.*", page.read_text(), re.MULTILINE)]
+    assert lines
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 def free_port():

@@ -1,15 +1,24 @@
-"""The docs' option tables and links. `python tests/test_docs.py` rewrites the tables from the schemas."""
+"""The docs' option tables, links and snippets. `python tests/test_docs.py` rewrites the tables from the schemas."""
 
+import argparse
 import re
+import runpy
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from transformers import TrainingArguments
 
+import models
 from memopt_core import REGISTRY
 from memopt_core.options import KernelOptions
+from memopt_integrations.cli import main
+from support import PAGES, ROOT, documented_commands
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TABLE = re.compile(r"<!-- options: (\w+) -->\n(?:\|.*\n)*")
 
 
@@ -33,9 +42,59 @@ def test_the_option_table_matches_the_schema(name):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_named_scripts_exist(page):
     text = page.read_text()
-    paths = [page.parent / link for link in re.findall(r"\]\(([\w/.-]+\.md)", text)]
+    paths = [page.parent / link for link in re.findall(r"\]\(([\w/.-]+\.(?:md|png|json))", text)]
     paths += [ROOT / script for script in re.findall(r"(?:benchmarks|examples|scripts|tests)/[\w/]+\.(?:py|sh)", text)]
     assert [path for path in paths if not path.exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_to_headings_exist(page):
+    for target, anchor in re.findall(r"\]\(([\w/.-]*)#([\w-]+)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def snippets():
+    for page in PAGES:
+        for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)):
+            yield pytest.param(code, id=f"{page.stem}-{number}")
+
+
+def readers_own_names():
+    """What a snippet may assume. Anything of memopt's, it must import or make itself."""
+    model = models.gpt2()
+    return {
+        "model": model,
+        "dataset": models.dataset(),
+        "loader": [models.batch(index) for index in range(2)],
+        "batch": models.batch(0),
+        "evaluate": lambda model: model(**models.batch(1)),
+        "args": TrainingArguments(max_steps=2, report_to=[], use_cpu=True),
+        "accelerator": Accelerator(cpu=True),
+        "parser": argparse.ArgumentParser(),
+        "rank": 0,
+    }
+
+
+@pytest.mark.parametrize("code", snippets())
+def test_a_snippet_runs(code, tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["script.py"])
+    if torch.cuda.is_available():
+        pytest.skip("the stand-in model and batches are for a CPU")
+    names = readers_own_names()
+    if "wrap_ddp" in code:
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        request.addfinalizer(dist.destroy_process_group)
+    Path("script.py").write_text(code)
+    runpy.run_path("script.py", names)
+
+
+@pytest.mark.parametrize("command", documented_commands("memopt (?:list|estimate)"), ids=shlex.join)
+def test_a_memopt_command_runs(command, capsys):
+    main(command[1:])
+    assert "nanoadam" in capsys.readouterr().out
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ def _drop_printed(*_: Any) -> None:
     for meters in metrics.get_active_aggregators():
         for name in [name for name, meter in meters.items() if name.startswith(_PREFIX) and meter.val is None]:
             del meters[name]
+            meters.priorities = [entry for entry in meters.priorities if entry[-1] != name]
 
 
 def log_stats(optimizer: Any) -> None:

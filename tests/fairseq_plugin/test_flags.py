@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from commands import load, logged, needs_fairseq, optimizer_flags, run_commands, train_command, write_corpus
-from support import ROOT, python
+from commands import MODEL, load, logged, needs_fairseq, optimizer_flags, run_commands, train_command, write_corpus
+from support import ROOT, documented_commands, python
 
 pytestmark = needs_fairseq
 
@@ -149,3 +149,12 @@ def test_the_example_prints_bleu(tmp_path):
         ROOT / "examples" / "translate.py", tmp_path, *flags, "--save-interval", 100, "--disable-validation"
     )
     assert float(output.rpartition("BLEU: ")[2]) > 8
+
+
+def test_the_documented_commands_train(data, tmp_path):
+    documented = documented_commands("fairseq-train data-bin")
+    commands = [
+        ["train", data, *flags, *MODEL, "--save-dir", tmp_path / str(number), "--max-update", 2]
+        for number, (_, _, *flags) in enumerate(documented)
+    ]
+    assert [logged(output, "num_updates") for output in run_commands(*commands)] == [[1, 2]] * len(documented)
