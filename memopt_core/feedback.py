@@ -52,7 +52,8 @@ class FeedbackOptimizer(MemoptOptimizer[OptionsT]):
         if not (self.defaults["log_every"] and self._keeps_gradients()):
             self._gradient_norms = self.param_groups[0][_SUM] = None
             return
-        norm = joint_norm((member, [member.grad]) for member in members).double()
+        norm = joint_norm((member, [member.grad]) for member in members)
+        norm = norm if norm.is_mps else norm.double()
         before = self.param_groups[0][_SUM] if self._gradient_norms is None else self._gradient_norms.total
         total = None if before is None else norm + torch.as_tensor(before, dtype=norm.dtype, device=norm.device)
         self._gradient_norms = _GradientNorms(norm, total)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from memopt_core.compact.optimizer import SelectingOptimizer
 from memopt_core.distributed.shards import Shard
+from memopt_core.options import OptionError
 from memopt_core.registry import create_optimizer, lookup
 
 _ADAMW_STEP_BYTES = 4  # torch counts each parameter's steps in a tensor
@@ -38,10 +39,17 @@ def adamw_footprint(model: nn.Module, shards: int = 1) -> Footprint:
     return Footprint(_first_shards_bytes(model.parameters(), shards), gradients, state)
 
 
+def _is_compact(optimizer: SelectingOptimizer[Any], shards: int, requested: bool | None) -> bool:
+    obstacle = "FSDP2 reduces dense gradients itself" if shards > 1 else optimizer.compact_obstacle()
+    if requested and obstacle:
+        raise OptionError(f"compact_grads=true cannot be right here: {obstacle}. Remove that option.")
+    return obstacle is None and requested is not False
+
+
 def footprint(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Footprint:
     """For a model that may be on the meta device. As in the adapters, gradients are compact where they can be."""
     entry = lookup(name)
-    wants_compact = options.pop("compact_grads", True) if entry.takes("compact_grads") else False
+    requested = options.pop("compact_grads", None) if entry.takes("compact_grads") else None
     options = entry.schedule_options(total_steps=_ANY_LONG_RUN) | options
     optimizer = create_optimizer(name, model, **options)
     optimizer.remove_hooks()
@@ -51,7 +59,7 @@ def footprint(name: str, model: nn.Module, shards: int = 1, **options: Any) -> F
         shards = 1
     elif shards > 1:
         members = [member.on_first_rank(Shard(None, 0, shards)) for member in members]
-    if isinstance(optimizer, SelectingOptimizer) and wants_compact and shards == 1 and not optimizer.compact_obstacle():
+    if isinstance(optimizer, SelectingOptimizer) and _is_compact(optimizer, shards, requested):
         gradients = sum(map(optimizer.declared_compact_bytes, members))
     else:
         gradients = sum(map(optimizer.declared_gradient_bytes, members))

@@ -12,7 +12,11 @@ from memopt_integrations.extras import needs_extra
 with needs_extra("hf"):
     import transformers
 
-_USUAL_HEADS = ("AutoModelForSeq2SeqLM", "AutoModelForMaskedLM", "AutoModelForCausalLM", "AutoModel")
+# For a configuration that names no class. Those that keep an encoder or a vision tower come first.
+_USUAL_HEADS = [
+    f"AutoModel{task}"
+    for task in ("ForSeq2SeqLM", "ForSpeechSeq2Seq", "ForImageTextToText", "ForMaskedLM", "ForCausalLM", "")
+]
 
 
 def _config(name: str, trust_remote_code: bool) -> Any:
@@ -28,7 +32,8 @@ def _config(name: str, trust_remote_code: bool) -> Any:
     except Exception as error:  # Transformers has no one type for a configuration that it cannot read
         if "trust_remote_code" in str(error):
             raise OptionError(f"{name} needs its own code. If you trust it, add --trust-remote-code.") from error
-        raise OptionError(f"Cannot read the configuration of {name}: {' '.join(str(error).split())}") from error
+        cause = error.__context__ if isinstance(error.__context__, ValueError) else ""  # where the JSON is wrong
+        raise OptionError(" ".join(f"Cannot read the configuration of {name}: {error} {cause}".split())) from error
 
 
 def _build(config: Any, trust_remote_code: bool, **settings: Any) -> Any:
@@ -41,7 +46,7 @@ def _build(config: Any, trust_remote_code: bool, **settings: Any) -> Any:
         auto = getattr(transformers, head)
         if head in own_code or (not own_code and type(config) in auto._model_mapping):
             return auto.from_config(config, trust_remote_code=trust_remote_code, **settings)
-    raise OptionError(f"Cannot tell which class this {config.model_type} model is. Add `architectures` to config.json.")
+    raise ValueError("its class is unknown, so add `architectures` to config.json")
 
 
 def meta_model(name: str, dtype: torch.dtype | None, trust_remote_code: bool) -> nn.Module:
@@ -49,6 +54,9 @@ def meta_model(name: str, dtype: torch.dtype | None, trust_remote_code: bool) ->
     config = _config(name, trust_remote_code)
     # A configuration may name an attention that is not installed, or one that would be fetched from the hub.
     settings = {"dtype": dtype or config.dtype or torch.float32, "attn_implementation": "eager"}
-    with torch.device("meta"):
-        model: nn.Module = _build(config, trust_remote_code, **settings)
+    try:
+        with torch.device("meta"):
+            model: nn.Module = _build(config, trust_remote_code, **settings)
+    except Exception as error:  # whatever the model's constructor makes of a wrong configuration
+        raise OptionError(f"Cannot build {name} in {settings['dtype']}: {error}") from error
     return model

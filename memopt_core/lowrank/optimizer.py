@@ -197,4 +197,4 @@ class LowRankOptimizer(FeedbackOptimizer[LowRankT]):
                 captured[batch.members[0].index] = [batch.captured_norm(self._basis(batch))]
         inside = joint_norm((member, captured.get(member.index, ())) for member in compressed)
         whole = joint_norm((member, [member.grad]) for member in compressed)
-        record.add_share("captured_share", inside.double().square(), whole.double().square())
+        record.add_share("captured_share", inside.square(), whole.square())

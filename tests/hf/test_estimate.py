@@ -84,6 +84,23 @@ def test_seventy_billion_weights_and_what_fits(memopt, tmp_path):
 def test_a_configuration_without_architectures_gets_its_usual_head(memopt, tmp_path):
     transformers.GPT2Config(n_layer=1).save_pretrained(tmp_path)
     assert memopt("estimate", tmp_path).startswith("GPT2LMHeadModel, 46,473,216 weights in float32")
+    transformers.WhisperConfig().save_pretrained(tmp_path)
+    assert memopt("estimate", tmp_path).startswith("WhisperForConditionalGeneration")
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ('\ufeff{"model_type": "gpt2"}', [], "BOM"),
+        ('{"model_type": "gpt2",\n}', [], "line 2"),
+        ('{"model_type": "gpt2", "n_embd": -12}', [], "Cannot build"),
+        ('{"model_type": "gpt2"}', ["--shards", 2, "--optim-args", "compact_grads=true"], "FSDP2 reduces dense"),
+    ],
+)
+def test_what_cannot_be_estimated_gets_its_cause(text, flags, message, memopt, tmp_path):
+    (tmp_path / "config.json").write_text(text, encoding="utf-8")
+    with pytest.raises(SystemExit, match=message):
+        memopt("estimate", tmp_path, *flags)
 
 
 def test_a_models_own_code_runs_only_when_asked(memopt, tmp_path, monkeypatch):
