@@ -70,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(arguments)
     try:
-        print(args.run(args))
+        sys.stdout.write(f"{args.run(args)}\n")  # in one piece, so that `| head` cannot close the pipe midway
     except PermissionError as error:
         sys.exit(f"memopt: cannot write {error.filename}. Install memopt in a virtual environment of your own.")
     except (ValueError, ModuleNotFoundError) as error:
