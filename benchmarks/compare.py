@@ -61,7 +61,7 @@ def installed(methods: list[str]) -> list[str]:
 
 
 def earlier_results(args: argparse.Namespace) -> dict[str, Any]:
-    settings = {"machine": machine(args.device), "size": args.size}
+    settings = {"machine": machine(args.device), "device": args.device, "size": args.size}
     if not args.output.exists():
         return {"settings": settings, "versions": {}, "trials": {}, "costs": {}}
     results: dict[str, Any] = json.loads(args.output.read_text())

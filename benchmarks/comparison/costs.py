@@ -94,5 +94,5 @@ def _timed(model: str, method: str, device: str) -> dict[str, float]:
 
 
 def measure(model: str, method: str, device: str) -> dict[str, float]:
-    peak = peak_bytes(_TwoSteps(model, method, device), device)
-    return {"peak_bytes": peak} | in_new_process(partial(_timed, model, method, device))
+    timed = in_new_process(partial(_timed, model, method, device))  # first, so that the peak includes no compiling
+    return timed | {"peak_bytes": peak_bytes(_TwoSteps(model, method, device), device)}

@@ -1,4 +1,4 @@
-"""The contenders, each with the settings that its authors suggest, and all at the same rank."""
+"""The contenders. All have the same rank, and all train a pooler densely, which matters more than the method."""
 
 import importlib
 from collections.abc import Callable
@@ -79,8 +79,13 @@ def _apollo(model: nn.Module, lr: float, pretrained: bool) -> torch.optim.Optimi
 def _lora(model: nn.Module, lr: float, pretrained: bool) -> torch.optim.Optimizer:
     from peft import LoraConfig, inject_adapter_in_model
 
-    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    inject_adapter_in_model(LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=linear), model)
+    roles = roles_in(model)
+    layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    targets = [name for name in layers if roles[f"{name}.weight"] != "pooler"]
+    inject_adapter_in_model(LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=targets), model)
+    for name, param in model.named_parameters():
+        if roles.get(name) == "pooler":
+            param.requires_grad_()
     return _adamw(model, lr, pretrained)
 
 
@@ -93,7 +98,7 @@ def _ours(name: str, label: str, first_rates: tuple[float, float], **options: An
 
 METHODS = {
     "adamw": Method("AdamW, fused", _adamw, (1e-4, 1e-3)),
-    **_ours("nanoadam", "NanoAdam", (3e-3, 3e-2), mask_interval=INTERVAL, compact_grads=True),
+    **_ours("nanoadam", "NanoAdam", (3e-3, 3e-2), mask_interval=INTERVAL, compact_grads=True, exclude_layers="pooler"),
     **_ours("ldadamw", "LDAdamW", (3e-4, 3e-3), rank=RANK),
     **_ours("dct_adamw", "DCT-AdamW", (3e-4, 3e-3), rank=RANK),
     **_ours("sparse_mfac", "Sparse M-FAC", (1e-3, 1e-3), m=WINDOW),

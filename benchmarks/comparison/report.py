@@ -68,16 +68,18 @@ def quality_table(results: Results) -> str:
 
 def cost_table(results: Results, model: str) -> str:
     header = [f"On `{model}`", "State, MiB", "Peak, MiB", "Optimizer step", "Training step", "Share of bandwidth"]
+    shown = slice(-1 if results["settings"]["device"] == "cpu" else None)  # there, a copy is no upper limit
     rows = (
         [
             METHODS[name].label,
             *(f"{cost[key] / MIB:,.0f}" for key in ("state_bytes", "peak_bytes")),
             *(f"{cost[key]:.2f}" for key in ("step_over_adamw", "training_step_over_adamw")),
             f"{cost['bandwidth_share']:.0%}",
-        ]
-        for name, cost in results["costs"][model].items()
+        ][shown]
+        for name in METHODS
+        if (cost := results["costs"][model].get(name))
     )
-    return _table(header, rows)
+    return _table(header[shown], rows)
 
 
 def tables(results: Results) -> str:
