@@ -81,7 +81,7 @@ def _lora(model: nn.Module, lr: float, pretrained: bool) -> torch.optim.Optimize
 
     roles = roles_in(model)
     layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    targets = [name for name in layers if roles[f"{name}.weight"] != "pooler"]
+    targets = [name for name in layers if roles.get(f"{name}.weight") == "other"]
     inject_adapter_in_model(LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=targets), model)
     for name, param in model.named_parameters():
         if roles.get(name) == "pooler":
@@ -115,7 +115,7 @@ def optimizers_for(method: str, model: nn.Module, lr: float, pretrained: bool) -
     """The method's, and AdamW for a new head: a short run would otherwise only show whose rate suits that head."""
     body = set(model.base_model.parameters())
     head = [param for param in model.parameters() if param not in body]
-    own = METHODS[method].build(model.base_model, lr, pretrained)
+    own = METHODS[method].build(model.base_model if head else model, lr, pretrained)
     return [own, torch.optim.AdamW(head, HEAD_RATE, weight_decay=0, fused=True)] if head else [own]
 
 

@@ -13,6 +13,7 @@ Results = dict[str, Any]
 
 MIB = 2**20
 
+_COLOURS = {True: "#c2500a", False: "#1f5f9f"}  # ours and the peers'
 _SHOWN_POINTS = 15  # of accuracy, below the best
 _LABEL_SIDES = [
     ((7, 0), "left", "center"),
@@ -101,9 +102,15 @@ def plot(results: Results, path: Path) -> None:
     figure = Figure(figsize=(7.5, 4.4), dpi=120, layout="constrained")
     axes = figure.subplots()
     shown = {name: point for name, point in points.items() if point[1] >= lowest_shown}
-    for is_ours, label, style in ((True, "memopt", "C1o"), (False, "Peers", "C0s")):
+    for is_ours, label, style in ((True, "memopt", "o"), (False, "Peers", "s")):
         group = [point for name, point in shown.items() if METHODS[name].is_ours == is_ours]
-        axes.plot([peak for peak, _ in group], [accuracy for _, accuracy in group], style, label=label)
+        axes.plot(
+            [peak for peak, _ in group],
+            [accuracy for _, accuracy in group],
+            style,
+            label=label,
+            color=_COLOURS[is_ours],
+        )
     axes.set_xlim(0, 1.2 * max(peak for peak, _ in shown.values()))
     axes.margins(y=0.15)
     behind = [
@@ -123,8 +130,9 @@ def _label_points(axes: Any, points: dict[str, tuple[float, float]]) -> None:
     """Each label goes on the first side of its point where it covers nothing."""
     axes.figure.draw_without_rendering()
     taken, centres = [], axes.transData.transform(list(points.values()))
-    for name, point in points.items():
-        label = axes.annotate(METHODS[name].label, point, (0, 0), textcoords="offset points", fontsize=9)
+    for name, point in sorted(points.items(), key=lambda item: item[1], reverse=True):
+        style = {"fontsize": 9, "color": _COLOURS[METHODS[name].is_ours]}
+        label = axes.annotate(METHODS[name].label, point, (0, 0), textcoords="offset points", **style)
         for offset, across, down in _LABEL_SIDES:
             label.set(position=offset, ha=across, va=down)
             box = label.get_window_extent().padded(2)
