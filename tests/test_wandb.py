@@ -119,6 +119,9 @@ def test_without_a_run_nothing_is_logged_and_none_is_started():
     log_to_wandb(optimizer)
     assert list(steps(model, optimizer, 2)) == [0, 1]
     assert wandb.run is None
+    accelerator = Accelerator(cpu=True)  # and no tracker
+    optimizer = MemoptCallback(accelerator).create_optimizer("nanoadam", model, log_every=1)
+    assert list(steps(model, optimizer, 2, accelerator.backward)) == [0, 1]
     with pytest.raises(OptionError, match="AdamW is not one of memopt's"):
         log_to_wandb(torch.optim.AdamW(model.parameters()))
 

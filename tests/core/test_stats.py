@@ -131,6 +131,7 @@ def test_local_training_reports_its_round_and_moments(kind):
     if kind != "named":
         inner = torch.optim.AdamW(params) if kind == "around torch" else REGISTRY["ldadamw"].optimizer(params, rank=2)
         optimizer = LocalOptimizer(inner, 0, 10, init_h=3, log_every=2)
+    on_new_stats(optimizer, (heard := []).append, prefix="")
     grads, _ = [step(params, optimizer, number) for number in range(2)][-1]
     expected = {"step": 2, "local_steps": 3, "bytes_sent": 0, "grad_norm": norm(grads), "weight_norm": norm(params)}
     for name in ("exp_avg", "exp_avg_sq"):
@@ -138,6 +139,7 @@ def test_local_training_reports_its_round_and_moments(kind):
         expected |= {f"{name}_l2": norm(moments), f"{name}_l1": sum(float(each.abs().sum()) for each in moments)}
     step(params, optimizer, 2)
     assert {key: optimizer.stats()[key] for key in expected} == pytest.approx(expected, rel=1e-5)
+    assert heard == [optimizer.stats()]
 
 
 @pytest.mark.parametrize("name", [name for name, entry in REGISTRY.items() if not entry.second_order])
