@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import TypeVar
@@ -23,21 +24,17 @@ def _resident_bytes(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-class _Peak:
-    def __init__(self, job: Callable[[], object], device: str) -> None:
-        self.job, self.device = job, device
-
-    def __call__(self) -> int:
-        if self.device != "cpu":
-            self.job()
-            return torch.cuda.max_memory_allocated(self.device)
-        baseline = _resident_bytes("VmRSS")
-        self.job()
-        return _resident_bytes("VmHWM") - baseline
+def _peak_here(job: Callable[[], object], device: str) -> int:
+    if device != "cpu":
+        job()
+        return torch.cuda.max_memory_allocated(device)
+    baseline = _resident_bytes("VmRSS")
+    job()
+    return _resident_bytes("VmHWM") - baseline
 
 
 def peak_bytes(job: Callable[[], object], device: str) -> int:
     """On a CPU, resident memory above what importing the job's module took; on a GPU, allocated memory."""
     # Without this, glibc keeps freed tensors, and the peak says more about it than about the method.
     with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
-        return in_new_process(_Peak(job, device))
+        return in_new_process(partial(_peak_here, job, device))

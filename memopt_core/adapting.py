@@ -12,6 +12,11 @@ from memopt_core.options import OptionError
 logger = logging.getLogger("memopt")
 
 
+def refuse_if_requested(requested: bool | None, obstacle: str | None) -> None:
+    if requested and obstacle:
+        raise OptionError(f"compact_grads=true cannot be right here: {obstacle}. Remove that option.")
+
+
 def settle_compact_grads(
     optimizer: MemoptOptimizer[Any], model: nn.Module, requested: bool | None, obstacle: str | None = None
 ) -> None:
@@ -22,9 +27,8 @@ def settle_compact_grads(
     if not isinstance(optimizer, SelectingOptimizer) or requested is False:
         return
     obstacle = obstacle or optimizer.compact_obstacle()
+    refuse_if_requested(requested, obstacle)
     if obstacle is None:
         optimizer.use_compact_grads(model)
-    elif requested:
-        raise OptionError(f"compact_grads=true cannot be right here: {obstacle}. Remove that option.")
     else:
         logger.warning("%s keeps dense gradients, not compact ones: %s.", optimizer.method, obstacle)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from memopt_core.adapting import refuse_if_requested
 from memopt_core.compact.optimizer import SelectingOptimizer
 from memopt_core.distributed.shards import Shard
-from memopt_core.options import OptionError
 from memopt_core.registry import create_optimizer, lookup
 
 _ADAMW_STEP_BYTES = 4  # torch counts each parameter's steps in a tensor
@@ -41,8 +41,7 @@ def adamw_footprint(model: nn.Module, shards: int = 1) -> Footprint:
 
 def _is_compact(optimizer: SelectingOptimizer[Any], shards: int, requested: bool | None) -> bool:
     obstacle = "FSDP2 reduces dense gradients itself" if shards > 1 else optimizer.compact_obstacle()
-    if requested and obstacle:
-        raise OptionError(f"compact_grads=true cannot be right here: {obstacle}. Remove that option.")
+    refuse_if_requested(requested, obstacle)
     return obstacle is None and requested is not False
 
 

@@ -9,9 +9,8 @@ from torch import Tensor
 from memopt_core.clipping import total_norm
 from memopt_core.distributed.shards import Shard, norm_over_shards
 from memopt_core.kernels.interface import compute_dtype
+from memopt_core.kernels.reference.chunks import CHUNK_ENTRIES
 from memopt_core.member import Member
-
-PIECE_ENTRIES = 1 << 20
 
 
 def joint_norm(parts: Iterable[tuple[Member[Any], Iterable[Tensor]]], norm_type: float = 2.0) -> Tensor:
@@ -29,7 +28,7 @@ def joint_norm(parts: Iterable[tuple[Member[Any], Iterable[Tensor]]], norm_type:
 def pieces(tensor: Tensor) -> Iterator[Tensor]:
     """For arithmetic whose temporaries must stay small."""
     dtype = compute_dtype(tensor.dtype)
-    return (piece.to(dtype) for piece in tensor.view(-1).split(PIECE_ENTRIES))
+    return (piece.to(dtype) for piece in tensor.view(-1).split(CHUNK_ENTRIES))
 
 
 def corrected_moments(member: Member[Any], ages: Iterable[Tensor] | None = None) -> Iterator[tuple[Tensor, Tensor]]:

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from memopt_core.clipping import total_norm
 from memopt_core.kernels.interface import MAX_AGE
+from memopt_core.kernels.reference.chunks import CHUNK_ENTRIES
 from memopt_core.member import Member
-from memopt_core.norms import PIECE_ENTRIES, corrected_moments
+from memopt_core.norms import corrected_moments
 from memopt_core.recording import Record
 
 
 def _moments(members: Sequence[Member[Any]]) -> Iterator[tuple[Tensor, Tensor]]:
     for member in members:
         elapsed = member.state["step"] - member.state["selected_at"] + 1
-        ages = ((piece.int() & MAX_AGE) + elapsed for piece in member.state["ages"].split(PIECE_ENTRIES))
+        ages = ((piece.int() & MAX_AGE) + elapsed for piece in member.state["ages"].split(CHUNK_ENTRIES))
         yield from corrected_moments(member, ages)
 
 
@@ -26,7 +27,7 @@ def record_updates(members: Sequence[Member[Any]], record: Record) -> None:
     record.add_share("effective_lr", update, total_norm(moment for moment, _ in _moments(members)))
     largest = []
     for member in members:
-        for counts in member.state["update_counts"].view(-1).split(PIECE_ENTRIES) if member.weights.numel() else ():
+        for counts in member.state["update_counts"].view(-1).split(CHUNK_ENTRIES) if member.weights.numel() else ():
             reached = torch.count_nonzero(counts)
             record.add_share("ever_updated_share", reached, len(counts))
             record.add_share("update_count_mean", counts.sum(), reached)

@@ -14,12 +14,13 @@ from memopt_core.feedback import FeedbackOptimizer
 from memopt_core.grouping import Group, Role
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.matrices import MatrixSum, runs_in
+from memopt_core.kernels.reference.chunks import chunks
 from memopt_core.lowrank.batch import Batch
 from memopt_core.lowrank.geometry import Geometry, as_matrices
 from memopt_core.lowrank.grad_storage import GradStorage
 from memopt_core.lowrank.sharded_batch import ShardedBatch
 from memopt_core.member import Member
-from memopt_core.norms import PIECE_ENTRIES, corrected_moments, joint_norm
+from memopt_core.norms import corrected_moments, joint_norm
 from memopt_core.options import OptionError, option
 from memopt_core.recording import Record
 from memopt_core.scaler import show_to_scalers
@@ -178,9 +179,8 @@ class LowRankOptimizer(FeedbackOptimizer[LowRankT]):
     def _errors(self, member: Member[LowRankT]) -> Iterator[Tensor]:
         width, scales = self._geometry(member).columns, member.state.get("error_scales")
         error = MatrixSum(None, member.state["error"].view(-1, width), scales)
-        height = max(1, PIECE_ENTRIES // width)
-        for start in range(0, len(error.like), height):
-            yield self._kernels(member).read_sum(error, slice(start, start + height), slice(None))
+        for rows in chunks(len(error.like), width):
+            yield self._kernels(member).read_sum(error, rows, slice(None))
 
     def _updates(self, members: Sequence[Member[LowRankT]]) -> Iterator[tuple[Member[LowRankT], Iterable[Tensor]]]:
         """A basis is orthonormal, so the thin update has the norm of the whole one."""
