@@ -6,7 +6,7 @@ import statistics
 
 import torch
 
-from memopt_core.compact.products import add_tiled_product
+from memopt_core.gradients.block_entries import add_tiled_product
 from memopt_core.kernels import kernels_for
 from memopt_core.kernels.layout import BlockLayout
 from timing import interleaved, machine

@@ -1,22 +1,32 @@
 """Every optimizer by name. Adapters, the docs and the contract tests read this and nothing else."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
-from memopt_core.base import MemoptOptimizer
-from memopt_core.grouping import model_groups
-from memopt_core.hessian.optimizer import ProbingOptimizer
-from memopt_core.local.rounds import LocalTraining
+from memopt_core.engine.optimizer import MemoptOptimizer
+from memopt_core.engine.roles import model_groups
 from memopt_core.optimizers.adahessian import AdaHessian
 from memopt_core.optimizers.dct_adamw import DCTAdamW
 from memopt_core.optimizers.ldadamw import LDAdamW
 from memopt_core.optimizers.local import LocalAdamW, LocalSGD
+from memopt_core.optimizers.local.wrapper import LocalOptimizer
 from memopt_core.optimizers.nanoadam import NanoAdam
 from memopt_core.optimizers.sparse_mfac import SparseMFAC
 from memopt_core.options import OptionError, Options, suggestion
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a framework must know about a method. The contract tests hold each method to its own."""
+
+    shards: bool = True  # it runs under FSDP2
+    compact: bool = False  # it takes `compact_grads`
+    second_order: bool = False  # it needs `optimizer.backward(loss)`, and a model that can be differentiated twice
+    local: bool = False  # workers step alone, so a framework must not average their gradients
+    wraps: bool = False  # it steps another optimizer, its `optim`
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,7 @@ class Entry:
     optimizer: type[MemoptOptimizer[Any]]
     purpose: str
     compressed_word: str = "compressed"  # what the logs call the weights that the method applies to
+    capabilities: Capabilities = Capabilities()
 
     @property
     def name(self) -> str:
@@ -36,13 +47,18 @@ class Entry:
 
     @property
     def second_order(self) -> bool:
-        """Whether it needs `optimizer.backward(loss)`, and a model that can be differentiated twice."""
-        return issubclass(self.optimizer, ProbingOptimizer)
+        return self.capabilities.second_order
 
     @property
     def local(self) -> bool:
-        """Whether workers step alone, so that a framework must not average their gradients."""
-        return issubclass(self.optimizer, LocalTraining)
+        return self.capabilities.local
+
+    def create(
+        self, model: nn.Module, lr: float | None = None, *, no_decay: Collection[str] = (), **options: Any
+    ) -> MemoptOptimizer[Any]:
+        optimizer = self.optimizer(model_groups(model, no_decay), lr, **options)
+        optimizer.attach(model)
+        return optimizer
 
     def schedule_options(
         self, total_steps: int | None = None, warmup_steps: int | None = None, **_: Any
@@ -55,17 +71,31 @@ class Entry:
         return option in self.schema.specs()
 
 
+_COMPACT = Capabilities(compact=True)
+_SECOND_ORDER = Capabilities(shards=False, second_order=True)
+_LOCAL = Capabilities(shards=False, local=True)
+
 _ENTRIES = (
-    Entry(NanoAdam, "Fine-tuning in the least memory: trains only the smallest weights", "sparse"),
+    Entry(NanoAdam, "Fine-tuning in the least memory: trains only the smallest weights", "sparse", _COMPACT),
     Entry(LDAdamW, "Training or fine-tuning all weights, with Adam's moments in a moving subspace", "low-rank"),
     Entry(DCTAdamW, "As ldadamw, with the subspace picked from a fixed transform", "low-rank"),
     Entry(SparseMFAC, "Full-matrix preconditioning for small models, in more memory than AdamW", "preconditioned"),
-    Entry(AdaHessian, "Steps scaled by the Hessian's diagonal", "curvature-scaled"),
-    Entry(LocalSGD, "SGD for slow networks: workers average their weights only now and then", "local"),
-    Entry(LocalAdamW, "AdamW for slow networks: workers average their weights only now and then", "local"),
+    Entry(AdaHessian, "Steps scaled by the Hessian's diagonal", "curvature-scaled", _SECOND_ORDER),
+    Entry(LocalSGD, "SGD for slow networks: workers average their weights only now and then", "local", _LOCAL),
+    Entry(LocalAdamW, "AdamW for slow networks: workers average their weights only now and then", "local", _LOCAL),
 )
 
 REGISTRY = {entry.name: entry for entry in _ENTRIES}
+
+_BY_CLASS: dict[type, Capabilities] = {entry.optimizer: entry.capabilities for entry in _ENTRIES}
+_BY_CLASS |= {LocalOptimizer: replace(_LOCAL, wraps=True), MemoptOptimizer: Capabilities()}
+
+
+def capabilities_of(optimizer: Any) -> Capabilities | None:
+    """Those of its nearest registered ancestor. None for another library's optimizer."""
+    found = next((_BY_CLASS[kind] for kind in type(optimizer).__mro__ if kind in _BY_CLASS), None)
+    inner = capabilities_of(optimizer.optim) if found and found.wraps else None
+    return replace(found, second_order=inner.second_order) if found and inner else found
 
 
 def lookup(name: str) -> Entry:
@@ -81,6 +111,4 @@ def create_optimizer(
 
     `no_decay` names the parameters that are exempt from weight decay.
     """
-    optimizer = lookup(name).optimizer(model_groups(model, no_decay), lr, **options)
-    optimizer.attach(model)
-    return optimizer
+    return lookup(name).create(model, lr, no_decay=no_decay, **options)

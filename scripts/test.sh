@@ -1,11 +1,14 @@
 #!/usr/bin/env bash
-# Runs all tests. With arguments, runs pytest with those instead.
+# Runs all tests. `fast` runs the core's and the contract's, without Triton; any other arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 prepare dev
 once fairseq install --no-deps fairseq==0.12.2
 cd "$root"
-if (($#)); then
+if [[ ${1-} == fast ]]; then
+    exec python -m pytest --numprocesses 2 --dist worksteal -q -k "not triton" "${@:2}" \
+        tests/{compact,contract,core,optimizers} tests/hf/test_adapter.py tests/test_old_checkpoints.py
+elif (($#)); then
     exec python -m pytest "$@"
 fi
 

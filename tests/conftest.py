@@ -16,3 +16,27 @@ if not torch.cuda.is_available():
 @pytest.fixture(autouse=True)
 def kernel_tests_split_their_work(request):
     torch.set_num_threads(3 if request.path.parent.name == "kernels" else 1)
+
+
+@pytest.fixture
+def model_folder(tmp_path):
+    from tokenizers import Tokenizer
+    from tokenizers.models import WordLevel
+    from tokenizers.pre_tokenizers import Whitespace
+    from transformers import PreTrainedTokenizerFast
+
+    import models
+
+    words = Tokenizer(WordLevel({word: index for index, word in enumerate(models.WORDS)}, "end"))
+    words.pre_tokenizer = Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end").save_pretrained(tmp_path / "model")
+    models.seeded(models.gpt2).save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    import models
+
+    (tmp_path / "text.txt").write_text(" ".join(models.WORDS * 60))
+    return tmp_path / "text.txt"

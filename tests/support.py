@@ -5,7 +5,6 @@ import io
 import os
 import re
 import shlex
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,10 +12,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from lion import Lion
 from memopt_core import REGISTRY
+from memopt_core.registry import Entry
+from processes import free_port
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The contract and distributed tests also hold the manual's worked example to everything.
+ENTRIES = REGISTRY | {"lion": Entry(Lion, "An example")}
 GPU = torch.cuda.is_available()
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
@@ -85,8 +89,8 @@ _SMALL_SCALE = {
 
 
 def small_options(name, **more):
-    more = {"eps": 1e-2} | more if REGISTRY[name].second_order else more  # toy models have flat directions
-    return {option: value for option, value in _SMALL_SCALE.items() if REGISTRY[name].takes(option)} | more
+    more = {"eps": 1e-2} | more if ENTRIES[name].second_order else more  # toy models have flat directions
+    return {option: value for option, value in _SMALL_SCALE.items() if ENTRIES[name].takes(option)} | more
 
 
 def as_text(options):
@@ -97,11 +101,6 @@ def documented_commands(start):
     lines = [line for page in PAGES for line in re.findall(rf"^{start}.*", page.read_text(), re.MULTILINE)]
     assert lines
     return [shlex.split(line, comments=True) for line in lines]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 def torchrun(processes, *arguments, env=None, **keywords):

@@ -8,7 +8,8 @@ import pytest
 
 from comparison import report, search
 from comparison.methods import METHODS
-from support import ROOT, python
+from processes import run_script
+from support import ROOT
 
 RECORDED = ROOT / "benchmarks" / "results" / "cpu.json"
 
@@ -38,7 +39,7 @@ def test_a_second_run_adds_only_what_is_missing(tmp_path):
     def compare(*flags, **keywords):
         common = ["--tasks=wikitext2", "--methods", "adamw", "lora", "--size=0.01", "--jobs=1", "--models"]
         script = ROOT / "benchmarks" / "compare.py"
-        return python(script, tmp_path, *common, "--output", tmp_path / "results.json", *flags, **keywords)
+        return run_script(script, tmp_path, *common, "--output", tmp_path / "results.json", *flags, **keywords)
 
     assert compare("--rates=1").count("searches done") == 2
     output = compare("--rates=2", "--seeds=2")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from memopt_core import REGISTRY
-from memopt_core.checkpoint import FORMAT_VERSION
+from memopt_core.state.checkpoint import FORMAT_VERSION
 from support import ROOT, assert_identical, small_options
 
 FOLDER = ROOT / "tests" / "checkpoints"

@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from support import torchrun
+from processes import run_script
 
 
 def results_of(function, processes, folder, *arguments):
     """What `function(folder, *arguments)` returns on each rank."""
-    torchrun(processes, __file__, function.__module__, function.__name__, folder, *arguments)
+    run_script(__file__, function.__module__, function.__name__, folder, *arguments, processes=processes)
     return [torch.load(Path(folder) / f"result-{rank}.pt", weights_only=True) for rank in range(processes)]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from memopt_core import create_optimizer
-from memopt_core.grouping import roles_in
+from memopt_core.engine.roles import roles_in
 
 RANK = 8
 INTERVAL = 50  # steps between GaLore's and APOLLO's projections, and NanoAdam's selections

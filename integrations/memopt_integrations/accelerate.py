@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from memopt_core import REGISTRY, MemoptOptimizer, OptionError, create_optimizer
-from memopt_core.local.files import loading_own_state, save_worker
-from memopt_core.local.rounds import LocalTraining
-from memopt_core.option_text import parse_options
-from memopt_core.recording import PREFIX, on_new_stats
-from memopt_core.registry import lookup
-from memopt_core.state import unwrap
-from memopt_core.summary import summarize
-from memopt_integrations.binding import Binding, Original, refuse_unsupported_mode
-from memopt_integrations.logs import announce
+from memopt_core import REGISTRY, MemoptOptimizer
+from memopt_core.binding import (
+    PREFIX,
+    Binding,
+    Original,
+    announce_summary,
+    lookup,
+    parse_options,
+    take_compact_request,
+    unwrap,
+)
+from memopt_integrations._hf.accelerator import bind, refuse_unsupported_mode
 from memopt_integrations.wandb import WandbRows
 
 
@@ -53,35 +55,30 @@ class MemoptCallback:
     ) -> MemoptOptimizer[Any]:
         """Call it before `prepare()`. `optim_args` wins; the step counts go to the methods that need them."""
         entry = lookup(name)
-        refuse_unsupported_mode(self.accelerator, name)
+        refuse_unsupported_mode(self.accelerator, name, entry.capabilities)
         schedule = entry.schedule_options(total_steps=total_steps, warmup_steps=warmup_steps)
         options = schedule | options | parse_options(entry.schema, optim_args)
-        compact_grads = options.pop("compact_grads", None) if entry.takes("compact_grads") else None
-        optimizer = create_optimizer(name, model, no_decay=no_decay, **options)
+        compact_grads = take_compact_request(entry, options)
+        optimizer = entry.create(model, no_decay=no_decay, **options)
         if self.accelerator.is_main_process:
-            announce(summarize(optimizer))
+            announce_summary(optimizer)
         self._bind(optimizer, model, compact_grads)
         return optimizer
 
     def attach(self, optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
         """For an optimizer that you built yourself: one of ours, or a `LocalOptimizer` around any."""
-        optimizer = unwrap(optimizer)
-        if not isinstance(optimizer, MemoptOptimizer | LocalTraining):
-            raise OptionError(f"{type(optimizer).__name__} is not one of memopt's optimizers, and needs no callback.")
-        refuse_unsupported_mode(self.accelerator, getattr(optimizer, "method", type(optimizer).__name__))
-        self._bind(optimizer, self.accelerator.unwrap_model(model), compact_grads=False)
+        self._bind(unwrap(optimizer), self.accelerator.unwrap_model(model), compact_grads=False)
 
     def _bind(self, optimizer: Any, model: nn.Module, compact_grads: bool | None) -> None:
         self.remove()
-        binding = self._binding = Binding(self.accelerator, optimizer, model)
         prepared = (each for each in self.accelerator._models if any(module is model for module in each.modules()))
-        binding.start(next(prepared, None), compact_grads)
-        binding.overrides.on_removal(on_new_stats(optimizer, self._log).remove)
-        if isinstance(optimizer, LocalTraining):
+        binding = self._binding = bind(self.accelerator, optimizer, model, next(prepared, None), compact_grads)
+        binding.log_stats(self._log)
+        if binding.capabilities.local:
             binding.overrides.add(self.accelerator, "save_state", self._save_state)
             binding.overrides.add(self.accelerator, "load_state", self._load_state)
             binding.overrides.add(self.accelerator, "save_model", self._save_model)
-            binding.overrides.on_removal(model.register_forward_pre_hook(_EvaluationGuard(optimizer)).remove)
+            binding.overrides.on_removal(model.register_forward_pre_hook(_EvaluationGuard(binding)).remove)
 
     def _log(self, stats: dict[str, float]) -> None:
         for tracker in self.accelerator.trackers if self.accelerator.is_main_process else ():
@@ -98,8 +95,7 @@ class MemoptCallback:
 
     def averaged(self) -> AbstractContextManager[None]:
         """Evaluate in here, on every process. It holds local training's average, and does nothing otherwise."""
-        optimizer = self._binding and self._binding.optimizer
-        return optimizer.averaged() if isinstance(optimizer, LocalTraining) else nullcontext()
+        return nullcontext() if self._binding is None else self._binding.averaged()
 
     def _save_model(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         with self.averaged():
@@ -109,7 +105,7 @@ class MemoptCallback:
         assert self._binding is not None
         with self.averaged():
             folder = original(*args, **kwargs)
-            save_worker(self._binding.optimizer, folder)
+            self._binding.save_worker(folder)
         return folder
 
     def _load_state(self, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -117,21 +113,21 @@ class MemoptCallback:
         folders: list[str] = []  # Accelerate may choose the folder itself, and tells only its hooks
         with (
             self.accelerator.register_load_state_pre_hook(lambda models, folder: folders.append(folder)),
-            loading_own_state(self._binding.optimizer, folders),
+            self._binding.loading_own_state(folders),
         ):
             return original(*args, **kwargs)
 
 
 class _EvaluationGuard:
-    def __init__(self, optimizer: LocalTraining | None = None) -> None:
-        self._optimizer = optimizer
+    def __init__(self, binding: Binding | None = None) -> None:
+        self._binding = binding
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()  # a copy of the model is not being trained
 
     def __call__(self, model: nn.Module, args: Any) -> None:
         evaluating = not model.training and not torch.is_grad_enabled()
-        if evaluating and self._optimizer is not None and not self._optimizer.is_averaged:
+        if evaluating and self._binding is not None and not self._binding.is_averaged:
             raise RuntimeError(
                 "In the middle of a round, this would evaluate one worker's weights and not the model. "
                 "Evaluate inside `with callback.averaged():`, on every process."

@@ -6,15 +6,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from memopt_core import OptionError
-from memopt_core.option_text import parse_options
-from memopt_core.recording import Reporting
-from memopt_core.state import unwrap
-from memopt_integrations.binding import refuse_unsupported_mode
-from memopt_integrations.extras import needs_extra
+from memopt_core.binding import capabilities_of, parse_options, take_compact_request, unwrap
+from memopt_integrations._extras import needs_extra
+from memopt_integrations._hf.accelerator import refuse_unsupported_mode
+from memopt_integrations._hf.run import TrainerRun, chosen_entry
+from memopt_integrations._hf.stats import logging_stats
 from memopt_integrations.hf_factory import build, make_optimizer, options_from
 from memopt_integrations.hf_names import require
-from memopt_integrations.hf_run import TrainerRun, chosen_entry
-from memopt_integrations.hf_stats import logging_stats
 
 with needs_extra("hf"):
     import accelerate  # noqa: F401  (Trainer would only complain once it is built)
@@ -31,9 +29,9 @@ def _wrap_create_optimizer(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(trainer, *args, **kwargs)
         if trainer.optimizer_cls_and_kwargs is not None:
             raise OptionError(f"Both optim={entry.name!r} and optimizer_cls_and_kwargs are given. Remove one.")
-        refuse_unsupported_mode(trainer.accelerator, entry.name)
+        refuse_unsupported_mode(trainer.accelerator, entry.name, entry.capabilities)
         options = options_from(entry, trainer.args, parse_options(entry.schema, trainer.args.optim_args))
-        options.pop("compact_grads", None)  # the run turns them on, and off again when it ends
+        take_compact_request(entry, options)  # the run turns them on, and off again when it ends
         if entry.takes("total_steps") and trainer.is_in_train:
             options.setdefault("total_steps", 1)  # the run supplies the real number before its first step
         decaying = trainer.get_decay_parameter_names(trainer.model)
@@ -49,7 +47,7 @@ def _wrap_train(original: Callable[..., Any]) -> Callable[..., Any]:
         with ExitStack() as stack:
             if TrainerRun.is_needed(trainer):
                 stack.enter_context(TrainerRun(trainer))
-            if chosen_entry(trainer.args) or isinstance(unwrap(trainer.optimizer), Reporting):
+            if chosen_entry(trainer.args) or capabilities_of(unwrap(trainer.optimizer)):
                 stack.enter_context(logging_stats(trainer))
             return original(trainer, *args, **kwargs)
 

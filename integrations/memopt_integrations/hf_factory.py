@@ -5,11 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from memopt_core import MemoptOptimizer, OptionError, create_optimizer
-from memopt_core.option_text import parse_options
-from memopt_core.registry import Entry, lookup
-from memopt_core.summary import summarize
-from memopt_integrations.logs import announce
+from memopt_core import MemoptOptimizer, OptionError
+from memopt_core.binding import Entry, announce_summary, lookup, parse_options
 
 
 def _changed(args: Any, field: str) -> bool:
@@ -43,16 +40,16 @@ def build(
     entry: Entry, model: nn.Module, args: Any, decaying: Collection[str], options: dict[str, Any]
 ) -> MemoptOptimizer[Any]:
     no_decay = {name for name, _ in model.named_parameters()} - set(decaying)
-    optimizer = create_optimizer(entry.name, model, no_decay=no_decay, **options)
+    optimizer = entry.create(model, no_decay=no_decay, **options)
     if args.should_log:
-        announce(summarize(optimizer))
+        announce_summary(optimizer)
     return optimizer
 
 
 def make_optimizer(name: str, model: nn.Module, args: Any, **options: Any) -> MemoptOptimizer[Any]:
     """Read `args` as `optim=name` would; keyword options win. Pass `optimizers=(optimizer, None)`.
 
-    An unpatched `Trainer` clips by the dense norm and cannot see compact gradients, so they stay off.
+    An unpatched `Trainer` cannot send compact gradients between processes, so they are off by default.
     """
     from transformers import Trainer  # not above: with `memopt enable`, this import leads back here
 

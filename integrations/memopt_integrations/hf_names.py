@@ -3,7 +3,7 @@
 from typing import Any
 
 from memopt_core import REGISTRY
-from memopt_integrations.extras import needs_extra
+from memopt_integrations._extras import needs_extra
 
 with needs_extra("hf"):
     import transformers

@@ -6,10 +6,8 @@ from typing import Any
 
 from torch.utils.hooks import RemovableHandle
 
-from memopt_core.distributed.averaging import rank
-from memopt_core.recording import PREFIX, on_new_stats
-from memopt_integrations.extras import install_hint
-from memopt_integrations.logs import logger
+from memopt_core.binding import PREFIX, logger, on_new_stats, rank
+from memopt_integrations._extras import install_hint
 
 
 class WandbRows:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from memopt_core._compat import foreach_copy_
 from memopt_core.kernels.interface import compute_dtype
 
 BUCKET_ENTRIES = 1 << 22
@@ -54,17 +55,17 @@ def average_(tensors: Iterable[Tensor], group: "dist.ProcessGroup | None" = None
         sizes = [piece.numel() for piece in bucket]
         buffer = bucket[0].new_empty(sum(sizes), dtype=compute_dtype(bucket[0].dtype))
         parts = [part.view(piece.shape) for part, piece in zip(buffer.split(sizes), bucket, strict=True)]
-        torch._foreach_copy_(parts, bucket)
+        foreach_copy_(parts, bucket)
         dist.all_reduce(buffer, group=group)
         buffer /= workers
-        torch._foreach_copy_(bucket, parts)
+        foreach_copy_(bucket, parts)
         sent += buffer.nbytes
     return sent
 
 
-def broadcast_(tensors: Iterable[Tensor], group: "dist.ProcessGroup | None" = None) -> None:
-    """Give every rank the values that the group's first holds."""
+def broadcast_(tensors: Iterable[Tensor], group: "dist.ProcessGroup | None" = None, source: int = 0) -> None:
+    """Give every rank the values that one of the group holds."""
     for piece in (piece for tensor in tensors for piece in _pieces(tensor.detach())):
         contiguous = piece.contiguous()
-        dist.broadcast(contiguous, group=group, group_src=0)
+        dist.broadcast(contiguous, group=group, group_src=source)
         piece.copy_(contiguous)

@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
+from memopt_core._compat import local_part
+
 
 def is_sharded(tensor: Tensor) -> bool:
     return type(tensor) is not torch.nn.Parameter and hasattr(tensor, "placements")
@@ -15,7 +17,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, in the same memory."""
-    return tensor._local_tensor if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    return local_part(tensor) if is_sharded(tensor) else tensor
 
 
 class Shard(NamedTuple):

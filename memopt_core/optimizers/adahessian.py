@@ -1,20 +1,26 @@
 """AdaHessian: Adam with the Hessian's diagonal for the squared gradient. Yao and others, arXiv 2006.00719."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from memopt_core.dense import AdamOptions, adam_step
-from memopt_core.hessian.optimizer import ProbingOptimizer
-from memopt_core.kernels.interface import Curvature, compute_dtype
-from memopt_core.member import Member
-from memopt_core.options import option
-from memopt_core.state import Buffer, Declaration, State, flat, write_back
+import torch
+
+from memopt_core.engine.dense import adam_step
+from memopt_core.engine.optimizer import MemoptOptimizer
+from memopt_core.engine.parts import Parts
+from memopt_core.gradients.probed.store import ProbedStore
+from memopt_core.kernels.interface import Curvature
+from memopt_core.options import AdamOptions, option
+from memopt_core.state import Buffer, Declaration, Scalar, flat
+from memopt_core.state.member import Member
 
 
 @dataclass(frozen=True)
 class AdaHessianOptions(AdamOptions):
-    block_length: int = option(1, "Consecutive entries of a matrix that share one curvature", at_least=1)
+    block_length: int = option(1, "Consecutive entries of a matrix that share one curvature", at_least=1, fixed=True)
     hessian_power: float = option(1.0, "Exponent of the curvature; 0 gives momentum SGD", at_least=0, at_most=1)
     hessian_interval: int = option(1, "Steps between estimates of the curvature", at_least=1)
 
@@ -27,34 +33,48 @@ def _run_length(member: HessianMember) -> int:
     return max(1, min(member.options.block_length, shape.numel()) if len(shape) == 2 else math.prod(shape[2:]))
 
 
-class AdaHessian(ProbingOptimizer[AdaHessianOptions]):
+def _estimates_next(member: HessianMember) -> bool:
+    return member.steps_taken % member.options.hessian_interval == 0
+
+
+class AdaHessian(MemoptOptimizer[AdaHessianOptions]):
     """Call `optimizer.backward(loss)` in place of `loss.backward()`."""
 
     method = "adahessian"
     schema = AdaHessianOptions
+    parts = Parts(partial(ProbedStore, estimates_next=_estimates_next))
+    store: ProbedStore
     averageable_state = True
 
-    def _estimates_next(self, member: HessianMember) -> bool:
-        return member.steps_taken % member.options.hessian_interval == 0
+    def declare(self, member: HessianMember) -> Declaration:
+        moment, runs = member.like_weights(), -(-member.param.numel() // _run_length(member))
+        estimates = Scalar(at_most=member.steps_taken)
+        return {"exp_avg": moment, "exp_avg_sq": Buffer((runs,), moment.dtype), "estimates": estimates}
 
-    def _declare(self, member: HessianMember) -> Declaration:
-        param, dtype = member.param, compute_dtype(member.param.dtype)
-        runs = -(-param.numel() // _run_length(member))
-        return {"exp_avg": Buffer(tuple(param.shape), dtype), "exp_avg_sq": Buffer((runs,), dtype)}
-
-    def _new_state(self, member: HessianMember) -> State:
-        return super()._new_state(member) | {"estimates": 0}
-
-    def _update(self, members: Sequence[HessianMember]) -> None:
-        for member in members:
-            state, options, weights = member.state, member.options, flat(member.param)
-            estimate = None
+    def update(self, bucket: Sequence[HessianMember]) -> None:
+        for member in bucket:
+            state, options, estimate = member.state, member.options, None
             if (state["step"] - 1) % options.hessian_interval == 0:
-                estimate = self._estimate_of(member.param).view(-1)
+                estimate = self.store.estimate_of(member.param).view(-1)
                 state["estimates"] += 1
             curvature = Curvature(
                 state["exp_avg_sq"], estimate, _run_length(member), state["estimates"], options.hessian_power
             )
             moment, step = state["exp_avg"].view(-1), adam_step(member)
-            self._kernels(member).hessian_update(weights, flat(member.grad), moment, curvature, state["step"], step)
-            write_back(member.param, weights)
+            with member.flat_weights() as weights:
+                member.kernels.hessian_update(weights, flat(member.grad), moment, curvature, state["step"], step)
+
+    def step(
+        self, closure: Callable[[], Any] | Sequence[Any] | None = None, gradsH: Sequence[Any] | None = None
+    ) -> Any:
+        """`gradsH`, which may come first as in the authors' code, holds each parameter's gradient with its graph."""
+        if closure is not None and not callable(closure):
+            closure, gradsH = None, closure
+        if gradsH is not None:
+            grads, params = list(gradsH), [member.param for member in self.members()]
+            params = params if len(grads) == len(params) else [param for param in params if param.requires_grad]
+            if len(grads) != len(params):
+                raise ValueError(f"gradsH has {len(grads)} gradients for {len(params)} trainable parameters.")
+            pairs = zip(params, grads, strict=True)
+            self.store.take_graphs({param: grad for param, grad in pairs if torch.is_tensor(grad)})
+        return self._run_step(closure)

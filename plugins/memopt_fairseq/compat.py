@@ -8,7 +8,6 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -40,8 +39,11 @@ def _import_with_hashable_configs() -> None:
             cls.__hash__ = object.__hash__
         return cls
 
-    with mock.patch.object(dataclasses, "dataclass", hashable_dataclass):
+    dataclasses.dataclass = hashable_dataclass
+    try:
         importlib.import_module("fairseq")
+    finally:
+        dataclasses.dataclass = dataclass
 
 
 def _allow_namespaces_in_checkpoints() -> None:

@@ -12,9 +12,7 @@ from fairseq.registry import REGISTRIES
 from omegaconf import II, ListConfig
 
 from memopt_core import OptionError
-from memopt_core.option_text import parse_value
-from memopt_core.options import Betas, Fragments, OptionSpec
-from memopt_core.registry import Entry
+from memopt_core.binding import Betas, Entry, Fragments, OptionSpec, parse_value
 
 # fairseq's own spelling, or a name that its flags leave free.
 _FIELD_NAMES = {"betas": "adam_betas", "eps": "adam_eps", "warmup_steps": "local_warmup_steps", "power": "local_power"}

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from fairseq import utils
 
-from memopt_core.distributed.averaging import rank, world_size
+from memopt_core.binding import rank, world_size
 
 
 def own_part(state_dict: dict[str, Any], process_group: Any) -> dict[str, Any]:

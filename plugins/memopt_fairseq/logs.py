@@ -4,7 +4,7 @@ from typing import Any
 
 from fairseq.logging import metrics
 
-from memopt_core.recording import on_new_stats
+from memopt_core.binding import Binding
 
 _PREFIX = "memopt_"
 _AFTER_FAIRSEQS_OWN = 2000
@@ -23,6 +23,6 @@ def _drop_printed(*_: Any) -> None:
             meters.priorities = [entry for entry in meters.priorities if entry[-1] != name]
 
 
-def log_stats(optimizer: Any) -> None:
-    optimizer.register_step_pre_hook(_drop_printed)
-    on_new_stats(optimizer, _log, _PREFIX)
+def log_stats(binding: Binding) -> None:
+    binding.optimizer.register_step_pre_hook(_drop_printed)
+    binding.log_stats(_log, _PREFIX)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from memopt_core import OptionError
-from memopt_core.registry import Entry
+from memopt_core.binding import Entry
 
 
 def keeps_master_weights(cfg: Any) -> bool:

@@ -1,7 +1,6 @@
 """The `FairseqOptimizer` around one of ours."""
 
 import argparse
-import logging
 import math
 from collections.abc import Iterable
 from contextvars import ContextVar
@@ -13,18 +12,22 @@ from fairseq.optim import FairseqOptimizer
 from torch import Tensor, nn
 
 from memopt_core import MemoptOptimizer, OptionError
-from memopt_core.adapting import settle_compact_grads
-from memopt_core.distributed.averaging import average_
-from memopt_core.grouping import Group, roles_in
-from memopt_core.registry import Entry
-from memopt_core.summary import summarize
+from memopt_core.binding import (
+    Binding,
+    Entry,
+    Group,
+    announce_summary,
+    average_,
+    ddp_in,
+    logger,
+    quietly,
+    roles_in,
+    take_compact_request,
+)
 from memopt_fairseq import config, modes
 from memopt_fairseq.local import drive_rounds, own_part
 from memopt_fairseq.logs import log_stats
 from memopt_fairseq.packing import pack, unpack
-from memopt_fairseq.replicas import adopt_wrapper
-
-logger = logging.getLogger("memopt")
 
 # fairseq hands an optimizer a bare list of tensors, so the trainer that is building one waits here.
 building_trainer: ContextVar[Any] = ContextVar("building_trainer", default=None)
@@ -68,13 +71,14 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         super().__init__(cfg)
         options, trainer = config.options_from(self.entry, cfg), building_trainer.get()
         self._schedule: dict[str, int] = {}
+        self._binding: Binding | None = None
         self._keeps_master_weights = trainer is not None and modes.keeps_master_weights(trainer.cfg)
         if trainer is None:
             logger.warning("%s was built without a model, so it cannot tell heads from other layers.", cfg._name)
             self._optimizer = self.entry.optimizer(params, **options)
         else:
             self._build_for(trainer, list(params), options)
-        self._optimizer.refuse_scaling("fairseq's division of gradients by the sample size")
+        self._optimizer.store.refuse_scaling("fairseq's division of gradients by the sample size")
         self._optimizer.disable_mem_eff_fp16_loading_hack = True  # type: ignore[attr-defined]
 
     @classmethod
@@ -82,7 +86,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         """The optimizer, with compact gradients still off."""
         group = _group(params, trainer.get_model(), trainer.get_criterion())
         options = _schedule(cls.entry, trainer.cfg) | options
-        options.pop("compact_grads", None)
+        take_compact_request(cls.entry, options)
         try:
             return cls.entry.optimizer([group], **options)
         except OptionError as error:
@@ -94,25 +98,28 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         options = config.options_from(
             cls.entry, merge_with_parent(getattr(cls, "__dataclass")(), trainer.cfg.optimizer)
         )
-        if not cls.entry.takes("compact_grads") or options.get("compact_grads") is False or _obstacle(trainer):
+        if not cls.entry.capabilities.compact or options.get("compact_grads") is False or _obstacle(trainer):
             return []
         params = [*trainer.get_model().parameters(), *trainer.get_criterion().parameters()]
-        optimizer: Any = cls._plain(trainer, [param for param in params if param.requires_grad], options)
-        return [] if optimizer.compact_obstacle() else [each.param for each in optimizer.members() if each.compressed]
+        with quietly():
+            optimizer = cls._plain(trainer, [param for param in params if param.requires_grad], options)
+        sparse = [member.param for member in optimizer.members() if member.compressed]
+        return [] if optimizer.store.compact_obstacle() else sparse
 
     def _build_for(self, trainer: Any, params: list[Tensor], options: dict[str, Any]) -> None:
         self._schedule = {
             name: count for name, count in _schedule(self.entry, trainer.cfg).items() if name not in options
         }
         optimizer = self._optimizer = self._plain(trainer, params, options)
-        logger.info(summarize(optimizer))
-        log_stats(optimizer)
-        optimizer.attach(trainer.get_model())
-        settle_compact_grads(optimizer, trainer.get_model(), options.get("compact_grads"), _obstacle(trainer))
-        if trainer.use_distributed_wrapper:
-            adopt_wrapper(trainer, optimizer)
-        else:
+        announce_summary(optimizer)
+        binding = self._binding = Binding(optimizer, trainer.get_model())
+        log_stats(binding)
+        wrapped = trainer.model if trainer.use_distributed_wrapper else None
+        binding.start(wrapped, options.get("compact_grads"), _obstacle(trainer))
+        if wrapped is None:
             optimizer.replicated = False
+        elif ddp_in(wrapped) is None:
+            binding.replicate_over(trainer.data_parallel_process_group)
         if self.entry.local:
             drive_rounds(trainer, self)
 
@@ -126,6 +133,8 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
     def all_reduce_grads(self, module: nn.Module) -> None:
         if not self.entry.local:
             super().all_reduce_grads(module)
+            if self._binding is not None:
+                self._binding.average_gradients()
 
     def multiply_grads(self, c: Tensor | float) -> None:
         self._optimizer.scale_gradients_(c)

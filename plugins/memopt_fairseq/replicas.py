@@ -6,7 +6,7 @@ from typing import Any
 from fairseq.distributed import LegacyDistributedDataParallel
 from torch import Tensor
 
-from memopt_core.ddp import adopt_ddp, compact_parameters, ddp_in, hidden_from_ddp
+from memopt_core.binding import hidden_from_ddp
 
 
 def wrap_without(trainer: Any, params: Collection[Tensor]) -> None:
@@ -19,11 +19,3 @@ def wrap_without(trainer: Any, params: Collection[Tensor]) -> None:
             kept = [[param for param in on_device if param not in hidden] for on_device in wrapper.per_device_params]
             wrapper.per_device_params = kept
             wrapper.buffer_size = min(wrapper.buffer_size, sum(param.numel() for each in kept for param in each))
-
-
-def adopt_wrapper(trainer: Any, optimizer: Any) -> None:
-    optimizer.process_group = trainer.data_parallel_process_group
-    if (ddp := ddp_in(trainer.model)) is not None:
-        adopt_ddp(ddp, optimizer)
-    elif compact_parameters(optimizer):
-        optimizer.start_replicas()

@@ -9,7 +9,7 @@ from fairseq.trainer import Trainer
 from torch import nn
 
 from memopt_core import REGISTRY
-from memopt_core.registry import Entry
+from memopt_core.binding import Entry
 from memopt_fairseq import modes
 from memopt_fairseq.compat import around
 from memopt_fairseq.optimizer import building_trainer

@@ -45,6 +45,6 @@ class NewShapes(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and not function.is_view:
+        if type(result) is torch.Tensor and not function.is_view:
             self.shapes.add(tuple(result.shape))
         return result

@@ -169,8 +169,23 @@ def test_no_dense_gradient_is_ever_formed(make):
         with NewShapes() as created:
             loss.backward()
         sparse = [member.param for member in optimizer.members() if member.compressed]
-        assert all((param.grad is None) == compact for param in sparse)
+        assert all((type(param.grad) is not torch.Tensor) == compact for param in sparse)
         return created.shapes & {shape for param in sparse for shape in (param.shape, param.shape[::-1])}
 
     assert formed(compact=False)
     assert not formed(compact=True)
+
+
+@pytest.mark.parametrize("change", ["frozen", "hooked"])
+def test_a_weight_that_is_frozen_or_hooked_between_the_two_passes(change):
+    hooks = []
+
+    def loss(model, seed):
+        model.requires_grad_()
+        hooks and hooks.pop().remove()
+        value = model_loss(model, seed)
+        weight = model.transformer.wte.weight
+        weight.requires_grad_(False) if change == "frozen" else hooks.append(weight.register_hook(torch.neg))
+        return value
+
+    assert_compact_equals_dense(models.gpt2, loss)

@@ -22,7 +22,7 @@ def hook_count(model):
 def has_dense_gradients(model):
     model.zero_grad()
     model_loss(model, 0).backward()
-    return all(param.grad is not None for param in model.parameters())
+    return all(type(param.grad) is torch.Tensor for param in model.parameters())
 
 
 def test_classes_keys_saving_and_generation(tmp_path):
@@ -71,7 +71,7 @@ def test_a_new_compact_optimizer_takes_over_and_any_other_is_told():
             starved.step()
 
 
-def test_zero_grad_and_step_clear_the_buffers():
+def test_zero_grad_clears_the_gradients():
     model, reference = models.seeded(models.gpt2), models.seeded(models.gpt2)
     optimizer = nanoadam(model)
     model_loss(model, 99).backward()
@@ -118,7 +118,8 @@ def test_a_product_that_autograd_holds_is_not_saved_again():
     output.sum().backward()
     assert optimizer.grad_norm() > 0
 
-    inputs = gate * up
-    inputs.data = inputs.data.sign()
-    with pytest.raises(RuntimeError, match=r"changed through \.data"):
-        layer(inputs).sum().backward()
+    for token in (0, 4):
+        inputs = gate * up
+        inputs.data[token] *= 0.1
+        with pytest.raises(RuntimeError, match=r"changed through \.data"):
+            layer(inputs).sum().backward()

@@ -3,17 +3,16 @@
 import pytest
 
 from harness import Method
-from memopt_core import REGISTRY
-from support import TARGETS
+from support import ENTRIES, TARGETS
 
 
 def _variants():
-    for name, entry in REGISTRY.items():
+    for name, entry in ENTRIES.items():
         for target in TARGETS if entry.takes("backend") else [(None, "cpu")]:
             (backend, device), marks = (target.values, target.marks) if hasattr(target, "marks") else (target, ())
             options = {"backend": backend} if backend else {}
             yield pytest.param(Method(name, device, options), marks=marks, id=f"{name}-{backend}-{device}")
-        if entry.takes("compact_grads"):
+        if entry.capabilities.compact:
             yield pytest.param(Method(name, "cpu", {"compact_grads": True}), id=f"{name}-compact")
 
 
@@ -22,7 +21,13 @@ def method(request):
     return request.param
 
 
-@pytest.fixture(params=list(REGISTRY))
+@pytest.fixture(params=list(ENTRIES))
 def auto(request):
     """Each method once, on its default back end."""
     return Method(request.param, "cpu", {})
+
+
+@pytest.fixture(params=[each for each in _variants() if each.values[0].options.get("backend", "cpu") == "cpu"])
+def variant(request):
+    """Each method on the CPU kernels, with each of its gradient stores."""
+    return request.param

@@ -1,9 +1,8 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from memopt_core import REGISTRY
-from support import randn, small_options
+from support import ENTRIES, randn, small_options
 
 SHAPES = {"wide.weight": (9, 14), "wide.bias": (9,), "tall.weight": (12, 7)}
 
@@ -13,10 +12,11 @@ class Method:
     name: str
     device: str
     options: dict
+    kind: type | None = None  # in place of the entry's own class
 
     @property
     def entry(self):
-        return REGISTRY[self.name]
+        return replace(ENTRIES[self.name], optimizer=self.kind) if self.kind else ENTRIES[self.name]
 
     def params(self, shapes=SHAPES, dtype=torch.float32):
         return {

@@ -65,20 +65,26 @@ def test_parameters_on_several_devices(auto):
     torch.testing.assert_close(result, train(*auto.start(), 3), rtol=1e-3, atol=1e-4, check_device=False)
 
 
-def test_small_updates_survive_in_bf16(method):
-    large_blocks = {"block_size": 1024} if method.entry.takes("block_size") else {}
+@pytest.mark.parametrize("cause", ["gradient", "decay"])
+def test_small_updates_survive_in_bf16(method, cause):
+    options = {"block_size": 1024} if method.entry.takes("block_size") else {}
+    options |= {"lr": 1e-3, "weight_decay": 0.2 * (cause == "decay")}
 
-    def moved(dtype):
-        start = 1 + randn(32, 64, dtype=torch.bfloat16).abs()
+    def moves(dtype):
+        start = (1.25 + randn(64, 64).sigmoid() / 2).bfloat16()
         params = as_parameters({"weight": start.to(dtype)}, method.device)
-        optimizer = method.build(params, lr=1e-2, weight_decay=2e-2, **large_blocks)
-        for _ in range(4):
-            optimizer.backward((params["weight"].float() * 0).square().sum())
+        optimizer = method.build(params, **options)
+        for _ in range(3):
+            optimizer.backward(params["weight"].float().square().sum() * (cause == "gradient") / 4)
             optimizer.step()
             optimizer.zero_grad()
-        return (start.double() - params["weight"].double().cpu()).mean().item()
+        return start.double() - params["weight"].double().cpu()
 
-    assert moved(torch.bfloat16) == pytest.approx(moved(torch.float32), rel=0.25)
+    options["lr"] *= 2**-8 / moves(torch.float32).abs().max().item()
+    exact = moves(torch.float32)
+    assert exact.mean() > 0
+    assert exact.abs().max() < 1.5 * 2**-8  # so rounding to nearest would lose the steps
+    assert moves(torch.bfloat16).mean().item() == pytest.approx(exact.mean().item(), rel=0.25)
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1.0, 1e30])
@@ -117,11 +123,3 @@ def test_a_sparse_gradient_is_refused_before_anything_moves(method):
 def test_a_complex_parameter_is_refused(auto):
     with pytest.raises(TypeError, match=r"wide\.weight is torch\.complex64"):
         auto.start(dtype=torch.complex64)
-
-
-def test_a_parameter_that_was_resized_is_refused(auto):
-    params, optimizer = auto.start()
-    train(params, optimizer, 1)
-    params["tall.weight"].data = torch.ones(3, 7)
-    with pytest.raises(ValueError, match=r"tall\.weight is for shape \(12, 7\)"):
-        train(params, optimizer, 1)

@@ -6,15 +6,15 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from harness import Method, as_parameters, snapshot, train
-from memopt_core import REGISTRY, OptionError, state_bytes
-from memopt_core.option_text import parse_options
+from memopt_core import OptionError, state_bytes
 from memopt_core.options import Betas, Fragments
-from support import DTYPES, assert_identical, through_disk
+from memopt_core.options.text import parse_options
+from support import DTYPES, ENTRIES, assert_identical, through_disk
 
 STEPS = 5
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-every_method = pytest.mark.parametrize("name", REGISTRY)
+every_method = pytest.mark.parametrize("name", ENTRIES)
 
 sides = st.integers(0, 9) | st.sampled_from([1, 33, 130])
 shapes = st.one_of(
@@ -39,7 +39,7 @@ def values_of(spec):
 
 
 def options_of(name, without=()):
-    specs = REGISTRY[name].schema.specs()
+    specs = ENTRIES[name].schema.specs()
     return st.fixed_dictionaries({}, optional={key: values_of(specs[key]) for key in specs if key not in without})
 
 
@@ -74,7 +74,7 @@ def test_any_run_resumes_exactly_and_holds_what_it_declared(name, data, model, d
 @given(data=st.data(), model=models)
 def test_the_cpu_kernels_follow_the_torch_ones(name, data, model):
     # A large `eps` and an exact buffer keep a difference in the last bit from deciding a sign or a rounding.
-    steady = {key: value for key, value in {"eps": 0.1, "error_storage": "full"}.items() if REGISTRY[name].takes(key)}
+    steady = {key: value for key, value in {"eps": 0.1, "error_storage": "full"}.items() if ENTRIES[name].takes(key)}
     options = data.draw(options_of(name, without=("backend", "lr"))) | steady
     ours, reference = (started(name, backend, model, torch.float64, options)[1:] for backend in ("cpu", "torch"))
     torch.testing.assert_close(train(*ours, STEPS), train(*reference, STEPS), rtol=1e-6, atol=1e-6)
@@ -91,7 +91,7 @@ def spellings(value):
 @settings(seeded, max_examples=50)
 @given(data=st.data())
 def test_optim_args_read_back_however_they_are_spelt(name, data):
-    schema, options = REGISTRY[name].schema, data.draw(options_of(name))
+    schema, options = ENTRIES[name].schema, data.draw(options_of(name))
     equals, between = data.draw(st.sampled_from(["=", " = "])), data.draw(st.sampled_from([",", ", ", " ", " ,\n"]))
     text = between.join(f"{key}{equals}{data.draw(spellings(value))}" for key, value in options.items())
     assert parse_options(schema, text) == {key: schema.spec(key).checked(value) for key, value in options.items()}
@@ -101,9 +101,9 @@ _SCRAPS = [*"=,()[]'\" -.²٣", "betas", "k_init", "seed", "largest", "exclude_l
 
 
 @settings(seeded, max_examples=500)
-@given(option=st.sampled_from(list(REGISTRY["nanoadam"].schema.specs())), scraps=st.lists(st.sampled_from(_SCRAPS)))
+@given(option=st.sampled_from(list(ENTRIES["nanoadam"].schema.specs())), scraps=st.lists(st.sampled_from(_SCRAPS)))
 def test_any_text_gives_valid_options_or_an_option_error(option, scraps):
-    schema = REGISTRY["nanoadam"].schema
+    schema = ENTRIES["nanoadam"].schema
     try:
         options = parse_options(schema, f"{option}={''.join(scraps)}")
     except OptionError:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from harness import SHAPES, as_parameters, loss_of, snapshot, train
-from memopt_core import OptionError, create_optimizer, state_bytes
+from memopt_core import OptionError, state_bytes
 from support import assert_identical, randn, small_options
 
 
@@ -99,7 +99,7 @@ def test_the_model_may_be_converted_and_compiled_after_set_up(auto):
     def run(late):
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(8, 9), torch.nn.Tanh(), torch.nn.Linear(9, 8))
-        optimizer = create_optimizer(auto.name, model if late else model.double(), **small_options(auto.name))
+        optimizer = auto.entry.create(model if late else model.double(), **small_options(auto.name))
         forward = torch.compile(model.double(), backend="eager") if late else model
         for step in range(2):
             optimizer.backward(forward(randn(4, 8, seed=step).double()).square().sum())

@@ -5,7 +5,7 @@ from torch import nn
 
 import models
 from memopt_core import NanoAdam, create_optimizer
-from memopt_core.summary import summarize
+from memopt_core.binding.summary import summarize
 
 
 def dense_matrices(optimizer):

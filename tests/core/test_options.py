@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from memopt_core import NanoAdam, OptionError, create_optimizer, state_bytes
-from memopt_core.option_text import parse_options
+from memopt_core.options.text import parse_options
 from support import python, through_disk
 
 

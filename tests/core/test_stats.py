@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from memopt_core import REGISTRY, LocalOptimizer, NanoAdam
-from memopt_core.recording import Record, on_new_stats
+from memopt_core.stats.recording import Record, on_new_stats
 from support import randn, small_options, through_disk
 
 FEEDBACK = [

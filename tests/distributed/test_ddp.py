@@ -6,14 +6,15 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import models
-from memopt_core import REGISTRY, create_optimizer, wrap_ddp
+from memopt_core import create_optimizer, wrap_ddp
 from memopt_core.distributed.averaging import rank, world_size
-from support import assert_identical, small_options
+from support import ENTRIES, assert_identical, small_options
 from traffic import bytes_sent
 from workers import refusal, results_of
 
-CASES = {name: (name, {}) for name, entry in REGISTRY.items() if not entry.local}
-CASES["compact"] = ("nanoadam", {"compact_grads": True})
+CASES = {name: (name, {}) for name, entry in ENTRIES.items() if not entry.local}
+COMPACT = [name for name, entry in ENTRIES.items() if entry.capabilities.compact]
+CASES |= {f"{name}, compact": (name, {"compact_grads": True}) for name in COMPACT}
 CASES["error in grad"] = ("ldadamw", {"error_storage": "grad"})
 
 
@@ -24,8 +25,8 @@ def tied_llama(seed=0, **more):
 
 def train(name, options, dtype=torch.float64):
     model = tied_llama(seed=rank()).to(dtype)
-    options = ({"error_storage": "full"} if REGISTRY[name].takes("error_storage") else {}) | options
-    optimizer = create_optimizer(name, model, **small_options(name, **options))
+    options = ({"error_storage": "full"} if ENTRIES[name].takes("error_storage") else {}) | options
+    optimizer = ENTRIES[name].create(model, **small_options(name, **options))
     wrapped, norms = wrap_ddp(model, optimizer) if world_size() > 1 else model, []
     for step in range(4):
         for micro_batch in range(2):
@@ -75,7 +76,7 @@ def mistakes():
 def on_each_rank(folder):
     return {
         "runs": {case: train(*CASES[case]) for case in CASES},
-        "bf16": train(*CASES["compact"], torch.bfloat16),
+        "bf16": {case: train(*CASES[case], torch.bfloat16) for case in CASES},
         "partly used": partly_used(),
         "traffic": [traffic_and_buckets(compact) for compact in (True, False)],
         "mistakes": mistakes(),

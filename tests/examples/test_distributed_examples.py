@@ -10,7 +10,8 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
-from support import ROOT, assert_identical, free_port, python, torchrun
+from processes import free_port, run_script
+from support import ROOT, assert_identical, python, torchrun
 
 IMAGES = ROOT / "examples" / "classify_images.py"
 
@@ -72,7 +73,7 @@ def test_a_killed_worker_stops_the_other_and_the_job_resumes(tmp_path):
         finally:
             survivor.kill(), victim.kill()
     assert "resumes from" in torchrun(2, IMAGES, *flags, tmp_path / "broken")
-    assert top1(torchrun(2, IMAGES, *flags, tmp_path / "unbroken")) > 95
+    assert top1(run_script(IMAGES, *flags, tmp_path / "unbroken", processes=2)) > 95
     resumed, unbroken = (
         torch.load(tmp_path / run / "step-150" / "model.pt")["model"] for run in ("broken", "unbroken")
     )
@@ -107,4 +108,4 @@ def test_an_image_folder_and_a_transformers_model(tmp_path):
         0.1,
         "--fp16",
     ]
-    assert top1(python(IMAGES, *flags, "--steps", 30, "--warmup-steps", 2, cwd=tmp_path)) == 100
+    assert top1(run_script(IMAGES, *flags, "--steps", 30, "--warmup-steps", 2, cwd=tmp_path)) == 100

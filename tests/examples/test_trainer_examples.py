@@ -7,7 +7,8 @@ import pytest
 from safetensors.torch import load_file
 
 from models import WORDS
-from support import ROOT, assert_identical, python
+from processes import run_script
+from support import ROOT, assert_identical
 from tables import read_labelled
 
 ROWS = [('red, green\n"blue"', "colour"), ("cat dog é", "NA")]
@@ -28,14 +29,14 @@ def test_finetune_lm_learns_resumes_and_guards_its_folder(model_folder, text_fil
         "out",
     ]
     command += ["--max-length", 8, "--lr", 0.03, "--steps"]
-    first = python(*command, 10, cwd=tmp_path)
+    first = run_script(*command, 10, cwd=tmp_path)
     before, after = before_and_after(first)
     assert after < before
     assert "AdamW: 63.9 KiB" in first
-    assert "Resuming from out/checkpoint-10" in (second := python(*command, 20, cwd=tmp_path))
+    assert "Resuming from out/checkpoint-10" in (second := run_script(*command, 20, cwd=tmp_path))
     assert before_and_after(second)[1] < after
     weights = load_file(tmp_path / "out" / "model.safetensors")
-    assert "another seed" in python(*command, 20, "--seed", 1, cwd=tmp_path, succeeds=False)
+    assert "another seed" in run_script(*command, 20, "--seed", 1, cwd=tmp_path, succeeds=False)
     assert_identical(load_file(tmp_path / "out" / "model.safetensors"), weights)
 
 
@@ -55,7 +56,9 @@ def test_classify_learns(model_folder, tmp_path):
         0.01,
     ]
     options += ["--optim-args", "k_init=0.5"]
-    output = python(ROOT / "examples" / "classify.py", "rows.jsonl", "--model", model_folder, *options, cwd=tmp_path)
+    output = run_script(
+        ROOT / "examples" / "classify.py", "rows.jsonl", "--model", model_folder, *options, cwd=tmp_path
+    )
     assert before_and_after(output)[1] == 100
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import python, small_options, torchrun
+from processes import run_script
+from support import small_options
 
 needs_fairseq = pytest.mark.skipif(not importlib.util.find_spec("fairseq"), reason="fairseq is not installed")
 
@@ -50,7 +51,7 @@ def train_command(data, folder, *flags, updates=6):
 def run_commands(*commands, processes=1, prelude="", **keywords):
     """Starting Python and fairseq takes most of a toy run's time, so one process runs several commands."""
     arguments = [DRIVER, json.dumps([list(map(str, command)) for command in commands]), prelude]
-    output = python(*arguments, **keywords) if processes == 1 else torchrun(processes, *arguments, **keywords)
+    output = run_script(*arguments, processes=processes, **keywords)
     return output.split("=== command")[1:] if processes == 1 else output
 
 

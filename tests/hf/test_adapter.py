@@ -17,7 +17,7 @@ from trainers import arguments, logged, new_trainer, trained
 
 class SeesCompactGradients(TrainerCallback):
     def on_pre_optimizer_step(self, args, state, control, model, **_):
-        self.compact = model.transformer.wte.weight.grad is None
+        self.compact = type(model.transformer.wte.weight.grad) is not torch.Tensor
 
 
 def test_trainers_settings_are_honoured_and_optim_args_wins(tmp_path):
@@ -138,7 +138,7 @@ def test_the_factory(tmp_path):
     )
     assert_identical(by_factory.model.state_dict(), by_name.model.state_dict())
     with pytest.raises(OptionError, match="would not clip"):
-        make_optimizer("nanoadam", model, args, compact_grads=True)
+        make_optimizer("adahessian", model, args)
     code = "import memopt_integrations.hf_factory, transformers; transformers.training_args.OptimizerNames('nanoadam')"
     assert "not a valid OptimizerNames" in python("-c", code, succeeds=False)
 

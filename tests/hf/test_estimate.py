@@ -8,7 +8,7 @@ import transformers
 
 import models
 from memopt_core import REGISTRY, create_optimizer, state_bytes
-from memopt_core.option_text import parse_options
+from memopt_core.options.text import parse_options
 from memopt_integrations.cli import main
 
 LLAMA_3_70B = {

@@ -10,19 +10,37 @@ from memopt_core import NanoAdam
 from support import GPU, ROOT, assert_identical, python, randn
 
 ONE_STEP = """
-import numba, torch, memopt_core
+import torch, memopt_core
 from memopt_core.kernels.cpu.adam import _dense
 torch.set_num_threads(1)
 param = torch.ones(9, requires_grad=True)
 param.grad = torch.ones(9)
-memopt_core.NanoAdam([param], lr=0.5).step()
-print(round(param[0].item(), 4), torch.get_num_threads(), numba.get_num_threads(), len(_dense.stats.cache_hits))
+memopt_core.NanoAdam([{"params": param, "sparse": False}], lr=0.5).step()
+print("result", round(param[0].item(), 4), len(_dense.plain.stats.cache_hits), _dense.plain.stats.cache_path)
+"""
+FORKED = """
+import multiprocessing, numba, torch, memopt_core
+def train(threads):
+    torch.set_num_threads(threads)
+    param = torch.ones(9, requires_grad=True)
+    param.grad = torch.ones(9)
+    memopt_core.NanoAdam([param], lr=0.5).step()
+    return round(param[0].item(), 4), torch.get_num_threads()
+print("result", *train(2), numba.get_num_threads() == min(2, numba.config.NUMBA_NUM_THREADS))
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print("forked", *pool.apply_async(train, [2]).get(120))
 """
 
 
-def test_kernels_follow_torchs_threads_and_are_cached(tmp_path):
-    runs = [python("-c", ONE_STEP, env={"NUMBA_CACHE_DIR": str(tmp_path)}).split() for _ in range(2)]
-    assert runs == [["0.5", "1", "1", "0"], ["0.5", "1", "1", "1"]]
+def test_kernels_are_cached_and_only_compiling_them_is_announced(tmp_path):
+    first, second = (python("-c", ONE_STEP, env={"NUMBA_CACHE_DIR": str(tmp_path)}) for _ in range(2))
+    assert (first.count("Compiling CPU kernels"), second.count("Compiling")) == (1, 0)
+    assert "result 0.5 0" in first
+    assert "result 0.5 1" in second
+
+
+def test_kernels_follow_torchs_threads_and_a_forked_worker_can_step():
+    assert python("-c", FORKED).endswith("result 0.5 2 True\nforked 0.5 2\n")
 
 
 def test_kernels_work_where_nothing_can_be_cached(tmp_path):
@@ -31,10 +49,7 @@ def test_kernels_work_where_nothing_can_be_cached(tmp_path):
     blocker = tmp_path / "memopt_core" / "kernels" / "cpu" / "__pycache__"
     blocker.touch()
     env = dict.fromkeys(["NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "HOME"], str(blocker / "cache"))
-    assert python("-c", ONE_STEP + "print(_dense.stats.cache_path)", env=env, cwd=tmp_path).split()[::4] == [
-        "0.5",
-        "None",
-    ]
+    assert "result 0.5 0 None" in python("-c", ONE_STEP, env=env, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

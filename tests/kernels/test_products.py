@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from memopt_core.compact import products
+from memopt_core.gradients import block_entries as products
 from memopt_core.kernels import kernels_for
 from memopt_core.kernels.layout import BlockLayout
 from support import DTYPES, every_backend, every_dtype, randn

@@ -4,7 +4,8 @@ from torch import nn
 
 import models
 from memopt_core import AdaHessian, create_optimizer, state_bytes
-from support import assert_identical, every_backend, randn, torchrun
+from processes import run_script
+from support import assert_identical, every_backend, randn
 
 INPUTS, TARGETS = randn(6, 3).double(), randn(6, 2, seed=1).double()
 
@@ -53,7 +54,7 @@ def test_one_batch_three_micro_batches_and_two_ranks_agree(tmp_path):
         return signed_estimate(optimizer)
 
     torch.testing.assert_close(estimate(3), estimate(1))
-    torchrun(2, __file__, tmp_path)
+    run_script(__file__, tmp_path, processes=2)
     for rank in range(2):
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), estimate(1))
 

@@ -1,15 +1,22 @@
 """Compiling, caching and launching Numba kernels on torch's tensors and threads."""
 
+import contextlib
+import functools
 import hashlib
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
 import torch
+from numba.core import event
 from numpy.typing import NDArray
 from torch import Tensor
+
+from memopt_core._logs import announce_compiling
 
 Array = NDArray[Any]
 
@@ -18,6 +25,18 @@ _STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _MIN_WORK_PER_THREAD = 8192
 
 _this_thread = threading.local()
+_pool_is_inherited = False
+
+
+def _after_fork() -> None:
+    """GNU OpenMP kills a forked child that uses its parent's thread pool."""
+    global _pool_is_inherited
+    with contextlib.suppress(ValueError):  # no pool has started
+        _pool_is_inherited = bool(numba.threading_layer())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _source_digest() -> str:
@@ -33,15 +52,46 @@ fused = numba.njit(error_model="numpy", forceinline=True, fastmath={"contract"})
 serial = numba.njit(error_model="numpy")
 
 
-def parallel(function: Callable[..., None]) -> Any:
-    """Compile a kernel whose first argument is the number of parts that its `prange` runs over."""
-    # Numba's cache watches only the function's own file; the digest covers the helpers it inlines.
-    function.__qualname__ += f"_{_DIGEST}"
-    options = {"parallel": True, "nogil": True, "error_model": "numpy"}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # no folder is writable, so each process compiles for itself
-        return numba.njit(**options)(function)
+class Kernel:
+    """Its first argument is the number of parts that its `prange` runs over."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+
+    def _compiled(self, threaded: bool) -> Any:
+        source = self._function
+        copy = FunctionType(source.__code__, source.__globals__, source.__name__)
+        # Numba's cache goes by name, and watches only the function's own file; the digest covers its helpers.
+        copy.__qualname__ = f"{source.__qualname__}_{'threaded' if threaded else 'plain'}_{_DIGEST}"
+        options = {"parallel": threaded, "nogil": True, "error_model": "numpy"}
+        try:
+            return numba.njit(cache=True, **options)(copy)
+        except RuntimeError:  # no folder is writable, so each process compiles for itself
+            return numba.njit(**options)(copy)
+
+    @functools.cached_property
+    def threaded(self) -> Any:
+        return self._compiled(threaded=True)
+
+    @functools.cached_property
+    def plain(self) -> Any:
+        """Gives the same results without Numba's thread pool, and compiles faster."""
+        return self._compiled(threaded=False)
+
+
+parallel = Kernel
+
+
+class _CompileNotice(event.Listener):  # type: ignore[misc]
+    def on_start(self, compiling: Any) -> None:
+        if compiling.data["dispatcher"].py_func.__module__.startswith(__package__):
+            announce_compiling("CPU")
+
+    def on_end(self, compiling: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())
 
 
 @inline
@@ -57,6 +107,8 @@ def as_array(tensor: Tensor) -> Array:
 
 def _follow_torch_threads() -> int:
     threads = torch.get_num_threads()
+    if threads == 1 or _pool_is_inherited:
+        return 1
     if getattr(_this_thread, "threads", None) != threads:  # telling Numba costs as much as a small kernel
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         torch.set_num_threads(threads)  # starting Numba's pool resets the OpenMP setting that they share
@@ -64,8 +116,10 @@ def _follow_torch_threads() -> int:
     return threads
 
 
-def launch(kernel: Any, work: int, *arguments: Any, writes: tuple[Tensor, ...] = ()) -> None:
+def launch(kernel: Kernel, work: int, *arguments: Any, writes: tuple[Tensor, ...] = ()) -> None:
     """Run a kernel on as many of torch's threads as `work` entries can keep busy."""
-    parts = max(1, min(_follow_torch_threads(), work // _MIN_WORK_PER_THREAD))
-    kernel(parts, *[as_array(value) if type(value) is Tensor else value for value in arguments])
+    threads = _follow_torch_threads()
+    parts = max(1, min(threads, work // _MIN_WORK_PER_THREAD))
+    compiled = kernel.threaded if threads > 1 else kernel.plain
+    compiled(parts, *[as_array(value) if type(value) is Tensor else value for value in arguments])
     torch.autograd.graph.increment_version(writes)

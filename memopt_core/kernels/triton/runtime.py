@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from memopt_core._logs import announce_compiling
+
 TILE = 1024
 
 
@@ -20,6 +22,8 @@ def launch(kernel: Any, programs: int, *arguments: Any, writes: tuple[Tensor, ..
     if programs == 0:
         return
     device = arguments[0].device
+    if device.type == "cuda":
+        announce_compiling("GPU")
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         kernel[(programs,)](*arguments, **constants)
     torch.autograd.graph.increment_version(writes)

@@ -1,0 +1,63 @@
+"""Routing an `Accelerator`'s own calls to a binding. `Trainer` runs on one too."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from memopt_core import OptionError
+from memopt_core.binding import Binding, Capabilities, Original
+
+_SUPPORTED_MODES = ("NO", "MULTI_")
+
+
+def _shards(accelerator: Any) -> bool:
+    return bool(getattr(accelerator, "is_fsdp2", False))
+
+
+def refuse_unsupported_mode(accelerator: Any, name: str, capabilities: Capabilities) -> None:
+    mode = accelerator.distributed_type.name
+    if not (mode.startswith(_SUPPORTED_MODES) or (capabilities.shards and _shards(accelerator))):
+        others = "one process, device_map, DDP or FSDP2" if capabilities.shards else "one process, device_map or DDP"
+        raise OptionError(f"{name} does not run under this {mode} set-up. Use {others}.")
+
+
+def bind(
+    accelerator: Any,
+    optimizer: Any,
+    model: nn.Module,
+    wrapped: nn.Module | None,
+    compact_grads: bool | None,
+    obstacle: str | None = None,
+) -> Binding:
+    """Overrides methods on this one accelerator, until the binding is removed."""
+    binding = Binding(optimizer, model)
+
+    def prepare_model(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return binding.wrap(model, lambda: original(model, *args, **kwargs))
+
+    def backward(original: Original, loss: Tensor, **options: Any) -> None:
+        if options:
+            original(loss, **options)
+        else:
+            loss, scaler = loss / accelerator.gradient_accumulation_steps, accelerator.scaler
+            optimizer.backward(loss if scaler is None else scaler.scale(loss))
+
+    def clip(original: Original, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2) -> Any:
+        given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        norm = binding.clip_grad_norm_(given, max_norm, norm_type, accelerator.unscale_gradients)
+        return original(given, max_norm, norm_type) if norm is None else norm
+
+    try:
+        refuse_unsupported_mode(accelerator, optimizer.method, binding.capabilities)
+        if accelerator.scaler is not None:
+            binding.refuse_scaling("fp16's loss scaling")
+        binding.start(wrapped, compact_grads, obstacle, _shards(accelerator))
+    except Exception:
+        binding.remove()
+        raise
+    binding.overrides.add(accelerator, "prepare_model", prepare_model)
+    binding.overrides.add(accelerator, "clip_grad_norm_", clip)
+    if binding.capabilities.second_order:
+        binding.overrides.add(accelerator, "backward", backward)
+    return binding

@@ -1,0 +1,119 @@
+"""What stays attached to a `Trainer` for the length of one `train()` call."""
+
+from typing import Any
+
+from memopt_core import REGISTRY, OptionError
+from memopt_core.binding import Binding, Entry, Original, Overrides, capabilities_of, parse_options, unwrap
+from memopt_integrations._extras import needs_extra
+from memopt_integrations._hf.accelerator import bind, refuse_unsupported_mode
+from memopt_integrations.hf_names import require
+
+with needs_extra("hf"):
+    from transformers import TrainerCallback
+
+
+def chosen_entry(args: Any) -> Entry | None:
+    return REGISTRY.get(getattr(args.optim, "value", args.optim))
+
+
+def _allow_second_derivatives(args: Any, name: str) -> None:
+    if args.torch_compile or args.n_gpu > 1:
+        raise OptionError(f"{name} needs second derivatives. Turn torch_compile off, and use one process per GPU.")
+    switch = "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
+    if getattr(args, switch):
+        options = {"use_reentrant": False} | (getattr(args, f"{switch}_kwargs") or {})
+        if options["use_reentrant"]:
+            raise OptionError(f"{name} needs {switch}_kwargs={{'use_reentrant': False}}.")
+        setattr(args, f"{switch}_kwargs", options)
+
+
+def _use_the_average(trainer: Any, binding: Binding) -> None:
+    """Evaluate and save the workers' average, and keep each worker's own state beside it."""
+
+    def on_the_average(original: Original, *args: Any, **kwargs: Any) -> Any:
+        with binding.averaged():
+            return original(*args, **kwargs)
+
+    def save(original: Original, folder: str) -> None:
+        original(folder)
+        binding.save_worker(folder)
+
+    def load(original: Original, folder: str) -> None:
+        with binding.loading_own_state([folder]):
+            original(folder)
+
+    methods = dict.fromkeys(("evaluate", "predict", "_save_checkpoint"), on_the_average)
+    for name, method in (
+        methods | {"_save_optimizer_and_scheduler": save, "_load_optimizer_and_scheduler": load}
+    ).items():
+        require(type(trainer), name)
+        binding.overrides.add(trainer, name, method)
+
+
+class TrainerRun(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._entry = chosen_entry(trainer.args)
+        self._given = parse_options(self._entry.schema, trainer.args.optim_args) if self._entry else {}
+        self._overrides = Overrides()
+        self._binding: Binding | None = None
+
+    @staticmethod
+    def is_needed(trainer: Any) -> bool:
+        """For `optim=NAME`, and for an optimizer in `optimizers=` that Trainer could not drive unaided."""
+        optimizer = unwrap(trainer.optimizer)
+        return chosen_entry(trainer.args) is not None or bool(capabilities_of(optimizer) and optimizer.needs_adapter)
+
+    def __enter__(self) -> None:
+        trainer = self._trainer
+        name = self._entry.name if self._entry else unwrap(trainer.optimizer).method
+        capabilities = self._entry.capabilities if self._entry else capabilities_of(unwrap(trainer.optimizer))
+        assert capabilities is not None
+        refuse_unsupported_mode(trainer.accelerator, name, capabilities)
+        if capabilities.second_order:
+            _allow_second_derivatives(trainer.args, name)
+        self._overrides.add(trainer, "create_optimizer", self._create_optimizer)
+        trainer.callback_handler.callbacks.insert(0, self)
+
+    def __exit__(self, *_: Any) -> None:
+        self._overrides.remove()
+        self._trainer.remove_callback(self)
+
+    def _create_optimizer(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """Bind here, because Trainer wraps the model in DDP and loads a checkpoint straight afterwards."""
+        optimizer = original(*args, **kwargs)
+        self._bind()
+        return optimizer
+
+    def _bind(self) -> Binding:
+        trainer, entry, args = self._trainer, self._entry, self._trainer.args
+        optimizer = unwrap(trainer.optimizer)
+        if entry is not None and not (capabilities_of(optimizer) and optimizer.method == entry.name):
+            raise OptionError(
+                f"optim={entry.name!r} was asked for, but this Trainer would use {type(optimizer).__name__}. "
+                "Remove `optimizers=` or the subclass's own create_optimizer, or change optim."
+            )
+        if self._binding is not None and self._binding.optimizer is optimizer:
+            return self._binding
+        if self._binding is not None:
+            self._binding.remove()
+        obstacle = "DataParallel copies the weights; launch one process per GPU" if args.n_gpu > 1 else None
+        requested = self._given.get("compact_grads") if entry else False
+        binding = self._binding = bind(
+            trainer.accelerator, optimizer, trainer.model, trainer.model_wrapped, requested, obstacle
+        )
+        self._overrides.on_removal(binding.remove)
+        if args.max_grad_norm and args.max_grad_norm > 0:
+            binding.refuse_scaling(f"max_grad_norm={args.max_grad_norm}")
+        if binding.capabilities.local:
+            _use_the_average(trainer, binding)
+        return binding
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        binding = self._bind()
+        if self._entry is not None:
+            steps = {"total_steps": state.max_steps or None, "warmup_steps": args.get_warmup_steps(state.max_steps)}
+            binding.set_schedule(**{name: self._given.get(name, count) for name, count in steps.items()})
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._bind().finish()

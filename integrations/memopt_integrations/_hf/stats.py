@@ -1,0 +1,44 @@
+"""`stats()` in a `Trainer`'s logs, and so in whatever it reports to."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from memopt_core.binding import Overrides, capabilities_of, on_new_stats, unwrap
+from memopt_integrations._extras import needs_extra
+
+with needs_extra("hf"):
+    from transformers import TrainerCallback
+
+
+class _StatsCallback(TrainerCallback):  # type: ignore[misc]
+    """It comes last, so it knows whether Trainer will log this step anyway."""
+
+    def __init__(self, trainer: Any, overrides: Overrides) -> None:
+        self._trainer, self._overrides = trainer, overrides
+        self._waiting: dict[str, float] = {}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if capabilities_of(optimizer := unwrap(self._trainer.optimizer)):
+            self._overrides.on_removal(on_new_stats(optimizer, self._waiting.update).remove)
+            self._overrides.add(self._trainer, "log", self._log)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._waiting and not control.should_log:
+            self._trainer.log({})  # on every rank, as Trainer does; its callbacks write from rank 0
+
+    def _log(self, original: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+        logs.update(self._waiting)
+        self._waiting.clear()
+        return original(logs, *args, **kwargs)
+
+
+@contextmanager
+def logging_stats(trainer: Any) -> Iterator[None]:
+    overrides = Overrides()
+    trainer.add_callback(callback := _StatsCallback(trainer, overrides))
+    try:
+        yield
+    finally:
+        overrides.remove()
+        trainer.remove_callback(callback)

@@ -1,0 +1,5 @@
+"""The `memopt` command."""
+
+from memopt_integrations.cli.parser import main
+
+__all__ = ["main"]

@@ -1,0 +1,77 @@
+"""The command's arguments. Only the subcommands that need torch import it."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+
+from memopt_integrations.cli import switch
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgt])(ib|b|)")
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
+
+
+def _size(text: str) -> int:
+    if not (match := _SIZE.fullmatch(text.strip().lower())):
+        raise argparse.ArgumentTypeError(f"write a number and a unit, such as 24GiB or 80GB; got {text!r}")
+    number, prefix, unit = match.groups()
+    return int(float(number) * (1000 if unit == "b" else 1024) ** ("kmgt".index(prefix) + 1))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, at least 1; got {text!r}")
+    return int(text)
+
+
+def _dtype(text: str) -> str:
+    return _SHORT_DTYPES.get(text.lower(), text.lower().removeprefix("torch."))
+
+
+def _list(args: argparse.Namespace) -> str:
+    from memopt_integrations.cli.listing import listing
+
+    return listing(args.names)
+
+
+def _estimate(args: argparse.Namespace) -> str:
+    from memopt_integrations.cli.estimate import estimate
+
+    return estimate(args)
+
+
+def _add_estimate_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder with config.json")
+    add("--memory", type=_size, help="one device's memory, such as 24GiB")
+    add("--dtype", type=_dtype, choices=list(_SHORT_DTYPES.values()), help="by default config.json's, or else float32")
+    add("--shards", type=_count, default=1, help="devices that FSDP2 spreads the model over")
+    add("--optim", action="append", metavar="NAME", help="show only this method beside AdamW; may be repeated")
+    add("--optim-args", "--optim_args", action="append", default=[], help="such as 'rank=8,k_init=0.02'")
+    add("--json", action="store_true", help="print an object with the bytes of each optimizer")
+    add("--trust-remote-code", action="store_true", help="run the model's own code, if it has any")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="memopt", description="Memory-efficient optimizers for PyTorch.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    listing = commands.add_parser("list", help="show each method, what it is for, and its options")
+    listing.add_argument("names", nargs="*", metavar="NAME", help="show only these")
+    listing.set_defaults(run=_list)
+    estimate = commands.add_parser("estimate", help="show the memory that each method would take on a model")
+    _add_estimate_arguments(estimate)
+    estimate.set_defaults(run=_estimate)
+    enable = commands.add_parser("enable", help="make fairseq and Transformers in this environment accept our names")
+    enable.set_defaults(run=lambda _: switch.enable())
+    commands.add_parser("disable", help="undo `enable`").set_defaults(run=lambda _: switch.disable())
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(arguments)
+    try:
+        sys.stdout.write(f"{args.run(args)}\n")  # in one piece, so that `| head` cannot close the pipe midway
+    except PermissionError as error:
+        sys.exit(f"memopt: cannot write {error.filename}. Install memopt in a virtual environment of your own.")
+    except (ValueError, ModuleNotFoundError) as error:
+        sys.exit(f"memopt: {error}")

@@ -1,0 +1,181 @@
+"""Every private name of torch's that memopt relies on. `tests/core/test_compat.py` fails when one goes or changes."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils import _foreach_utils, _pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+BatchNorm = _BatchNorm
+tree_map = _pytree.tree_map
+tree_leaves = _pytree.tree_leaves
+foreach_copy_ = torch._foreach_copy_
+assert_without_waiting = torch._assert_async
+functorch_is_active = torch._C._are_functorch_transforms_active
+subclasses_as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+
+_aten = torch.ops.aten
+FOREACH_NORM = _aten._foreach_norm.Scalar
+# What clipping, `zero_grad` and `GradScaler` do to a list of gradients, with scalars as the other arguments.
+FOREACH_IN_PLACE = (
+    _aten._foreach_mul_.Tensor,
+    _aten._foreach_mul_.Scalar,
+    _aten._foreach_clamp_min_.Scalar,
+    _aten._foreach_clamp_max_.Scalar,
+    _aten._foreach_zero_.default,
+    _aten._amp_foreach_non_finite_check_and_unscale_.default,
+)
+
+_CHECKPOINTER = "torch.distributed.checkpoint.state_dict"
+_DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
+_FLATTENED_MARKS = {"_is_flat_param", "_fsdp_flattened"}
+
+
+def never_compiled(function: Function) -> Function:
+    """As `torch.compiler.disable`, which would import the compiler, and Triton with it, on the spot."""
+    return _disable_dynamo(function)  # type: ignore[return-value]
+
+
+# Tensors
+
+
+def version(tensor: Tensor) -> int:
+    """It grows with every change in place."""
+    return tensor._version
+
+
+def local_part(sharded: Any) -> Tensor:
+    part: Tensor = sharded._local_tensor
+    return part
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    return tensor._indices(), tensor._values()
+
+
+def is_flattened_by_fsdp1(param: Tensor) -> bool:
+    return not _FLATTENED_MARKS.isdisjoint(vars(param))
+
+
+def own_parameter(module: nn.Module, name: str) -> Tensor | None:
+    """Unlike `getattr`, this never computes a parametrised weight."""
+    return module._parameters.get(name)
+
+
+def tensor_without_storage(kind: type[Tensor], like: Tensor, device: torch.device, strided_alike: bool) -> Any:
+    geometry = {"strides": like.stride(), "storage_offset": like.storage_offset()} if strided_alike else {}
+    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=device, **geometry)  # type: ignore[arg-type]
+
+
+def allow_in_foreach(kind: type[Tensor]) -> None:
+    """Without this, `clip_grad_norm_(foreach=True)` refuses the subclass."""
+    _foreach_utils._foreach_supported_types.append(kind)
+
+
+def written_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an ATen operation changes in place."""
+    return [
+        args[place] if place < len(args) else kwargs.get(argument.name)
+        for place, argument in enumerate(operation._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+# Autograd
+
+
+def gradient_hooks(leaf: Tensor) -> dict[int, Any]:
+    """What `register_hook` has added. Changing the result changes the hooks."""
+    return leaf._backward_hooks or {}
+
+
+def accumulation_hook_count(leaf: Tensor) -> int:
+    return len(leaf._post_accumulate_grad_hooks or ())
+
+
+def accumulates_into(node: Any) -> bool | None:
+    """Whether the running pass adds to this leaf's `.grad`. None if `autograd.grad` asked for its gradient."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:
+        return None
+
+
+def accumulates_into_all() -> bool:
+    """Whether the running pass is a plain `backward()`, and not one for chosen tensors."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run it when the running pass ends. It is queued twice, so as to follow DDP's own callback."""
+    engine = torch.autograd.Variable._execution_engine
+    engine.queue_callback(lambda: engine.queue_callback(callback))
+
+
+def held_operands(product: Any) -> tuple[Tensor | None, Tensor | None]:
+    """What a multiplication's node holds. Under checkpointing or offloading, reading one would bring it back."""
+    if any(getattr(getattr(product, f"_raw_saved_{side}"), "unpack_hook", True) for side in ("self", "other")):
+        return None, None
+    try:
+        return product._saved_self, product._saved_other
+    except RuntimeError:  # an earlier backward pass has freed them
+        return None, None
+
+
+def before_each_unscaling(widen: Callable[[Any], Any]) -> None:
+    """`GradScaler` has no hook. From now on it unscales the groups of `widen(optimizer)`."""
+    unscale = torch.amp.GradScaler._unscale_grads_
+
+    def unscale_widened(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        return unscale(scaler, widen(optimizer), *args, **kwargs)
+
+    torch.amp.GradScaler._unscale_grads_ = unscale_widened  # type: ignore[assignment]
+
+
+class StepsOnOverflow:
+    """`GradScaler` calls such an optimizer's `step()` even on overflow, with `found_inf` and `grad_scale` set."""
+
+    _step_supports_amp_scaling = True
+
+
+# Several processes
+
+
+@contextmanager
+def ignored_by_ddp(model: nn.Module, names: Iterable[str]) -> Iterator[None]:
+    before = getattr(model, _DDP_IGNORES, None)
+    # DDP spells a parameter of the root module with a leading dot in one place, and without in another.
+    spellings = [spelling for name in names for spelling in ([name] if "." in name else [name, f".{name}"])]
+    setattr(model, _DDP_IGNORES, [*(before or ()), *spellings])
+    try:
+        yield
+    finally:
+        delattr(model, _DDP_IGNORES) if before is None else setattr(model, _DDP_IGNORES, before)
+
+
+def runs_on_without_some_ranks(ddp: Any) -> bool:
+    """Whether this is inside `ddp.join()`, where a rank that has run out of data only mimics DDP's own collectives."""
+    config = ddp._join_config
+    return bool(config.enable and not config.throw_on_early_termination)
+
+
+def is_called_by_checkpointer() -> bool:
+    """`torch.distributed.checkpoint` makes a new optimizer allocate by stepping it, and has no other sign of that."""
+    if _CHECKPOINTER not in sys.modules:
+        return False
+    if not hasattr(sys.modules[_CHECKPOINTER], "_init_optim_state"):
+        raise RuntimeError(
+            f"In torch {torch.__version__}, memopt cannot tell a first step on zeros at lr=0 from the one that "
+            "torch.distributed.checkpoint fakes, so a resume could be wrong. Upgrade memopt, or use torch 2.13."
+        )
+    code = sys.modules[_CHECKPOINTER]._init_optim_state.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))

@@ -1,0 +1,53 @@
+"""What every adapter does, written once. An adapter imports this package and `memopt_core`, and nothing below."""
+
+from memopt_core._logs import logger, quietly
+from memopt_core.binding.binding import Binding, take_compact_request
+from memopt_core.binding.ddp import ddp_in, hidden_from_ddp
+from memopt_core.binding.overrides import Original, Overrides
+from memopt_core.binding.sizes import Footprint, adamw_footprint, footprint
+from memopt_core.binding.summary import announce_summary
+from memopt_core.distributed.averaging import average_, rank, world_size
+from memopt_core.engine.roles import model_groups, roles_in
+from memopt_core.options import Betas, Fragments, Group, KernelOptions, OptionSpec, suggestion
+from memopt_core.options.text import parse_options, parse_value, split_options
+from memopt_core.registry import Capabilities, Entry, capabilities_of, lookup
+from memopt_core.state import unwrap
+from memopt_core.stats.devices import format_bytes
+from memopt_core.stats.recording import PREFIX, on_new_stats
+
+__all__ = [
+    "PREFIX",
+    "Betas",
+    "Binding",
+    "Capabilities",
+    "Entry",
+    "Footprint",
+    "Fragments",
+    "Group",
+    "KernelOptions",
+    "OptionSpec",
+    "Original",
+    "Overrides",
+    "adamw_footprint",
+    "announce_summary",
+    "average_",
+    "capabilities_of",
+    "ddp_in",
+    "footprint",
+    "format_bytes",
+    "hidden_from_ddp",
+    "logger",
+    "lookup",
+    "model_groups",
+    "on_new_stats",
+    "parse_options",
+    "parse_value",
+    "quietly",
+    "rank",
+    "roles_in",
+    "split_options",
+    "suggestion",
+    "take_compact_request",
+    "unwrap",
+    "world_size",
+]

@@ -1,0 +1,164 @@
+"""One optimizer, bound to one model for the length of a run in some framework."""
+
+import os
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memopt_core._logs import logger
+from memopt_core.binding import ddp as ddp_setup
+from memopt_core.binding.overrides import Overrides
+from memopt_core.binding.worker_files import loading_own_state, save_worker
+from memopt_core.engine.optimizer import MemoptOptimizer
+from memopt_core.gradients.clipping import clip_factor, scale_
+from memopt_core.gradients.compact.store import SHARDED
+from memopt_core.options import OptionError
+from memopt_core.registry import Entry, capabilities_of
+from memopt_core.stats.norms import total_norm
+from memopt_core.stats.recording import PREFIX, on_new_stats
+
+_WRAPPED_FIRST = "the model was wrapped in DDP first; create the optimizer before prepare()"
+
+
+def take_compact_request(entry: Entry, options: dict[str, Any]) -> bool | None:
+    """Remove `compact_grads`, which a binding turns on and off itself. None means wherever it is right."""
+    return options.pop("compact_grads", None) if entry.capabilities.compact else None
+
+
+def refuse_if_requested(requested: bool | None, obstacle: str | None) -> None:
+    if requested and obstacle:
+        raise OptionError(f"compact_grads=true cannot be right here: {obstacle}. Remove that option.")
+
+
+class Binding:
+    """An adapter says what its framework does, and routes the framework's calls here. `remove()` undoes it all."""
+
+    def __init__(self, optimizer: Any, model: nn.Module) -> None:
+        capabilities = capabilities_of(optimizer)
+        if capabilities is None:
+            raise OptionError(f"{type(optimizer).__name__} is not one of memopt's optimizers, and needs no adapter.")
+        self.optimizer, self.model, self.capabilities = optimizer, model, capabilities
+        inner = optimizer.optim if capabilities.wraps else optimizer
+        self.rule: MemoptOptimizer[Any] | None = inner if capabilities_of(inner) else None  # None for a torch one
+        self.overrides = Overrides()
+        optimizer.attach(model)
+        if self.rule is not None:
+            self.overrides.on_removal(self.rule.store.discard_held_gradients)
+
+    def remove(self) -> None:
+        self.overrides.remove()
+
+    # Set-up
+
+    def refuse_scaling(self, cause: str) -> None:
+        """The framework will clip or scale gradients, for this reason."""
+        if self.rule is not None:
+            self.rule.store.refuse_scaling(cause)
+
+    def start(
+        self, wrapped: nn.Module | None, compact_grads: bool | None, obstacle: str | None = None, shards: bool = False
+    ) -> None:
+        """Turn compact gradients on wherever they are right, unless the user has said otherwise.
+
+        `wrapped` is the model as the framework has prepared it, if it already has. `obstacle` is the
+        framework's own reason against compact gradients, and `shards` whether it will use FSDP2.
+        """
+        if self.capabilities.compact:
+            if self.optimizer.defaults["compact_grads"]:
+                compact_grads = True
+            else:
+                self.overrides.on_removal(self.optimizer.remove_hooks)
+            if compact_grads is not False:
+                self._use_compact_grads(ddp_setup.ddp_in(wrapped), compact_grads, SHARDED if shards else obstacle)
+        self.adopt(wrapped)
+
+    def _use_compact_grads(self, ddp: Any, requested: bool | None, obstacle: str | None) -> None:
+        store = self.optimizer.store
+        sparse = [each.param for each in self.optimizer.members() if each.compressed and each.param.requires_grad]
+        obstacle = obstacle or store.compact_obstacle()
+        obstacle = obstacle or (None if ddp is None or ddp_setup.leaves_alone(ddp, sparse) else _WRAPPED_FIRST)
+        refuse_if_requested(requested, obstacle)
+        if obstacle is None:
+            store.use_compact_grads(self.model)
+        else:
+            logger.warning("%s keeps dense gradients, not compact ones: %s.", self.optimizer.method, obstacle)
+
+    def set_schedule(self, **counts: int | None) -> None:
+        """`total_steps` and `warmup_steps`, for the methods that take them."""
+        taken = {name: count for name, count in counts.items() if name in self.optimizer.defaults and count is not None}
+        self.optimizer.set_options(**taken)
+
+    def log_stats(self, log: Callable[[dict[str, float]], None], prefix: str = PREFIX) -> None:
+        self.overrides.on_removal(on_new_stats(self.optimizer, log, prefix).remove)
+
+    # Replicas
+
+    def wrap(self, model: nn.Module, prepare: Callable[[], Any]) -> Any:
+        """`prepare()` returns `model`, perhaps inside DDP."""
+        if not any(module is self.model for module in model.modules()):
+            return prepare()
+        with ddp_setup.hidden_from_ddp(model, ddp_setup.compact_parameters(self.optimizer)):
+            prepared = prepare()
+        self.adopt(prepared)
+        return prepared
+
+    def adopt(self, wrapped: nn.Module | None) -> None:
+        if (ddp := ddp_setup.ddp_in(wrapped)) is not None:
+            self.overrides.on_removal(lambda: setattr(ddp, "require_backward_grad_sync", True))
+            ddp_setup.adopt_ddp(ddp, self.optimizer)
+
+    def replicate_over(self, process_group: Any) -> None:
+        """For a wrapper other than torch's. Its framework must call `average_gradients()` where it reduces."""
+        self.optimizer.process_group = process_group
+        self.optimizer.store.start_replicas()
+
+    def average_gradients(self) -> None:
+        self.optimizer.store.complete_averaging()
+
+    # Gradients
+
+    @torch.no_grad()
+    def clip_grad_norm_(
+        self, params: Iterable[Tensor], max_norm: float, norm_type: float, unscale: Callable[[], Any]
+    ) -> Tensor | None:
+        """By the norm of what will be applied, jointly with any other parameters. None if none is ours."""
+        rule, given = self.rule, list(params)
+        ours = {param for group in self.optimizer.param_groups for param in group["params"] if param.requires_grad}
+        if rule is None or ours.isdisjoint(given):
+            return None
+        if not ours.issubset(given):
+            raise OptionError(f"Clip all of {rule.method}'s parameters in one call, or none of them.")
+        unscale()
+        others = [param.grad for param in given if param not in ours and param.grad is not None]
+        if not others:
+            return rule.clip_grad_norm_(max_norm, norm_type)
+        if max_norm != float("inf"):
+            rule.store.refuse_scaling("Clipping")
+        norm = total_norm([rule.grad_norm(norm_type), *others], norm_type)
+        scale_([*rule.store.gradients(), *others], clip_factor(norm, max_norm))
+        return norm
+
+    # Local training. For every other method these do nothing.
+
+    @property
+    def is_averaged(self) -> bool:
+        return not self.capabilities.local or bool(self.optimizer.is_averaged)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Evaluate and save in here, on every process."""
+        context: AbstractContextManager[None] = self.optimizer.averaged() if self.capabilities.local else nullcontext()
+        return context
+
+    def save_worker(self, folder: str | os.PathLike[str]) -> None:
+        if self.capabilities.local:
+            save_worker(self.optimizer, folder)
+
+    def loading_own_state(self, folders: list[str]) -> AbstractContextManager[None]:
+        return loading_own_state(self.optimizer, folders) if self.capabilities.local else nullcontext()
+
+    def finish(self) -> None:
+        if self.capabilities.local:
+            self.optimizer.finish_round()

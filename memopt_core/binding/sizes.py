@@ -1,0 +1,68 @@
+"""The memory that training will take, from the declarations that the optimizers allocate from."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from memopt_core.binding.binding import refuse_if_requested, take_compact_request
+from memopt_core.distributed.shards import Shard
+from memopt_core.gradients.compact.store import SHARDED
+from memopt_core.gradients.store import GradientStore
+from memopt_core.registry import create_optimizer, lookup
+
+_ADAMW_STEP_BYTES = 4  # torch counts each parameter's steps in a tensor
+_ANY_LONG_RUN = 10**9  # a schedule needs a length, and the state is largest at its start
+
+
+class Footprint(NamedTuple):
+    """On the device that holds most. Activations and short-lived temporaries come on top."""
+
+    weight_bytes: int
+    grad_bytes: int
+    state_bytes: int
+    extra_bytes: int = 0  # what else a backward pass holds for every weight
+    unsharded_because: str | None = None  # if shards were asked for, and the figures are for a whole model
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.grad_bytes + self.state_bytes + self.extra_bytes
+
+
+def _first_shards_bytes(params: Iterable[Tensor], shards: int) -> int:
+    return sum(Shard(None, 0, shards).longest_piece(param).nbytes for param in params)
+
+
+def adamw_footprint(model: nn.Module, shards: int = 1) -> Footprint:
+    trainable = [param for param in model.parameters() if param.requires_grad]
+    gradients = _first_shards_bytes(trainable, shards)
+    state = 2 * gradients + _ADAMW_STEP_BYTES * len(trainable)
+    return Footprint(_first_shards_bytes(model.parameters(), shards), gradients, state)
+
+
+def _is_compact(store: GradientStore, shards: int, requested: bool | None) -> bool:
+    obstacle = SHARDED if shards > 1 else store.compact_obstacle()
+    refuse_if_requested(requested, obstacle)
+    return obstacle is None and requested is not False
+
+
+def footprint(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Footprint:
+    """For a model that may be on the meta device. As in the adapters, gradients are compact where they can be."""
+    entry = lookup(name)
+    requested = take_compact_request(entry, options)
+    options = entry.schedule_options(total_steps=_ANY_LONG_RUN) | options
+    optimizer = create_optimizer(name, model, **options)
+    optimizer.remove_hooks()
+    members = [member for member in optimizer.members() if member.param.requires_grad]
+    obstacle = next(filter(None, map(optimizer.sharding_obstacle, members)), None) if shards > 1 else None
+    if obstacle:
+        shards = 1
+    elif shards > 1:
+        members = [member.on_first_rank(Shard(None, 0, shards)) for member in members]
+    if entry.capabilities.compact and _is_compact(optimizer.store, shards, requested):
+        gradients = sum(map(optimizer.store.declared_compact_bytes, members))
+    else:
+        gradients = sum(map(optimizer.store.declared_gradient_bytes, members))
+    probes = 2 * sum(member.weights.nbytes for member in members) if entry.second_order else 0  # z and H·z
+    state = sum(optimizer.declared_state_bytes(members).values())
+    return Footprint(_first_shards_bytes(model.parameters(), shards), gradients, state, probes, obstacle)

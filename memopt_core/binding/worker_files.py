@@ -1,0 +1,48 @@
+"""A file per worker, beside the checkpoint of a framework that saves only rank 0's optimizer."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memopt_core.binding.overrides import Original, Overrides
+from memopt_core.distributed.averaging import rank, world_size
+from memopt_core.state.checkpoint import CheckpointError
+
+
+def _path(optimizer: Any, folder: str | os.PathLike[str]) -> Path:
+    group = optimizer.process_group
+    return Path(folder) / f"optimizer_worker_{rank(group)}_of_{world_size(group)}.pt"
+
+
+def save_worker(optimizer: Any, folder: str | os.PathLike[str]) -> None:
+    """Every worker calls this, and it returns when all have written."""
+    if world_size(optimizer.process_group) == 1:
+        return
+    if rank(optimizer.process_group) > 0:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        torch.save(optimizer.state_dict(), _path(optimizer, folder))
+    torch.distributed.barrier(optimizer.process_group)
+
+
+@contextmanager
+def loading_own_state(optimizer: Any, folders: list[str]) -> Iterator[None]:
+    """In here, a load of rank 0's state takes this worker's from the last of `folders`, which may grow meanwhile."""
+    group, overrides = optimizer.process_group, Overrides()
+
+    def load_own(load: Original, state_dict: dict[str, Any]) -> None:
+        if rank(group) > 0 and state_dict.get("worker", {}).get("workers") == world_size(group):
+            path = _path(optimizer, folders[-1])
+            if not path.exists():
+                raise CheckpointError(f"{path} is missing. Each worker needs its own file of the checkpoint.")
+            state_dict = torch.load(path, map_location="cpu", weights_only=True)
+        load(state_dict)
+
+    overrides.add(optimizer, "load_state_dict", load_own)
+    try:
+        yield
+    finally:
+        overrides.remove()

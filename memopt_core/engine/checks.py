@@ -1,0 +1,113 @@
+"""What is checked before a kernel gets a raw pointer: all that a user can resize, replace or edit between steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memopt_core._compat import is_flattened_by_fsdp1, version
+from memopt_core.options import Options
+from memopt_core.state import Buffer, Declaration, Scalar, checkpoint
+from memopt_core.state.buffers import mismatch
+from memopt_core.state.checkpoint import CheckpointError
+from memopt_core.state.member import Member
+
+DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+Declare = Callable[[Member[Any]], Declaration]
+
+_STEP: Declaration = {"step": Scalar()}
+
+
+def check_trainable(member: Member[Any]) -> None:
+    param = member.param
+    if param.dtype not in DTYPES:
+        raise TypeError(f"{member.label} is {param.dtype}. Freeze it, or keep it in fp64, fp32, bf16 or fp16.")
+    if is_flattened_by_fsdp1(param) or "ds_id" in vars(param):
+        raise TypeError(f"{member.label} was flattened by FSDP1 or DeepSpeed, which hides its shape. Use FSDP2.")
+
+
+def check_steppable(member: Member[Any]) -> None:
+    check_trainable(member)
+    if member.param.is_meta:
+        raise TypeError(f"{member.label} is on the meta device or offloaded. Load it, or freeze it.")
+    if member.param.grad is None:
+        return
+    grad, weights = member.grad, member.weights
+    if grad.layout != torch.strided:
+        raise TypeError(f"{member.label} has a sparse gradient. Build its layer with sparse=False.")
+    if grad.shape != weights.shape or grad.device != weights.device or grad.dtype not in DTYPES:
+        raise ValueError(
+            f"{member.label} is {weights.dtype} {tuple(weights.shape)} on {weights.device}, but its gradient is "
+            f"{grad.dtype} {tuple(grad.shape)} on {grad.device}. After resizing or moving it, call zero_grad()."
+        )
+
+
+def _changed(before: Options, now: Options) -> list[str]:
+    return [name for name in now.specs() if name != "lr" and getattr(before, name) != getattr(now, name)]
+
+
+class StateChecks:
+    """Sizes are compared at every step. Indices are read only if someone else has touched them since ours."""
+
+    is_optimizer_state = False
+
+    def __init__(self) -> None:
+        self._options: dict[Tensor, Options] = {}
+        self._indices: dict[Tensor, dict[str, tuple[Tensor, int, int] | None]] = {}
+        self._last_compared: tuple[Options | None, Options | None, list[str]] = None, None, []
+
+    def problem(self, member: Member[Any], declare: Declare) -> str | None:
+        if problem := mismatch(member.state, _STEP):
+            return problem
+        try:
+            declaration = declare(member)
+        except (KeyError, TypeError, ValueError) as error:  # it reads its sizes from the state's numbers
+            return f"its layout cannot be read ({error!r})"
+        if problem := mismatch(member.state, declaration):
+            return problem
+        known = self._indices.setdefault(member.param, {})
+        for name, declared in declaration.items():
+            if isinstance(declared, Buffer) and declared.is_safe is not None:
+                indices, seen = member.state[name], known.setdefault(name, None)
+                untouched = (
+                    seen is not None and seen[0] is indices and seen[1:] == (version(indices), indices.data_ptr())
+                )
+                if not (untouched or declared.is_safe()):
+                    return f"{name} are out of range or out of order"
+                known[name] = indices, version(indices), indices.data_ptr()
+        return None
+
+    def _edited_options(self, member: Member[Any]) -> list[str]:
+        before = self._options.get(member.param, member.options)
+        if self._last_compared[0] is not before or self._last_compared[1] is not member.options:
+            self._last_compared = before, member.options, _changed(before, member.options)
+        return self._last_compared[2]
+
+    def check(self, member: Member[Any], declare: Declare) -> None:
+        """For a member with state, which also follows its parameter to another device."""
+        state, device = member.state, member.param.device
+        checkpoint.check_shape(member.label, state, member.param)
+        if any(type(held) is Tensor and held.device != device for held in state.values()):
+            state.update(checkpoint.copied_to(state, device))
+        edited = self._edited_options(member)
+        fixed = [name for name in edited if member.options.spec(name).fixed]
+        problem = "it was laid out for the earlier value" if fixed else self.problem(member, declare)
+        if problem:
+            cause = f"{', '.join(fixed or edited)} changed" if edited else "its dtype or its state was changed"
+            raise CheckpointError(
+                f"The state of {member.label} no longer fits, since {cause}: {problem}. "
+                "Undo that, or make a new optimizer."
+            )
+
+    def trust(self, member: Member[Any], declare: Declare) -> None:
+        """The state is as our own step left it."""
+        self._options[member.param] = member.options
+        if member.param not in self._indices:
+            declared = declare(member).items()
+            self._indices[member.param] = {name: None for name, each in declared if getattr(each, "is_safe", None)}
+        known = self._indices[member.param]
+        for name in known.keys() & member.state.keys():
+            indices = member.state[name]
+            known[name] = indices, version(indices), indices.data_ptr()

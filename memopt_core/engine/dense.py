@@ -1,0 +1,43 @@
+"""Plain AdamW, for the parameters that a method leaves uncompressed."""
+
+from typing import Any
+
+import torch
+
+from memopt_core.kernels import Kernels
+from memopt_core.kernels.interface import AdamStep
+from memopt_core.state import Buffer, Declaration, flat, write_back
+from memopt_core.state.member import Member
+from memopt_core.state.part import Members
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def declare_moments(shape: tuple[int, ...], dtype: torch.dtype) -> Declaration:
+    return dict.fromkeys(MOMENTS, Buffer(shape, dtype))
+
+
+def declare_dense(member: Member[Any], dtype: torch.dtype | None = None) -> Declaration:
+    return declare_moments(tuple(member.weights.shape), dtype or member.options.moment_dtype(member.param.dtype))
+
+
+def adam_step(member: Member[Any], lr_scale: float = 1.0) -> AdamStep:
+    options = member.options
+    return member.adam_step(options.lr * lr_scale, options.betas, options.eps)
+
+
+def _dense_step(kernels: Kernels, member: Member[Any], step: AdamStep) -> None:
+    state, weights = member.state, flat(member.weights)
+    moments = state["exp_avg"].flatten(), state["exp_avg_sq"].flatten()
+    kernels.dense_adamw(weights, flat(member.grad), *moments, state["step"], step)
+    write_back(member.weights, weights)
+
+
+def dense_update(kernels: Kernels, member: Member[Any], lr_scale: float = 1.0) -> None:
+    """One parameter's step, for a method whose options are Adam's."""
+    _dense_step(kernels, member, adam_step(member, lr_scale))
+
+
+def update_densely(bucket: Members) -> None:
+    for member in bucket:
+        _dense_step(member.kernels, member, member.adam_step(*member.options.dense_adam))

@@ -1,0 +1,1 @@
+"""Where a gradient lives between the backward pass and the step."""

@@ -1,0 +1,53 @@
+"""What a compact gradient holds."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from memopt_core.gradients.compact.owners import owner_of
+from memopt_core.gradients.selection import Selection
+from memopt_core.kernels.interface import compute_dtype
+
+_FIRST_CLEAR = "Call zero_grad() first."
+
+
+class Entries:
+    def __init__(self, param: Tensor, selection: Selection) -> None:
+        self.param, self.dtype, self.selection = weakref.ref(param), param.dtype, selection
+        self.values = torch.zeros(selection.count, dtype=compute_dtype(param.dtype), device=param.device)
+        self.is_stale = False  # whether the selection may be an earlier step's
+
+    def current(self) -> "Entries":
+        """Ready to take more of the coming step's gradient, or to be applied."""
+        param = self.param()
+        if param is None or (store := owner_of(param)) is None:
+            return self
+        now, then = (param.shape, param.dtype, param.device), (self.selection.shape, self.dtype, self.values.device)
+        if now != then:
+            raise ValueError(f"{store.label(param)} was {then} when it got its gradient, and is {now}. {_FIRST_CLEAR}")
+        if self.is_stale:
+            selection = store.choose(param)
+            if not selection.is_same(self.selection):
+                if self.values.any():
+                    raise RuntimeError(
+                        f"{store.label(param)} has a new selection, but its compact gradient still holds the last "
+                        "step's. Call zero_grad() after each step, or set compact_grads=False."
+                    )
+                self.values = self.values.new_zeros(selection.count)
+            self.selection, self.is_stale = selection, False
+        elif not self.selection.is_intact():
+            raise ValueError(f"The selection of {store.label(param)} was edited during a step. {_FIRST_CLEAR}")
+        return self
+
+    def gathered(self, dense: Tensor) -> Tensor:
+        """The selected entries of any tensor that broadcasts to the parameter."""
+        out, whole = torch.zeros_like(self.values), dense.to(self.values.device).expand(self.selection.shape)
+        self.selection.gather_add(out, whole if whole.is_floating_point() else whole.to(out.dtype))
+        return out
+
+    def dense(self) -> Tensor:
+        """A new tensor, with zeros outside the selection."""
+        dense = self.values.new_zeros(self.selection.shape, dtype=self.dtype)
+        self.selection.scatter(self.values, dense)
+        return dense

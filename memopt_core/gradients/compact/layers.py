@@ -1,0 +1,83 @@
+"""Routing a layer's product through `functions`, without changing its class or its `forward`.
+
+A pre-hook marks the layer's input. When the marked tensor meets a watched weight in `linear`, `addmm` or
+`embedding`, ours runs instead. Any other use drops the mark and takes autograd's ordinary way, which
+ends in the same buffer.
+"""
+
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from memopt_core._compat import functorch_is_active, own_parameter, subclasses_as_plain_tensors
+from memopt_core.gradients.compact.factors import held_factors
+from memopt_core.gradients.compact.functions import Embedding, Linear, is_routed
+from memopt_core.gradients.hooks import HookSet
+
+# What `Conv1D` and `device_map` do to an input before its product.
+_KEEP_MARK = {Tensor.view, Tensor.reshape, Tensor.contiguous, Tensor.to}
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Any:
+    device, factors = weight.device.type, held_factors(inputs)
+    if torch.is_autocast_enabled(device) and torch.float64 not in (weight.dtype, inputs.dtype):
+        dtype = torch.get_autocast_dtype(device)
+        inputs, bias = inputs.to(dtype), None if bias is None else bias.to(dtype)
+    elif inputs.dtype != weight.dtype:
+        return None
+    return Linear.apply(weight, inputs, bias, transposed, factors) if bias is None or bias.dim() == 1 else None
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return _product(input, weight, bias, transposed=False) if is_routed(weight) else None
+
+
+def _addmm(bias: Tensor, input: Tensor, weight: Tensor, **scaling: Any) -> Any:
+    return _product(input, weight, bias, transposed=True) if is_routed(weight) and not scaling else None
+
+
+def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None, **extras: Any) -> Any:
+    unusual = any(extras.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
+    return Embedding.apply(weight, input, padding_idx) if is_routed(weight) and not unusual else None
+
+
+_ROUTES: dict[Any, Callable[..., Any]] = {
+    functional.linear: _linear,
+    torch.addmm: _addmm,
+    functional.embedding: _embedding,
+}
+
+
+class _Marked(Tensor):
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with subclasses_as_plain_tensors():
+            if function in _ROUTES:
+                plain = [value.as_subclass(Tensor) if type(value) is cls else value for value in args]
+                if (result := _ROUTES[function](*plain, **kwargs)) is not None:
+                    return result
+            result = function(*args, **kwargs)
+            if type(result) in (Tensor, cls):
+                return result.as_subclass(cls if function in _KEEP_MARK else Tensor)
+            return result
+
+
+def _mark_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not args:
+        return None
+    inputs = args[0]
+    ordinary = type(inputs) is Tensor and inputs.layout == torch.strided and not inputs.is_nested
+    if not ordinary or not is_routed(own_parameter(module, "weight")):
+        return None
+    return None if functorch_is_active() else (inputs.as_subclass(_Marked), *args[1:])
+
+
+def route_layers(model: nn.Module, watched: Container[Any], hooks: HookSet) -> None:
+    for module in model.modules():
+        known = isinstance(module, nn.Linear | nn.Embedding) or type(module).__name__ == "Conv1D"
+        if known and own_parameter(module, "weight") in watched:
+            hooks.add(module.register_forward_pre_hook(_mark_input))

@@ -1,0 +1,38 @@
+"""Which store takes each parameter's gradient.
+
+The hooks are plain functions that look their parameter up here. So a model refers to no optimizer, and a copy
+of the model is an ordinary one.
+"""
+
+import functools
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+if TYPE_CHECKING:
+    from memopt_core.gradients.compact.store import SelectedStore
+
+OWNERS: "weakref.WeakValueDictionary[int, SelectedStore[Any]]" = weakref.WeakValueDictionary()
+
+
+def owner_of(param: Any) -> "SelectedStore[Any] | None":
+    store = OWNERS.get(id(param))
+    return store if store is not None and store.owner_is_alive else None
+
+
+def _refuse_starved_step(optimizer: Any, *_: Any) -> None:
+    groups = optimizer.param_groups  # wrappers share this list
+    if not OWNERS or any(store.owner_is_alive and store.owner.param_groups is groups for store in set(OWNERS.values())):
+        return
+    for param in (param for group in groups for param in group["params"]):
+        if owner_of(param) is not None and param.grad is not None:
+            raise RuntimeError(
+                f"{type(optimizer).__name__} would get only a few entries of some gradients, because another "
+                "optimizer with compact_grads=True takes them. Call remove_hooks() on that one first."
+            )
+
+
+@functools.cache
+def guard_other_optimizers() -> None:
+    register_optimizer_step_pre_hook(_refuse_starved_step)

@@ -1,0 +1,208 @@
+"""The store of methods that read only a selection of each gradient. With `compact_grads` it keeps no more."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from memopt_core._compat import never_compiled
+from memopt_core.distributed.averaging import broadcast_, world_size
+from memopt_core.distributed.shards import is_sharded
+from memopt_core.gradients.compact.entries import Entries
+from memopt_core.gradients.compact.layers import route_layers
+from memopt_core.gradients.compact.owners import OWNERS, guard_other_optimizers, owner_of
+from memopt_core.gradients.compact.tensor import CompactGradient, entries_of
+from memopt_core.gradients.hooks import HookSet
+from memopt_core.gradients.replicas import Replicas
+from memopt_core.gradients.selection import Selection, Selector
+from memopt_core.gradients.store import GradientStore
+from memopt_core.kernels.interface import compute_dtype
+from memopt_core.options import OptionError
+from memopt_core.state import flat
+from memopt_core.state.member import Member
+from memopt_core.state.part import Members, Owner
+
+SHARDED = "FSDP2 reduces dense gradients itself"
+
+SelectionT = TypeVar("SelectionT", bound=Selection)
+
+
+@never_compiled
+def _after_accumulation(param: Tensor) -> None:
+    """With `create_graph=True`, the gradient keeps its graph and stays dense until the step."""
+    store, grad = owner_of(param), param.grad
+    if store is not None and grad is not None and grad.layout == torch.strided and not grad.requires_grad:
+        store.for_backward(param)
+
+
+def _drop_gradients(params: dict[Tensor, str]) -> None:
+    for param in params:
+        if type(param.grad) is CompactGradient:
+            param.grad = None
+
+
+class SelectedStore(GradientStore, Generic[SelectionT]):
+    """Its method's schema has a `compact_grads` option."""
+
+    def __init__(self, owner: Owner, selector: Selector[SelectionT]) -> None:
+        super().__init__(owner)
+        self._selector = selector
+        self._watched: dict[Tensor, str] = {}  # with their labels
+        self._hooks, self._layer_hooks = HookSet(), HookSet()
+        self._model: weakref.ref[nn.Module] | None = None
+        weakref.finalize(self, _drop_gradients, self._watched)
+
+    # Turning it on and off
+
+    def compact_obstacle(self) -> str | None:
+        groups = self.owner.param_groups
+        sharded = any(is_sharded(param) for group in groups for param in group["params"])
+        return next(filter(None, map(self._selector.compact_obstacle, groups)), SHARDED if sharded else None)
+
+    def _refuse_obstacle(self) -> None:
+        if obstacle := self.compact_obstacle():
+            raise OptionError(f"compact_grads=True cannot be right here: {obstacle}. Set compact_grads=False.")
+
+    def admit(self, members: Members) -> None:
+        if not self.owner.defaults["compact_grads"]:
+            return
+        self._refuse_obstacle()
+        guard_other_optimizers()
+        ours_to_send = None if self.replicas is None else set(self.replicas.params)  # DDP needs the rest dense
+        for member in members:
+            param = member.param
+            plain = type(param) in (nn.Parameter, Tensor) or param.requires_grad  # unlike quantised weights
+            possible = plain and param.is_floating_point() and (ours_to_send is None or param in ours_to_send)
+            if member.compressed and possible:
+                if (previous := owner_of(param)) is not None and previous is not self:
+                    previous.remove_hooks()
+                OWNERS[id(param)], self._watched[param] = self, member.label
+                self._hooks.after_accumulation(param, _after_accumulation)
+
+    def attach(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+        self._layer_hooks.remove()
+        route_layers(model, self._watched, self._layer_hooks)
+
+    def _release(self) -> None:
+        _drop_gradients(self._watched)
+        self._hooks.remove()
+        self._layer_hooks.remove()
+        for param in self._watched:
+            del OWNERS[id(param)]
+        self._watched.clear()
+
+    def restart(self) -> None:
+        """A checkpoint's groups may make other parameters sparse."""
+        self._release()
+        self.admit(list(self.owner.members()))
+        if self._model is not None and (model := self._model()) is not None:
+            self.attach(model)
+
+    def _set_option(self, enabled: bool) -> None:
+        for group in (self.owner.defaults, *self.owner.param_groups):
+            group["compact_grads"] = enabled
+
+    def use_compact_grads(self, model: nn.Module) -> None:
+        """Turn `compact_grads` on, between steps."""
+        self._refuse_obstacle()
+        self._set_option(True)
+        self._model, self.replicas = weakref.ref(model), None
+        self.restart()
+
+    def remove_hooks(self) -> None:
+        """Turn `compact_grads` off, between steps."""
+        self._release()
+        self._set_option(False)
+        self.replicas = None
+
+    def compact_parameters(self) -> list[Tensor]:
+        return list(self._watched)
+
+    def declared_compact_bytes(self, member: Member[Any]) -> int:
+        if not member.compressed:
+            return self.declared_gradient_bytes(member)
+        return self._selector.count(member) * compute_dtype(member.param.dtype).itemsize
+
+    # Replicas
+
+    @property
+    def talks_to_replicas(self) -> bool:
+        return bool(self._watched)
+
+    @property
+    def needs_adapter(self) -> bool:
+        return self.talks_to_replicas and world_size(self.owner.process_group) > 1
+
+    def start_replicas(self, replicas: Replicas | None = None) -> None:
+        """Without `replicas` from a DDP wrapper, the gradients are averaged at the step."""
+        broadcast_([param for param in self._watched if param.requires_grad], self.owner.process_group)
+        self.replicas = replicas or Replicas(self, list(self._watched))
+
+    def travelling(self, param: Tensor) -> Tensor:
+        return self._entries(param).values if param in self._watched else super().travelling(param)
+
+    # From the backward pass to the step
+
+    def label(self, param: Tensor) -> str:
+        return self._watched[param]
+
+    def choose(self, param: Tensor) -> SelectionT:
+        if self.owner.replicated and self.replicas is None and self.needs_adapter:
+            raise OptionError(
+                "With several processes, compact gradients would not be synchronised. Wrap the model with "
+                "memopt_core.wrap_ddp(model, optimizer), or set optimizer.replicated = False if each trains alone."
+            )
+        member = self.owner.checked_member(param)
+        return self._selector.choose(member, member.steps_taken + 1)
+
+    def _entries(self, param: Tensor) -> Entries:
+        """Makes `.grad` compact. The first call selects, so it sees the weights that the step will see."""
+        grad = param.grad
+        if (entries := entries_of(grad)) is not None and entries.param() is param:
+            return entries.current()
+        entries = Entries(param, self.choose(param))
+        if grad is not None:
+            entries.selection.gather_add(entries.values, grad.clone() if type(grad) is CompactGradient else grad)
+        param.grad = CompactGradient(entries, param)
+        return entries
+
+    def for_backward(self, param: Tensor) -> Entries:
+        """What the running pass adds to."""
+        entries = self._entries(param)
+        if self.replicas is not None:
+            self.replicas.during_backward()
+        return entries
+
+    def collect(self) -> None:
+        for param in self._watched:
+            if param.grad is not None and param.grad.layout == torch.strided:  # the step refuses a sparse one
+                self._entries(param)
+        super().collect()
+
+    def selected(self, member: Member[Any], step: int) -> tuple[Tensor, SelectionT]:
+        """The flat gradient, with an entry per slot or per weight, and the selection for this step."""
+        if (entries := entries_of(member.param.grad)) is not None:
+            return entries.values, cast(SelectionT, entries.selection)
+        return flat(member.grad), self._selector.choose(member, step)
+
+    def gradients(self) -> Iterator[Tensor]:
+        return (grad if (entries := entries_of(grad)) is None else entries.values for grad in super().gradients())
+
+    def applied(self, member: Member[Any]) -> Tensor:
+        if not member.compressed:
+            return member.grad
+        if (entries := entries_of(member.param.grad)) is not None:
+            return entries.values
+        selection = self._selector.choose(self.owner.checked_member(member.param), member.steps_taken + 1)
+        values = member.grad.new_zeros(selection.count, dtype=compute_dtype(member.grad.dtype))
+        selection.gather_add(values, member.grad)
+        return values
+
+    def end(self, members: Members) -> None:
+        super().end(members)
+        for member in members:
+            if (entries := entries_of(member.param.grad)) is not None:
+                entries.is_stale = True

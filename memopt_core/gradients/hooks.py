@@ -1,0 +1,38 @@
+"""Hooks that can be removed, and that go when their owner does."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+
+def weakly(method: Callable[..., None]) -> Callable[..., None]:
+    """A hook that does not keep the method's object alive."""
+    reference = weakref.WeakMethod(method)
+    return lambda *args: None if (alive := reference()) is None else alive(*args)
+
+
+def _remove_all(handles: list[RemovableHandle]) -> None:
+    while handles:
+        handles.pop().remove()
+
+
+class HookSet:
+    def __init__(self) -> None:
+        self._handles: list[RemovableHandle] = []
+        weakref.finalize(self, _remove_all, self._handles)
+
+    def add(self, handle: RemovableHandle) -> None:
+        self._handles.append(handle)
+
+    def after_accumulation(self, param: Tensor, hook: Callable[[Tensor], Any]) -> None:
+        if not (param.is_floating_point() or param.requires_grad):
+            return
+        trainable = param.requires_grad  # a frozen parameter takes no hook, but may be unfrozen later
+        self.add(param.requires_grad_().register_post_accumulate_grad_hook(hook))
+        param.requires_grad_(trainable)
+
+    def remove(self) -> None:
+        _remove_all(self._handles)

@@ -1,0 +1,37 @@
+"""Fused attention has no second derivative, so a model that needs one runs on the plain formula."""
+
+import threading
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from memopt_core._compat import never_compiled
+from memopt_core.gradients.hooks import HookSet
+
+_entered = threading.local()
+
+
+def plain_attention() -> AbstractContextManager[Any]:
+    return sdpa_kernel(SDPBackend.MATH)
+
+
+@never_compiled
+def _enter(module: nn.Module, args: Any) -> None:
+    scope = ExitStack()
+    if torch.is_grad_enabled():  # evaluation keeps its fast kernels
+        scope.enter_context(plain_attention())
+    vars(_entered).setdefault("scopes", []).append(scope)
+
+
+@never_compiled
+def _leave(module: nn.Module, args: Any, output: Any) -> None:
+    if scopes := vars(_entered).get("scopes"):
+        scopes.pop().close()
+
+
+def use_plain_attention(model: nn.Module, hooks: HookSet) -> None:
+    hooks.add(model.register_forward_pre_hook(_enter, prepend=True))
+    hooks.add(model.register_forward_hook(_leave, always_call=True))

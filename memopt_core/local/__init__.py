@@ -1,1 +1,0 @@
-"""Local training: workers step alone, and average their weights between rounds."""

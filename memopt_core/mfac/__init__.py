@@ -1,1 +1,0 @@
-"""The parts of Sparse M-FAC beside its rule."""

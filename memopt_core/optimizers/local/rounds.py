@@ -1,0 +1,214 @@
+"""What the wrapper and the named local optimizers share: counting rounds, averaging, and workers' checkpoints."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from memopt_core._compat import StepsOnOverflow
+from memopt_core._logs import logger
+from memopt_core.distributed.averaging import average_, rank, world_size
+from memopt_core.optimizers.local.batchnorm import running_statistics
+from memopt_core.optimizers.local.figures import record_norms
+from memopt_core.optimizers.local.schedule import RoundOptions
+from memopt_core.state.buffers import Scalar, mismatch
+from memopt_core.state.checkpoint import CheckpointError, check_outline, damaged
+from memopt_core.stats.recording import Record, Reporting
+
+_START = {"steps_done": 0, "length": 0, "steps_left": 0, "bytes_sent": 0}
+
+
+class LocalTraining(Reporting, StepsOnOverflow):
+    """A mix-in for an optimizer. The position in the round lives in its first group, and so in its checkpoints.
+
+    It steps even when a loss scaler finds an overflow, so that this worker's count keeps pace with the others.
+    """
+
+    param_groups: list[dict[str, Any]]
+    state: Any
+    process_group: "dist.ProcessGroup | None" = None
+
+    _model: nn.Module | None = None
+    _own_weights: "_Waiting | None" = None
+    _start_checksum = 0.0
+    _trained: frozenset[Tensor] = frozenset()  # in the latest step
+
+    def _round_options(self) -> RoundOptions:
+        raise NotImplementedError
+
+    def _moments_to_average(self) -> Iterator[Tensor]:
+        raise NotImplementedError
+
+    @property
+    def needs_adapter(self) -> bool:
+        return True
+
+    @property
+    def _position(self) -> dict[str, int]:
+        position: dict[str, int] = self.param_groups[0].setdefault("rounds", dict(_START))
+        return position
+
+    @property
+    def is_averaged(self) -> bool:
+        """Whether the model holds the same weights on every worker."""
+        alone = world_size(self.process_group) == 1
+        return alone or self._own_weights is not None or self._position["steps_left"] == 0
+
+    def get_local_step(self) -> int:
+        """`H` of the round in progress or, between rounds, of the one that would start at the present rate."""
+        position = self._position
+        return (
+            position["length"] if position["steps_left"] else self._round_options().round_length(position["steps_done"])
+        )
+
+    def _weights(self) -> list[Tensor]:
+        params = [param for param in self._params() if param.requires_grad or param in self._trained]
+        return [param.detach() for param in params] + ([] if self._model is None else running_statistics(self._model))
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def _average_the_newly_frozen(self) -> None:
+        """They have had their last local step, and the round's end will pass them over."""
+        frozen = [param.detach() for param in self._params() if param in self._trained and not param.requires_grad]
+        if self._position["steps_left"]:
+            self._position["bytes_sent"] += average_(frozen, self.process_group)
+        self._trained = frozenset(param for param in self._params() if param.requires_grad)
+
+    def _local_step(self, take_step: Callable[[], Any]) -> bool:
+        if self._own_weights is not None:
+            raise RuntimeError("step() cannot run inside `with optimizer.averaged():`.")
+        self._average_the_newly_frozen()
+        position = self._position
+        length, earlier_record = self.get_local_step(), self.latest_record
+        if position["steps_done"] == 0 and world_size(self.process_group) > 1:
+            self._start_checksum = _checksum(self.param_groups)
+        if not getattr(self, "found_inf", False):
+            if (scale := getattr(self, "grad_scale", None)) is not None:
+                self.scale_gradients_(1 / scale)  # type: ignore[attr-defined]
+            take_step()
+        position.update(length=length, steps_left=(position["steps_left"] or length) - 1)
+        position["steps_done"] += 1
+        if position["steps_left"] == 0:
+            self._end_round()
+        if self.latest_record is not None and self.latest_record is not earlier_record:
+            self._record_round(self.latest_record)
+        return position["steps_left"] == 0
+
+    def _check_in_step(self, device: torch.device) -> None:
+        mine = torch.tensor([self._position["steps_done"], self._start_checksum], dtype=torch.float64, device=device)
+        extremes = torch.cat([mine, -mine])
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self.process_group)
+        steps_differ, starts_differ = (extremes[:2] + extremes[2:] > 0).tolist()
+        if steps_differ:
+            raise RuntimeError(
+                "The workers ended their rounds at different steps. Give them all the same learning-rate schedule, "
+                "and call step() on each for every batch."
+            )
+        if starts_differ:
+            raise RuntimeError("The workers started from different weights. Seed them alike, or use wrap_ddp().")
+
+    @torch.no_grad()
+    def _end_round(self) -> None:
+        self._position["steps_left"] = 0
+        if world_size(self.process_group) > 1:
+            weights = self._weights()
+            self._check_in_step(weights[0].device)
+            self._position["bytes_sent"] += average_([*weights, *self._moments_to_average()], self.process_group)
+        self._trained = frozenset()
+
+    def finish_round(self) -> None:
+        """Average now, for a run that stops before `total_steps`. Every worker must call it."""
+        if not self.is_averaged:
+            self._end_round()
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Hold the workers' average, to evaluate or save it, and then go on unchanged. Every worker must enter."""
+        if self._own_weights is not None:
+            yield
+            return
+        weights = self._weights()
+        # Between rounds the parameters agree already, but BatchNorm's statistics may be re-estimated in here.
+        changing = weights if not self.is_averaged else [] if self._model is None else running_statistics(self._model)
+        own = [tensor.to("cpu", copy=True) for tensor in changing]
+        if not self.is_averaged:
+            average_(weights, self.process_group)
+        self._own_weights = _Waiting(own)
+        try:
+            yield
+        finally:
+            self._own_weights = None
+            for tensor, value in zip(changing, own, strict=True):
+                tensor.copy_(value)
+
+    def _record_round(self, record: Record) -> None:
+        record.set("local_steps", self._position["length"])
+        record.set("bytes_sent", self._position["bytes_sent"])
+        record_norms(record, self._params(), self.state)
+
+    def _with_worker(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        workers, position = world_size(self.process_group), dict(self._position)
+        worker: dict[str, Any] = {"rank": rank(self.process_group), "workers": workers}
+        if workers > 1 and position["steps_left"]:
+            worker["weights"] = self._weights() if self._own_weights is None else self._own_weights.tensors
+        first, *others = state_dict["param_groups"]
+        return state_dict | {"param_groups": [first | {"rounds": position}, *others], "worker": worker}
+
+    def _checked_worker(self, state_dict: dict[str, Any]) -> Callable[[], None]:
+        """Refuse another worker's state. The result restores this worker, once the rest has loaded."""
+        workers, own_rank = world_size(self.process_group), rank(self.process_group)
+        check_outline(state_dict)
+        position = state_dict["param_groups"][0].get("rounds", _START)
+        if (
+            problem := mismatch(position, dict.fromkeys(_START, Scalar()))
+            if isinstance(position, dict)
+            else "no rounds"
+        ):
+            raise damaged(problem)
+        in_mid_round = position["steps_left"] > 0
+        if in_mid_round and workers > 1 and "worker" not in state_dict:
+            raise CheckpointError(
+                "This state is from the middle of a round, but lacks the worker's own weights. "
+                "Save this optimizer's whole state_dict() on each worker, with torch.save."
+            )
+        saved = state_dict.get("worker", {"rank": own_rank, "workers": workers})
+        same_workers = saved["workers"] == workers
+        if same_workers and saved["rank"] != own_rank:
+            raise CheckpointError(
+                f"Worker {own_rank} was given the state of worker {saved['rank']}. "
+                "In local training, each worker saves and loads its own optimizer state."
+            )
+        own: Sequence[Tensor] = saved.get("weights", ()) if same_workers else ()
+        if own and [value.shape for value in own] != [tensor.shape for tensor in self._weights()]:
+            raise CheckpointError("This worker's saved weights do not fit the model. Build it as it was when saved.")
+        return lambda: self._restore_worker(own, saved["workers"])
+
+    def _restore_worker(self, own: Sequence[Tensor], saved_workers: int) -> None:
+        workers = world_size(self.process_group)
+        for tensor, value in zip(self._weights(), own, strict=False):
+            tensor.copy_(value)
+        if saved_workers != workers:
+            self._position["steps_left"] = 0
+            logger.warning(
+                "This checkpoint was written by %d workers and there are now %d. Resuming from the averaged model, "
+                "with a new round.", saved_workers, workers,
+            )  # fmt: skip
+
+
+class _Waiting:
+    """A worker's own weights, in host memory while the model holds the average."""
+
+    is_optimizer_state = False
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+
+
+def _checksum(groups: list[dict[str, Any]]) -> float:
+    """Of a few entries of each parameter, summed on the host so that every kind of device gives the same."""
+    params = (param.detach() for group in groups for param in group["params"] if param.requires_grad)
+    return float(sum(sum(param[(0,) * (param.dim() - 1)].flatten()[:8].tolist()) for param in params if param.numel()))

@@ -1,0 +1,89 @@
+"""What the low-rank methods compress, the state that they share, and their batches."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from memopt_core.engine.dense import MOMENTS
+from memopt_core.kernels.interface import compute_dtype
+from memopt_core.kernels.matrices import runs_in
+from memopt_core.optimizers.lowrank.batch import Batch
+from memopt_core.optimizers.lowrank.geometry import Geometry, as_matrices
+from memopt_core.optimizers.lowrank.sharded_batch import ShardedBatch
+from memopt_core.options import AdamOptions, OptionError, option
+from memopt_core.state import Buffer, Declaration
+from memopt_core.state.member import Member, Role
+from memopt_core.state.part import Members
+
+_BATCH_ENTRIES = 1 << 20  # in one stacked thin tensor
+
+
+@dataclass(frozen=True)
+class LowRankOptions(AdamOptions):
+    rank: int = option(16, "Size of each matrix's subspace", at_least=1, fixed=True)
+    error_feedback: bool = option(True, "Carry what the projection drops into the next step")
+    error_storage: Literal["int8", "full", "grad"] = option("int8", "How the error is held", fixed=True)
+    compress_heads: bool = option(False, "Compress embeddings and heads too")
+
+    @property
+    def error_in_grad(self) -> bool:
+        return self.error_feedback and self.error_storage == "grad"
+
+    def basis_is_left(self, rows: int, columns: int) -> bool:
+        raise NotImplementedError
+
+
+def geometry_of(member: Member[Any]) -> Geometry:
+    count, rows, columns = as_matrices(member.param.shape, member.options.rank)
+    stacked = (count, rows, columns) == member.param.shape  # then a shard holds whole matrices
+    left, split = member.options.basis_is_left(rows, columns), member.shard is not None and not stacked
+    return Geometry(len(member.weights) if stacked else count, rows, columns, left, split)
+
+
+def compresses(param: Tensor, role: Role, options: LowRankOptions) -> bool:
+    wanted = role == "other" or (options.compress_heads and role not in ("norm", "adapter"))
+    return wanted and min(as_matrices(param.shape, options.rank)[1:]) > options.rank
+
+
+def check_rank(member: Member[Any]) -> None:
+    shape, rank = tuple(member.param.shape), member.options.rank
+    if len(shape) < 2 or min(as_matrices(shape, rank)[1:]) < rank:
+        raise OptionError(
+            f"{member.label} has shape {shape}, so it cannot have rank {rank}. "
+            "Lower rank, or take it out of the enable_lowrank group."
+        )
+
+
+def declare(member: Member[Any], geometry: Geometry, **basis: Buffer) -> Declaration:
+    """The moments and the error, beside the method's own `basis`. Ranks share out each thin tensor's last side."""
+    options, weights = member.options, member.weights
+    moment = Buffer((geometry.matrices, options.rank, geometry.other_side), compute_dtype(weights.dtype))
+    declaration: Declaration = {}
+    for name, thin in (dict.fromkeys(MOMENTS, moment) | basis).items():
+        if member.shard is not None and geometry.split:
+            thin = thin._replace(shape=(*thin.shape[:-1], len(member.shard.span(thin.shape[-1]))))
+        declaration[name] = thin
+    if options.error_feedback and options.error_storage == "int8":
+        declaration["error"] = Buffer(tuple(weights.shape), torch.int8)
+        runs = (weights.numel() // geometry.columns, runs_in(geometry.columns))
+        declaration["error_scales"] = Buffer(runs, torch.float32)
+    elif options.error_feedback:
+        declaration["error"] = Buffer(tuple(weights.shape), weights.dtype)
+    return declaration
+
+
+def batches(bucket: Members) -> Iterator[Batch]:
+    alike = defaultdict(list)
+    for member in bucket:
+        if (geometry := geometry_of(member)).matrices:
+            alike[geometry].append(member)
+    for geometry, similar in alike.items():
+        entries = geometry.matrices * similar[0].options.rank * max(geometry.rows, geometry.columns)
+        size, kind = math.ceil(_BATCH_ENTRIES / entries), ShardedBatch if geometry.split else Batch
+        for start in range(0, len(similar), size):
+            yield kind(similar[start : start + size], geometry, similar[0].kernels)

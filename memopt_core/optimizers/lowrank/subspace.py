@@ -1,0 +1,78 @@
+"""Finding and following a matrix's leading subspace with thin products only."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from memopt_core.optimizers.lowrank.batch import Batch
+
+_OVERSAMPLING = 8
+
+
+@dataclass
+class Blend:
+    """`B = weight·A + basis·memory`. Each product with it splits into one with `A` and one with thin factors."""
+
+    batch: Batch
+    weight: float = 1.0
+    basis: Tensor | None = None
+    memory: Tensor | None = None
+
+    def down(self, vectors: Tensor) -> Tensor:
+        product = self.batch.down(vectors)
+        if self.basis is None or self.memory is None:
+            return product
+        return product.baddbmm_(vectors @ self.basis.mT, self.memory, beta=self.weight)
+
+    def up(self, coefficients: Tensor) -> Tensor:
+        product = self.batch.up(coefficients)
+        if self.basis is None or self.memory is None:
+            return product
+        return product.baddbmm_(coefficients @ self.memory.mT, self.basis, beta=self.weight)
+
+    def whole(self, index: int) -> Tensor:
+        matrix = self.batch.whole(index)
+        if self.basis is None or self.memory is None:
+            return matrix
+        return matrix.addmm_(self.basis[index].T, self.memory[index], beta=self.weight)
+
+
+def _unit_scaled(stack: Tensor) -> Tensor:
+    """Scaled in place so that a second product can neither overflow nor vanish."""
+    extremes = torch.maximum(stack.amax((-2, -1), keepdim=True), -stack.amin((-2, -1), keepdim=True))
+    return stack.div_(extremes.clamp_(min=torch.finfo(stack.dtype).tiny))
+
+
+def _random_vectors(batch: Batch, count: int) -> Tensor:
+    generator = torch.Generator(batch.device).manual_seed(batch.options.seed % 2**32 + batch.step)
+    return torch.randn(count, batch.geometry.basis_side, generator=generator, device=batch.device, dtype=batch.dtype)
+
+
+def power_iteration(blend: Blend, basis: Tensor) -> Tensor:
+    """The Q of `QR(B·Bᵀ·P)`."""
+    stretched = _unit_scaled(blend.up(_unit_scaled(blend.down(basis))))
+    # Invisible beside any signal. Without one, QR would pick axes that the gradient may never touch.
+    stretched.add_(_random_vectors(blend.batch, basis.shape[1]), alpha=1e-12)
+    orthonormal: Tensor = torch.linalg.qr(stretched.mT).Q.mT
+    return orthonormal
+
+
+def _left_singular_vectors(matrices: Tensor, rank: int) -> Tensor:
+    finite = _unit_scaled(matrices).nan_to_num_()  # the SVD would raise; the NaN still reaches the weights
+    vectors: Tensor = torch.linalg.svd(finite, full_matrices=False).U[..., :rank].mT
+    return vectors.contiguous()
+
+
+def exact_leading(blend: Blend, rank: int) -> Tensor:
+    return torch.stack([_left_singular_vectors(blend.whole(index), rank) for index in range(len(blend.batch.sums))])
+
+
+def randomised_leading(blend: Blend, rank: int, iterations: int) -> Tensor:
+    """Subspace iteration from a random start, after Halko, Martinsson and Tropp."""
+    batch = blend.batch
+    count = min(rank + _OVERSAMPLING, batch.geometry.rows, batch.geometry.columns)
+    basis = _random_vectors(batch, count).expand(len(batch.sums), -1, -1)
+    for _ in range(iterations):
+        basis = power_iteration(blend, basis)
+    return _left_singular_vectors(blend.down(basis), rank) @ basis

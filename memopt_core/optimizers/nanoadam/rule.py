@@ -1,0 +1,114 @@
+"""NanoAdam's selection, state and update."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from memopt_core.engine.dense import adam_step, declare_moments
+from memopt_core.engine.optimizer import MemoptOptimizer
+from memopt_core.engine.parts import Parts
+from memopt_core.engine.roles import is_large_head
+from memopt_core.gradients.block_entries import BlockEntries
+from memopt_core.gradients.compact.store import SelectedStore
+from memopt_core.kernels.interface import SparseMoments
+from memopt_core.kernels.layout import MAX_BLOCK_SIZE, BlockLayout, Selection
+from memopt_core.optimizers.nanoadam.observers import SelectionFigures
+from memopt_core.optimizers.nanoadam.options import NanoAdamOptions
+from memopt_core.options import Group
+from memopt_core.state import Buffer, Declaration, Scalar, State, flat, write_back
+from memopt_core.state.member import Member, Role
+
+NanoMember = Member[NanoAdamOptions]
+
+
+def _layout(member: NanoMember) -> BlockLayout:
+    """The layout of the selection that the state holds, or will first hold."""
+    state, options = member.state, member.options
+    if state:
+        return BlockLayout(member.weights.numel(), state["block_size"], state["density"])
+    return BlockLayout(member.weights.numel(), options.block_size, options.density_at(1))
+
+
+def _held(member: NanoMember) -> Selection:
+    return Selection(_layout(member), member.state["offsets"])
+
+
+def _moments(state: State) -> SparseMoments:
+    return SparseMoments(state["exp_avg"], state["exp_avg_sq"], state["ages"])
+
+
+class _ByMagnitude:
+    def choose(self, member: NanoMember, step: int) -> BlockEntries:
+        options, kernels = member.options, member.kernels
+        if member.state.get("selected_at") and not options.selects_at(step):
+            return BlockEntries(kernels, _held(member), member.weights.shape)
+        ranked = member.weights if options.mask_criterion == "weights" else member.grad
+        layout = BlockLayout(ranked.numel(), _layout(member).block_size, options.density_at(step))
+        return BlockEntries(kernels, kernels.select_blocks(flat(ranked), layout, options.largest), ranked.shape)
+
+    def count(self, member: NanoMember) -> int:
+        return _layout(member).count
+
+    def compact_obstacle(self, group: Group) -> str | None:
+        return "mask_criterion='gradients' ranks the whole gradient" if group["mask_criterion"] == "gradients" else None
+
+
+def _adopt(member: NanoMember, new: Selection) -> None:
+    state, layout = member.state, new.layout
+    if state["selected_at"] and state["block_size"] == layout.block_size:
+        moments = member.kernels.move_moments(_moments(state), _held(member), new, state["step"] - state["selected_at"])
+    else:
+        moments = SparseMoments(*(moment.new_zeros(layout.count) for moment in _moments(state)))
+    state.update(moments._asdict(), offsets=new.offsets, selected_at=state["step"])
+    state.update(block_size=layout.block_size, density=layout.density)
+
+
+class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
+    """Adam on a small, periodically renewed selection of each matrix, and AdamW on the rest."""
+
+    method = "nanoadam"
+    schema = NanoAdamOptions
+    parts = Parts(partial(SelectedStore, selector=_ByMagnitude()), (SelectionFigures,))
+    store: SelectedStore[BlockEntries]
+    group_switch = "sparse"
+
+    def compresses(self, param: Tensor, name: str, role: Role, options: NanoAdamOptions) -> bool:
+        excluded = {fragment for fragment in options.exclude_layers if fragment in name.lower()}
+        if param.dim() < 2 or role == "norm":
+            return False
+        if role in ("vocabulary_head", "task_head"):
+            return options.compress_heads and is_large_head(role, param) and excluded <= {"classifier"}
+        return not excluded
+
+    def check(self, member: NanoMember) -> None:
+        if not any(member.group["names"]) and "sparse" not in member.group and member.options.exclude_layers:
+            member.options.refuse_idle(["exclude_layers"], "pass model.named_parameters() so that it has names")
+
+    def declare(self, member: NanoMember) -> Declaration:
+        layout = _layout(member)
+        slots = (layout.count,)
+        declaration = declare_moments(slots, member.options.moment_dtype(member.param.dtype))
+        declaration |= {
+            "offsets": Buffer(slots, torch.int16, lambda: not member.state["selected_at"] or _held(member).is_valid()),
+            "ages": Buffer(slots, torch.int16),
+            "block_size": Scalar(layout.block_size, 1, MAX_BLOCK_SIZE),
+            "density": Scalar(layout.density, at_most=1),
+            "selected_at": Scalar(at_most=member.steps_taken),
+        }
+        if member.options.track_updates:
+            declaration["update_counts"] = Buffer(tuple(member.weights.shape), torch.int32)
+        return declaration
+
+    def update(self, bucket: Sequence[NanoMember]) -> None:
+        for member in bucket:
+            state = member.state
+            grad, selection = self.store.selected(member, state["step"])
+            if selection.blocks.offsets is not state["offsets"]:
+                _adopt(member, selection.blocks)
+            weights, elapsed = flat(member.weights), state["step"] - state["selected_at"] + 1
+            selection.adamw(weights, grad, _moments(state), elapsed, adam_step(member))
+            write_back(member.weights, weights)
+            if member.options.track_updates:
+                state["update_counts"].view(-1)[selection.blocks.positions()] += 1

@@ -1,0 +1,76 @@
+"""Declarations of state, and flat access to tensors."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+State = dict[str, Any]
+
+
+class Buffer(NamedTuple):
+    """A tensor that starts as zeros."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    # For indices that a kernel follows. It is asked after a load, and after anyone else has changed them.
+    is_safe: Callable[[], bool] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Scalar(NamedTuple):
+    """A Python number, which keeps the type of `start`."""
+
+    start: float = 0
+    at_least: float = 0
+    at_most: float = math.inf
+
+
+Declaration = dict[str, Buffer | Scalar]
+
+
+def allocate(declaration: Declaration, device: torch.device) -> State:
+    return {
+        name: each.start if isinstance(each, Scalar) else torch.zeros(each.shape, dtype=each.dtype, device=device)
+        for name, each in declaration.items()
+    }
+
+
+def buffers_in(declaration: Declaration) -> dict[str, Buffer]:
+    return {name: each for name, each in declaration.items() if isinstance(each, Buffer)}
+
+
+def declared_bytes(declaration: Declaration) -> int:
+    return sum(buffer.nbytes for buffer in buffers_in(declaration).values())
+
+
+def mismatch(state: State, declaration: Declaration) -> str | None:
+    """The first way in which a state's sizes and types differ from its declaration."""
+    for name, declared in declaration.items():
+        value = state.get(name)
+        if isinstance(declared, Scalar):
+            if not isinstance(value, int | type(declared.start)) or not declared.at_least <= value <= declared.at_most:
+                return f"{name} is {value!r}, but should be from {declared.at_least:g} to {declared.at_most:g}"
+        elif not isinstance(value, Tensor):
+            return f"{name} is {value!r}, but should be a tensor"
+        elif value.shape != declared.shape or value.dtype != declared.dtype:
+            return f"{name} is {value.dtype} {tuple(value.shape)}, but should be {declared.dtype} {declared.shape}"
+        elif not value.is_contiguous():
+            return f"{name} is not contiguous"
+    return None
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """The entries in row-major order, for reading: a view where the strides allow, otherwise a copy."""
+    return tensor.detach().ravel()
+
+
+def write_back(tensor: Tensor, entries: Tensor) -> None:
+    """Finish changing `entries = flat(tensor)`, which may have been a copy."""
+    if not tensor.is_contiguous():
+        tensor.detach().copy_(entries.view(tensor.shape))

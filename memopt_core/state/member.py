@@ -1,0 +1,101 @@
+"""A parameter together with everything that an update rule needs to know about it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Generic, Literal
+
+from torch import Tensor
+
+from memopt_core.distributed.shards import Shard, local, shard_of
+from memopt_core.kernels import Kernels, kernels_for
+from memopt_core.kernels.interface import AdamStep, compute_dtype
+from memopt_core.kernels.noise import noise_key
+from memopt_core.options import Betas, Group, OptionsT
+from memopt_core.state.buffers import Buffer, State, flat, write_back
+
+Role = Literal["embedding", "vocabulary_head", "task_head", "pooler", "adapter", "norm", "other"]
+
+
+@dataclass(slots=True)
+class Member(Generic[OptionsT]):
+    param: Tensor
+    index: int  # among all the optimizer's parameters
+    name: str
+    compressed: bool  # whether the method applies; the rest get dense AdamW
+    group: Group
+    options: OptionsT
+    state: State  # empty before the parameter's first step
+    role: Role = "other"
+    weights: Tensor = field(init=False)  # the parameter, or this rank's rows of it
+    shard: Shard | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.shard = shard_of(self.param)
+        self.weights = self.param if self.shard is None else local(self.param)
+
+    def on_first_rank(self, shard: Shard) -> "Member[OptionsT]":
+        """This parameter before its first step, with the shapes that the first of these shards gives it."""
+        first = replace(self, state={})
+        first.shard, first.weights = shard._replace(rank=0), shard.longest_piece(self.param)
+        return first
+
+    @property
+    def label(self) -> str:
+        return self.name or f"parameter {self.index}"
+
+    @property
+    def steps_taken(self) -> int:
+        """During an update, this step included."""
+        steps: int = self.state.get("step", 0)
+        return steps
+
+    # All that a rule in plain torch needs
+
+    def like_weights(self) -> Buffer:
+        """A buffer with an entry for each of this rank's weights, in fp32 or better."""
+        return Buffer(tuple(self.weights.shape), compute_dtype(self.param.dtype))
+
+    def read_grad(self) -> Tensor:
+        """This rank's gradient, in the shape and dtype of `like_weights()`. It must not be changed."""
+        return self.grad.detach().to(compute_dtype(self.param.dtype))
+
+    def apply(self, update: Tensor) -> None:
+        """`w ← w·(1 - lr·weight_decay) - lr·update`, rounded stochastically if the weights are in half precision."""
+        if update.shape != self.weights.shape:
+            raise ValueError(f"The update of {self.label} has shape {tuple(update.shape)}, unlike its weights.")
+        with self.flat_weights() as weights:
+            change = flat(update).to(weights.device, compute_dtype(weights.dtype)) * -self.options.lr
+            if self.options.weight_decay:
+                change.add_(weights, alpha=self.decay - 1)
+            self.kernels.add_rounded(weights, change, self.noise_key)
+
+    # For a rule that calls kernels
+
+    @property
+    def kernels(self) -> Kernels:
+        return kernels_for(self.group.get("backend", "torch"), self.param.device)
+
+    @property
+    def grad(self) -> Tensor:
+        grad = self.param.grad
+        assert grad is not None
+        return grad if self.shard is None else local(grad)
+
+    @property
+    def noise_key(self) -> int:
+        return noise_key(self.options.seed, self.steps_taken, self.index)
+
+    @property
+    def decay(self) -> float:
+        return 1 - self.options.lr * self.options.weight_decay
+
+    def adam_step(self, lr: float, betas: Betas, eps: float) -> AdamStep:
+        return AdamStep(lr, *betas, eps, 1 - lr * self.options.weight_decay, self.noise_key)
+
+    @contextmanager
+    def flat_weights(self) -> Iterator[Tensor]:
+        """This rank's weights in row-major order, to be changed in place."""
+        entries = flat(self.weights)
+        yield entries
+        write_back(self.weights, entries)

@@ -1,0 +1,1 @@
+"""What is logged about a run, and the observers that measure it."""

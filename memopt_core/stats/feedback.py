@@ -1,0 +1,75 @@
+"""For methods that carry an error from step to step: the figures that show whether it piles up."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memopt_core.state.member import Member
+from memopt_core.state.part import Members, Owner
+from memopt_core.stats.norms import corrected_moments, joint_norm
+from memopt_core.stats.recording import Observer, Record
+
+_SUM = "grad_norm_sum"  # in the first group; None once a step has gone uncounted
+
+Pieces = Iterable[tuple[Member[Any], Iterable[Tensor]]]
+
+
+def adam_updates(members: Members) -> Pieces:
+    return ((member, (moment * rate for moment, rate in corrected_moments(member))) for member in members)
+
+
+class ErrorFeedback(Observer):
+    """A method's subclass says how to read its errors and updates."""
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner)
+        self.restart()
+
+    def errors(self, member: Member[Any]) -> Iterable[Tensor]:
+        """This rank's error, in pieces."""
+        raise NotImplementedError
+
+    def updates(self, members: Members) -> Pieces:
+        """For each member, tensors with the norm of what the step has just added to it, weight decay aside."""
+        raise NotImplementedError
+
+    def sees_gradients(self) -> bool:
+        """Whether `.grad` holds the gradient alone, before the step and after it."""
+        return True
+
+    def admit(self, members: Members) -> None:
+        self.owner.param_groups[0].setdefault(_SUM, 0.0)
+
+    def restart(self) -> None:
+        # They stay on the device until the optimizer is saved.
+        self._latest: Tensor | None = None
+        self._total: Tensor | None = None
+
+    def begin(self, members: Members) -> None:
+        first_group = self.owner.param_groups[0]
+        if not (self.owner.defaults["log_every"] and self.sees_gradients()):
+            self._latest = self._total = first_group[_SUM] = None
+            return
+        norm = joint_norm((member, [member.grad]) for member in members)
+        norm = self._latest = norm if norm.is_mps else norm.double()
+        before = first_group.get(_SUM) if self._total is None else self._total
+        self._total = None if before is None else norm + torch.as_tensor(before, dtype=norm.dtype, device=norm.device)
+
+    def measure(self, members: Members, record: Record) -> None:
+        error = joint_norm((each, self.errors(each)) for each in self.owner.members() if "error" in each.state)
+        record.set("error_norm", error)
+        record.set("update_norm", joint_norm(self.updates(members)))
+        if self._latest is not None:
+            record.set("grad_norm", self._latest)
+        if self._total is not None:
+            record.add_share("error_over_grad_sum", error, self._total)
+
+    def before_saving(self) -> None:
+        if self._total is not None:
+            self.owner.param_groups[0][_SUM] = self._total.item()
+
+    def check_loaded(self, members: Members) -> str | None:
+        total = members[0].group.get(_SUM)
+        return None if isinstance(total, int | float | None) else f"{_SUM} is {total!r}"

@@ -1,0 +1,167 @@
+"""Each private name of torch's that memopt uses, and that it uses no other."""
+
+import re
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint.state_dict as checkpointer
+from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from memopt_core import NanoAdam, _compat
+from support import ROOT
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def leaf():
+    return torch.ones(2, requires_grad=True)
+
+
+def test_every_name_has_a_test_here():
+    source, tests = (ROOT / "memopt_core" / "_compat.py").read_text(), open(__file__).read()  # noqa: SIM115
+    names = set(re.findall(r"^(?:def |class )?([A-Za-z]\w+)(?: = |\(|:)", source, re.MULTILINE)) - {"Function"}
+    assert len(names) > 20
+    assert {name for name in names if f"_compat.{name}" not in tests} == set()
+
+
+def test_no_other_file_of_the_core_uses_a_private_name_or_a_mock():
+    private = re.compile(
+        r"\btorch(\.\w+)*\._[A-Za-z]|\b(tensor|param|grad|weight|node|module|ddp|leaf)\._[a-z]|from torch.* _"
+    )
+    sources = [path for folder in ("memopt_core", "integrations", "plugins") for path in (ROOT / folder).rglob("*.py")]
+    assert [path.name for path in sources if private.search(path.read_text())] == ["_compat.py"]
+    assert not [path for path in sources if "unittest" in path.read_text()]
+
+
+def test_tensors():
+    tensor, source = torch.zeros(3), torch.ones(3)
+    before = _compat.version(tensor)
+    _compat.foreach_copy_([tensor], [source])
+    assert (_compat.version(tensor), tensor.sum()) == (before + 1, 3)
+    assert [len(part.flatten()) for part in _compat.sparse_parts(source.to_sparse())] == [3, 3]
+    assert _compat.tree_leaves(_compat.tree_map(abs, {"a": [-1, (-2,)]})) == [1, 2]
+    assert _compat.written_arguments(torch.ops.aten.add.out, (source, source), {"out": tensor})[0] is tensor
+    with pytest.raises(RuntimeError, match="the message"):
+        _compat.assert_without_waiting(torch.tensor(False), "the message")
+
+
+def test_modules():
+    layer = nn.Linear(2, 2)
+    assert _compat.own_parameter(layer, "weight") is layer.weight
+    assert _compat.own_parameter(nn.utils.parametrizations.weight_norm(layer), "weight") is None
+    assert isinstance(nn.SyncBatchNorm(2), _compat.BatchNorm)
+
+
+def test_a_subclass_without_storage_meets_the_listed_operations():
+    seen = set()
+
+    class Spy(torch.Tensor):
+        __torch_function__ = _compat.NO_TORCH_FUNCTION
+
+        @classmethod
+        def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+            seen.add(operation)
+            return [torch.ones(())] if operation is _compat.FOREACH_NORM else None
+
+    param, scaler = leaf(), torch.amp.GradScaler("cpu")
+    param.grad = _compat.tensor_without_storage(Spy, param, param.device, False)
+    _compat.allow_in_foreach(Spy)
+    nn.utils.clip_grad_norm_([param], 1, foreach=True)
+    nn.utils.clip_grad_value_([param], 1, foreach=True)
+    scaler.scale(torch.ones(()))
+    scaler.unscale_(torch.optim.SGD([param]))
+    assert len(seen) == 5
+    assert seen <= {_compat.FOREACH_NORM, *_compat.FOREACH_IN_PLACE}
+
+
+def test_function_modes_and_compilation():
+    class Marked(torch.Tensor):
+        pass
+
+    marked, seen = torch.ones(2).as_subclass(Marked), []
+    with _compat.subclasses_as_plain_tensors():
+        assert type(marked + 1) is torch.Tensor
+    torch.vmap(lambda row: seen.append(_compat.functorch_is_active()) or row)(torch.ones(2))
+    inner = _compat.never_compiled(lambda: seen.append(torch.compiler.is_compiling()))
+    torch.compile(lambda tensor: inner() or tensor + 1, backend="eager")(torch.ones(2))
+    assert [*seen, _compat.functorch_is_active()] == [True, False, False]
+
+
+def test_hooks_and_the_engine():
+    weight, other, seen, whole = leaf(), leaf(), [], []
+    weight.register_hook(torch.neg)
+    weight.register_post_accumulate_grad_hook(lambda _: _compat.after_backward(lambda: seen.append("end")))
+    assert (list(_compat.gradient_hooks(weight).values()), _compat.accumulation_hook_count(weight)) == ([torch.neg], 1)
+    product = weight * other
+    assert _compat.held_operands(product.grad_fn)[1] is other
+    assert _compat.held_operands(checkpoint(torch.mul, weight, other, use_reentrant=False).grad_fn) == (None, None)
+    product.register_hook(lambda _: seen.append(_compat.accumulates_into(product.grad_fn.next_functions[0][0])))
+    product.register_hook(lambda _: whole.append(_compat.accumulates_into_all()))
+    for wanted in (weight, other):
+        torch.autograd.grad(product.sum(), wanted, retain_graph=True)
+    product.sum().backward()
+    assert seen == [None, False, True, "end"]
+    assert whole == [False, False, True]
+
+
+def test_the_scaler(monkeypatch):
+    class Steps(_compat.StepsOnOverflow, torch.optim.SGD):
+        def step(self):
+            seen.append((self.found_inf.item(), self.grad_scale.item()))
+
+    monkeypatch.setattr(torch.amp.GradScaler, "_unscale_grads_", torch.amp.GradScaler._unscale_grads_)
+    param, scaler, seen = leaf(), torch.amp.GradScaler("cpu", init_scale=2.0), []
+    _compat.before_each_unscaling(lambda optimizer: seen.append("unscaling") or optimizer)
+    scaler.scale(param.sum() * torch.inf).backward()
+    scaler.step(Steps([param]))
+    assert seen == ["unscaling", (1, 2)]
+
+
+def test_ddp_and_shards(alone):
+    model = nn.Linear(2, 2)
+    with _compat.ignored_by_ddp(model, ["weight"]):
+        ddp = DistributedDataParallel(model)
+    assert ddp._get_ddp_logging_data()["total_parameter_size_bytes"] == model.bias.nbytes
+    for throws in (True, False):
+        Join([ddp], throw_on_early_termination=throws)
+        assert _compat.runs_on_without_some_ranks(ddp) != throws
+    sharded = distribute_tensor(torch.zeros(2), init_device_mesh("cpu", (1,)), [Shard(0)])
+    _compat.local_part(sharded).add_(1)
+    assert sharded.full_tensor().sum() == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("originals", [False, True])
+def test_fsdp1(alone, originals):
+    wrapped = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"), use_orig_params=originals)
+    assert all(map(_compat.is_flattened_by_fsdp1, wrapped.parameters()))
+
+
+def test_the_checkpointers_dummy_step_is_told_from_a_real_one_or_refused(monkeypatch):
+    def real_step():
+        optimizer = NanoAdam([param := leaf()], lr=0)
+        param.grad = torch.zeros(2)
+        optimizer.step()
+        return optimizer.steps_taken
+
+    model = nn.Linear(2, 2)
+    checkpointer.get_optimizer_state_dict(model, optimizer := NanoAdam(model.parameters()))
+    assert (len(optimizer.state), optimizer.steps_taken, real_step()) == (2, 0, 1)
+    assert not _compat.is_called_by_checkpointer()
+    monkeypatch.delattr(sys.modules[checkpointer.__name__], "_init_optim_state")
+    with pytest.raises(RuntimeError, match="cannot tell a first step"):
+        real_step()
