@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,8 +15,19 @@ DELIMITERS = {".csv": ",", ".tsv": "\t"}
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
+def _is_shifted(row: list[str], header: list[str]) -> bool:
+    """One field too many is a stray separator at the end only if it has not pushed a value into the last column."""
+    return len(row) > len(header) > 2 and bool(header[-1] and row[len(header) - 1].strip())
+
+
+def _label(value: Any) -> str:
+    """A column with gaps comes out of pandas as floats."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
+
+
 def _delimited_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    reader = csv.reader(io.StringIO(read_text(path)), delimiter=DELIMITERS[path.suffix.lower()], strict=True)
+    delimiter = DELIMITERS[path.suffix.lower()]
+    reader = csv.reader(io.StringIO(read_text(path)), delimiter=delimiter, strict=True)
     rows = (row for row in reader if "".join(row).strip())
     try:
         header = [name.strip() for name in next(rows, [])]
@@ -24,8 +36,13 @@ def _delimited_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         if repeated := [name for name in header if name and header.count(name) > 1]:
             fail(f"{path} has two columns named {repeated[0]!r}.")
         for row in rows:
-            if len(header) > 1 and "".join(row[len(header) :]).strip():
-                fail(f"{path}, line {reader.line_num}: more fields than the header has. Put the text in quotes.")
+            where = f"{path}, line {reader.line_num}"
+            if [field.strip().lstrip("\ufeff") for field in row] == header:  # where two files were joined
+                continue
+            if len(header) > 1 and ("".join(row[len(header) :]).strip() or _is_shifted(row, header)):
+                fail(f"{where}: more fields than the header has. Put the text in quotes.")
+            if any("\n" in field and delimiter in field.partition("\n")[0] for field in row) and delimiter == "\t":
+                fail(f"{where}: a quote joins this line to earlier rows. Check its quotes, or save it as .csv.")
             yield reader.line_num, dict(zip(header, row + [""] * len(header), strict=False))
     except csv.Error as error:
         fail(f"{path}, line {reader.line_num}: {error}. Check its quotes and separators.")
@@ -53,9 +70,12 @@ def read_labelled(path: Path, text_column: str, label_column: str) -> list[tuple
         for column, flag in ((text_column, "--text-column"), (label_column, "--label-column")):
             if column not in row:
                 fail(f"{path} has no column {column!r} on line {line}, only {list(row)}. Name it with {flag}.")
-            if not isinstance(row[column], str | int | float) or not str(row[column]).strip():
+            is_gap = str(row[column]).strip() in ("nan", "NaN") and (
+                column == label_column or row[column] != row[column]
+            )
+            if not isinstance(row[column], str | int | float) or not str(row[column]).strip() or is_gap:
                 fail(f"{path}, line {line}: {column!r} must hold one value, but holds {row[column]!r}.")
-        examples.append((str(row[text_column]).strip(), str(row[label_column]).strip()))
+        examples.append((str(row[text_column]).strip(), _label(row[label_column])))
     if not examples:
         fail(f"{path} has no rows.")
     spellings: dict[str, str] = {}

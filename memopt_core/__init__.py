@@ -4,6 +4,7 @@ import functools
 
 from memopt_core import _moved
 from memopt_core.binding.ddp import wrap_ddp
+from memopt_core.binding.layouts import use_saved_layout
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.optimizers.adahessian import AdaHessian
 from memopt_core.optimizers.dct_adamw import DCTAdamW
@@ -43,5 +44,6 @@ __all__ = [
     "hadamard_transform",
     "reestimate_batchnorm",
     "state_bytes",
+    "use_saved_layout",
     "wrap_ddp",
 ]

@@ -98,7 +98,7 @@ def _ours(name: str, label: str, first_rates: tuple[float, float], **options: An
 
 METHODS = {
     "adamw": Method("AdamW, fused", _adamw, (1e-4, 1e-3)),
-    **_ours("nanoadam", "NanoAdam", (3e-3, 3e-2), mask_interval=INTERVAL, compact_grads=True, exclude_layers="pooler"),
+    **_ours("nanoadam", "NanoAdam", (3e-3, 3e-2), mask_interval=INTERVAL, compact_grads=True),
     **_ours("ldadamw", "LDAdamW", (3e-4, 3e-3), rank=RANK),
     **_ours("dct_adamw", "DCT-AdamW", (3e-4, 3e-3), rank=RANK),
     **_ours("sparse_mfac", "Sparse M-FAC", (1e-3, 1e-3), m=WINDOW),

@@ -7,7 +7,7 @@ from memopt_core.binding.overrides import Original, Overrides
 from memopt_core.binding.sizes import Footprint, adamw_footprint, footprint
 from memopt_core.binding.summary import announce_summary
 from memopt_core.distributed.averaging import average_, rank, world_size
-from memopt_core.engine.roles import model_groups, roles_in
+from memopt_core.engine.roles import described_groups, model_groups, roles_in
 from memopt_core.options import Betas, Fragments, Group, KernelOptions, OptionSpec, suggestion
 from memopt_core.options.text import parse_options, parse_value, split_options
 from memopt_core.registry import Capabilities, Entry, capabilities_of, lookup
@@ -33,6 +33,7 @@ __all__ = [
     "average_",
     "capabilities_of",
     "ddp_in",
+    "described_groups",
     "footprint",
     "format_bytes",
     "hidden_from_ddp",

@@ -1,7 +1,7 @@
 """One optimizer, bound to one model for the length of a run in some framework."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -17,7 +17,7 @@ from memopt_core.gradients.clipping import clip_factor, scale_
 from memopt_core.gradients.compact.store import SHARDED
 from memopt_core.options import OptionError
 from memopt_core.registry import Entry, capabilities_of
-from memopt_core.stats.norms import total_norm
+from memopt_core.stats.norms import joint_norm, total_norm
 from memopt_core.stats.recording import PREFIX, on_new_stats
 
 _WRAPPED_FIRST = "the model was wrapped in DDP first; create the optimizer before prepare()"
@@ -122,23 +122,23 @@ class Binding:
 
     @torch.no_grad()
     def clip_grad_norm_(
-        self, params: Iterable[Tensor], max_norm: float, norm_type: float, unscale: Callable[[], Any]
+        self, params: Sequence[Tensor], max_norm: float, norm_type: float, unscale: Callable[[], Any]
     ) -> Tensor | None:
         """By the norm of what will be applied, jointly with any other parameters. None if none is ours."""
-        rule, given = self.rule, list(params)
+        rule, given = self.rule, set(params)
         ours = {param for group in self.optimizer.param_groups for param in group["params"] if param.requires_grad}
         if rule is None or ours.isdisjoint(given):
             return None
-        if not ours.issubset(given):
-            raise OptionError(f"Clip all of {rule.method}'s parameters in one call, or none of them.")
         unscale()
-        others = [param.grad for param in given if param not in ours and param.grad is not None]
-        if not others:
+        if ours == {param for param in given if param in ours or param.grad is not None}:
             return rule.clip_grad_norm_(max_norm, norm_type)
         if max_norm != float("inf"):
             rule.store.refuse_scaling("Clipping")
-        norm = total_norm([rule.grad_norm(norm_type), *others], norm_type)
-        scale_([*rule.store.gradients(), *others], clip_factor(norm, max_norm))
+        members = [member for member in rule.members() if member.param in given and member.param.grad is not None]
+        others = [param.grad for param in params if param not in ours and param.grad is not None]
+        own_norm = joint_norm(((member, [rule.store.applied(member)]) for member in members), norm_type)
+        norm = total_norm([own_norm, *others], norm_type)
+        scale_([*(member.grad for member in members), *others], clip_factor(norm, max_norm))
         return norm
 
     # Local training. For every other method these do nothing.

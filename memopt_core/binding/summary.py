@@ -1,13 +1,17 @@
 """The one line that adapters log about a new optimizer."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
 from memopt_core._logs import announce
 from memopt_core.distributed.shards import local
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.engine.roles import is_large_head
 from memopt_core.registry import REGISTRY
+from memopt_core.state.member import Member
 from memopt_core.stats.devices import format_bytes
+
+_MOST_NAMES = 8
 
 
 def adamw_state_bytes(optimizer: MemoptOptimizer[Any]) -> int:
@@ -16,14 +20,25 @@ def adamw_state_bytes(optimizer: MemoptOptimizer[Any]) -> int:
     return sum(2 * local(param).nbytes for param in params if param.requires_grad)
 
 
-def _hint(optimizer: MemoptOptimizer[Any]) -> str:
+def _dense(optimizer: MemoptOptimizer[Any]) -> list[Member[Any]]:
+    """The largest first."""
     dense = (member for member in optimizer.members() if member.param.requires_grad and not member.compressed)
-    largest = max(dense, key=lambda member: member.param.numel())
-    role = largest.group["roles"][largest.group["names"].index(largest.name)]
-    hint = f" Dense layers hold most of it, above all {largest.label}"
-    compressible = role == "embedding" or is_large_head(role, largest.param)
-    if compressible and largest.param.dim() > 1 and not largest.group.get("compress_heads", True):
-        return f"{hint}: compress_heads=true would shrink that."
+    return sorted(dense, key=lambda member: -member.param.numel())
+
+
+def _named(dense: list[Member[Any]]) -> str:
+    patterns = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", each.label) for each in dense if each.param.dim() > 1))
+    more = [f"{len(patterns) - _MOST_NAMES} more"] if len(patterns) > _MOST_NAMES else []
+    vectors = ["vectors"] if any(member.param.dim() < 2 for member in dense) else []
+    return f" Kept dense: {', '.join([*patterns[:_MOST_NAMES], *more, *vectors])}." if dense else ""
+
+
+def _hint(optimizer: MemoptOptimizer[Any], largest: Member[Any]) -> str:
+    hint = f" Dense layers hold most of the state, above all {largest.label}"
+    if largest.group.get("compress_heads") is False and largest.group.get(optimizer.group_switch or "") is None:
+        options = replace(largest.options, compress_heads=True)
+        if optimizer.compresses(largest.param, largest.name, largest.role, options):
+            return f"{hint}: compress_heads=true would shrink that."
     return f"{hint}."
 
 
@@ -38,7 +53,8 @@ def summarize(optimizer: MemoptOptimizer[Any]) -> str:
         f"{weights[False]:,} dense weights; state {format_bytes(sum(sizes.values()))} "
         f"(AdamW: {format_bytes(adamw_state_bytes(optimizer))})."
     )
-    return line + _hint(optimizer) if sizes[False] > sizes[True] else line
+    dense = _dense(optimizer)
+    return line + _named(dense) + (_hint(optimizer, dense[0]) if sizes[False] > sizes[True] else "")
 
 
 def announce_summary(optimizer: MemoptOptimizer[Any]) -> None:

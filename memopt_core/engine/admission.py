@@ -45,6 +45,7 @@ def append_group(optimizer: "MemoptOptimizer[Any]", given: Group) -> None:
 
 def check_new(optimizer: "MemoptOptimizer[Any]", member: Member[Any]) -> None:
     check_trainable(member)
+    optimizer._places.check_not_flattened(member)
     if member.shard is not None and (obstacle := optimizer.sharding_obstacle(member)):
         raise OptionError(f"{optimizer.method} cannot train the sharded {member.label}: {obstacle}.")
     if member.compressed:
@@ -58,6 +59,7 @@ def admit(optimizer: "MemoptOptimizer[Any]", first_group: int) -> None:
     try:
         optimizer._places.note(groups)
         members = list(optimizer.members())[earlier:]
+        optimizer._places.note_dimensions(members)
         for member in members:
             if member.param.requires_grad:
                 check_new(optimizer, member)

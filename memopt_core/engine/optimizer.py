@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from memopt_core._compat import never_compiled
 from memopt_core.engine import admission, checks, saving, step
+from memopt_core.engine.advice import GeneralAdvice
 from memopt_core.engine.dense import declare_dense, update_densely
 from memopt_core.engine.gradient_calls import GradientCalls
 from memopt_core.engine.interruptions import Interruptions
@@ -51,7 +52,7 @@ class MemoptOptimizer(GradientCalls, Reporting, torch.optim.Optimizer, Generic[O
     def _start_process_state(self) -> None:
         """Create the attributes that no checkpoint or copy carries."""
         self.store = self.parts.store(self)
-        self._parts = [self.store, *(make(self) for make in self.parts.others)]
+        self._parts = [self.store, *(make(self) for make in (GeneralAdvice, *self.parts.others))]
         self._places, self._checks, self._interruptions = Places(), checks.StateChecks(), Interruptions()
         self._warned: set[str] = set()
         self._is_built, self.latest_record = True, None

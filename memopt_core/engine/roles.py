@@ -1,7 +1,8 @@
 """What each parameter is for, as far as its name or the model shows, and the groups that follow."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -14,11 +15,15 @@ _VOCABULARY_HEADS = {"output_projection", "embed_out"}
 _TASK_HEADS = {"score", "qa_outputs", "classification_head", "classification_heads"}
 _IMAGE_HEADS = {"head", "heads", "fc"}
 _WRAPPERS = re.compile(r"^((module|_orig_mod|base_model\.model|timm_model)\.)*")
+_ADAPTER_NAME = re.compile(r"(^|[._])(lora|ia3)_|trainable_tokens|prompt_encoder")
+_PROJECTOR_NAME = re.compile(r"projector|(^|\.)(connector|visual_projection|text_projection)\.")
 _EMBEDDING_NAME = re.compile(r"embed|(^|[._])(wte|wpe|emb|shared)\.weight$|^(wte|wpe|emb)\b")
 
 
 def role_by_name(name: str) -> Role:
     name = name.lower()
+    if _ADAPTER_NAME.search(name):
+        return "adapter"
     if "norm" in name:
         return "norm"
     if "lm_head" in name:
@@ -27,6 +32,8 @@ def role_by_name(name: str) -> Role:
         return "task_head"
     if "pooler" in name:
         return "pooler"
+    if _PROJECTOR_NAME.search(name):
+        return "task_head"
     return "embedding" if _EMBEDDING_NAME.search(name) else "other"
 
 
@@ -46,6 +53,27 @@ def _role_in_model(name: str, owners: list[nn.Module], is_output_embedding: bool
     return role_by_name(name)
 
 
+def _adapters_in(model: nn.Module) -> set[Tensor]:
+    """Each of peft's layers lists the attributes that hold its adapters."""
+    holders = [
+        getattr(module, name, None) if name != "modules_to_save" else None
+        for module in model.modules()
+        for name in getattr(type(module), "adapter_layer_names", ())
+    ]
+    held: set[Tensor] = {param for holder in holders if isinstance(holder, nn.Module) for param in holder.parameters()}
+    originals = (module.base_layer for module in model.modules() if "base_layer" in dict(module.named_children()))
+    bases: set[Tensor] = {param for layer in originals for param in layer.parameters(recurse=False)}  # type: ignore[union-attr]
+    return held - bases
+
+
+def _outside_the_backbone(model: nn.Module, roles: dict[Tensor, Role]) -> list[Tensor]:
+    """What a task has put on top of a Transformers model. If that is most of the weights, it is no head."""
+    bodies = [module.base_model for module in model.modules() if hasattr(type(module), "base_model_prefix")]
+    inside = {param for body in bodies for param in body.parameters()}  # type: ignore[union-attr]
+    outside = [param for param, role in roles.items() if role == "other" and param not in inside]
+    return outside if sum(map(Tensor.numel, outside)) < sum(map(Tensor.numel, inside)) else []
+
+
 def roles_in(model: nn.Module) -> dict[str, Role]:
     owners: dict[Tensor, list[nn.Module]] = {}
     output_embeddings = set()
@@ -55,10 +83,20 @@ def roles_in(model: nn.Module) -> dict[str, Role]:
         if hasattr(type(module), "get_output_embeddings"):
             head = module.get_output_embeddings()  # type: ignore[operator]
             output_embeddings |= set(head.parameters()) if isinstance(head, nn.Module) else set()
-    return {
-        name: _role_in_model(name, owners[param], param in output_embeddings)
-        for name, param in model.named_parameters()
+    named, adapters = dict(model.named_parameters()), _adapters_in(model)
+    roles: dict[Tensor, Role] = {
+        param: "adapter"
+        if param in adapters or role_by_name(name) == "adapter"
+        else _role_in_model(name, owners[param], param in output_embeddings)
+        for name, param in named.items()
     }
+    roles |= dict.fromkeys(_outside_the_backbone(model, roles), "task_head")
+    return {name: roles[param] for name, param in named.items()}
+
+
+def is_new_or_small(role: Role) -> bool:
+    """These start from nothing or decide much for their size, and every method gives them plain AdamW by default."""
+    return role in ("adapter", "pooler", "task_head")
 
 
 def is_large_head(role: Role, param: Tensor) -> bool:
@@ -81,3 +119,23 @@ def model_groups(model: nn.Module, no_decay: Collection[str] = ()) -> list[Group
             group["params"].append((name, param))
             group["roles"].append(roles[name])
     return [group for group in groups if group["params"]]
+
+
+def described_groups(params: Iterable[Any], *models: nn.Module) -> list[Group]:
+    """Someone else's parameters or groups, with the name and role of each from the first model that has it.
+
+    A later model is a loss or the like around the first, so its own matrices are heads.
+    """
+    known: dict[Tensor, tuple[str, Role]] = {}
+    for model in models:
+        roles, is_extra = roles_in(model), bool(known)
+        for name, param in model.named_parameters():
+            known.setdefault(param, (name, "task_head" if is_extra and roles[name] == "other" else roles[name]))
+    given = list(params)
+    groups = []
+    for group in given if given and isinstance(given[0], dict) else [{"params": given}]:
+        entries = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+        tensors = [entry[1] if isinstance(entry, tuple) else entry for entry in entries]
+        pairs = [known.get(param, ("", "task_head")) for param in tensors]
+        groups.append(group | {"params": tensors, "names": [name for name, _ in pairs], "roles": [r for _, r in pairs]})
+    return groups

@@ -10,6 +10,11 @@ from memopt_core.options import Group, OptionError, OptionsT
 from memopt_core.state import State
 from memopt_core.state.member import Member
 
+REGROUPED = (
+    "A group's parameters were replaced or flattened, as deepspeed.initialize() does. memopt needs each tensor's "
+    "shape and does not run under DeepSpeed: use DDP or FSDP2. To add parameters, use add_param_group()."
+)
+
 
 def members_of(
     groups: Sequence[Group], schema: type[OptionsT], states: Mapping[Tensor, State]
@@ -17,7 +22,7 @@ def members_of(
     index = 0
     for group in groups:
         if len(group["params"]) != len(group.get("compressed", ())):
-            raise OptionError("A group's list of parameters was edited. Use add_param_group(), or a new optimizer.")
+            raise OptionError(REGROUPED)
         options = schema.of_group(group)
         for param, name, compressed, role in zip(
             group["params"], group["names"], group["compressed"], group["roles"], strict=True
@@ -43,12 +48,20 @@ class Places:
 
     def __init__(self) -> None:
         self._places: dict[Tensor, tuple[int, int, int]] = {}
+        self._dimensions: dict[int, int] = {}
 
     def note(self, groups: Sequence[Group]) -> None:
         spots = [(number, place) for number, group in enumerate(groups) for place in range(len(group["params"]))]
         self._places = {groups[spot[0]]["params"][spot[1]]: (*spot, index) for index, spot in enumerate(spots)}
         if len(self._places) != len(spots):
             raise ValueError("some parameters appear in more than one parameter group")
+
+    def note_dimensions(self, members: Iterable[Member[Any]]) -> None:
+        self._dimensions |= {member.index: member.param.dim() for member in members}
+
+    def check_not_flattened(self, member: Member[Any]) -> None:
+        if member.param.dim() == 1 != self._dimensions.get(member.index, 1):
+            raise OptionError(REGROUPED)
 
     def _holds(self, groups: Sequence[Group], param: Tensor) -> bool:
         try:

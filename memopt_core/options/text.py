@@ -1,6 +1,7 @@
 """Options written as text, such as `k_init=0.02, betas=(0.9, 0.99)`."""
 
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from memopt_core.options.schema import Options
@@ -64,5 +65,22 @@ def split_options(text: str | None) -> dict[str, str]:
     return values
 
 
-def parse_options(schema: type[Options], text: str | None) -> dict[str, Any]:
-    return {name: parse_value(schema.spec(name), value) for name, value in split_options(text).items()}
+def _pairs(given: Any) -> list[tuple[str, Any]]:
+    if isinstance(given, Mapping):
+        return list(given.items())
+    if isinstance(given, str | None):
+        return list(split_options(given).items())
+    if not isinstance(given, Iterable):
+        raise OptionError(f"Cannot read {given!r}. Write options as name=value, or as a mapping.")
+    return [pair for item in given for pair in _pairs(item)]
+
+
+def parse_options(schema: type[Options], text: Any) -> dict[str, Any]:
+    """From text, or from the mapping or list that a YAML file gives."""
+    options = {}
+    for name, value in _pairs(text):
+        spec = schema.spec(str(name))
+        if name in options:
+            raise OptionError(f"{name} is given twice.")
+        options[name] = parse_value(spec, value) if isinstance(value, str) else spec.checked(value)
+    return options

@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -94,6 +95,15 @@ def _allow_bf16_without_a_tpu(fairseq: Any) -> None:
         return parsed
 
 
+def _accept_this_package_as_user_dir(fairseq: Any) -> None:
+    """After `memopt enable` it is imported already, and fairseq refuses a second folder of the same name."""
+
+    @around(fairseq.utils, "import_user_module")
+    def import_unless_ours(original: Callable[..., None], args: Any) -> None:
+        if Path(getattr(args, "user_dir", None) or "").resolve().name != __package__:
+            original(args)
+
+
 def import_fairseq() -> None:
     try:
         if sys.version_info >= (3, 11):
@@ -105,5 +115,6 @@ def import_fairseq() -> None:
     _broadcast_objects_with_torch(fairseq)
     _avoid_the_encoder_fast_path(fairseq)
     _allow_ddp_on_the_cpu(fairseq)
+    _accept_this_package_as_user_dir(fairseq)
     if importlib.util.find_spec("torch_xla") is None:
         _allow_bf16_without_a_tpu(fairseq)

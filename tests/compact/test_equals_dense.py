@@ -170,7 +170,8 @@ def test_no_dense_gradient_is_ever_formed(make):
             loss.backward()
         sparse = [member.param for member in optimizer.members() if member.compressed]
         assert all((type(param.grad) is not torch.Tensor) == compact for param in sparse)
-        return created.shapes & {shape for param in sparse for shape in (param.shape, param.shape[::-1])}
+        dense = {member.param.shape for member in optimizer.members() if not member.compressed}
+        return created.shapes & {shape for param in sparse for shape in (param.shape, param.shape[::-1])} - dense
 
     assert formed(compact=False)
     assert not formed(compact=True)

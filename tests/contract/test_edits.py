@@ -1,6 +1,7 @@
 """A kernel never trusts a size: whatever is resized, replaced or edited between steps is refused by name."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -120,3 +121,26 @@ def test_an_option_out_of_range_and_an_edited_list_of_parameters(variant):
     optimizer.param_groups[0].update(weight_decay=0, params=[*params.values(), torch.ones(2, requires_grad=True)])
     with pytest.raises(OptionError, match="add_param_group"):
         train(params, optimizer, 1)
+
+
+@pytest.mark.parametrize("shapes", [{NAME: (12, 7)}, {NAME: (12, 7), "wide.weight": (9, 14)}])
+def test_groups_that_are_flattened_as_deepspeed_does(variant, shapes):
+    params, optimizer = variant.start(shapes)
+    flattened = torch.nn.Parameter(torch.nn.utils.parameters_to_vector(params.values()))
+    optimizer.param_groups[0]["params"], flattened.grad = [flattened], torch.ones_like(flattened)
+    with pytest.raises(OptionError, match="does not run under DeepSpeed"):
+        optimizer.step()
+
+
+def test_set_up_grows_no_faster_than_the_number_of_groups(variant):
+    def calls(count):
+        groups, events = [{"params": [torch.ones(8, 8, requires_grad=True)]} for _ in range(count)], []
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            variant.build(groups)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    calls(1)
+    assert calls(200) < 11 * calls(20)

@@ -85,6 +85,53 @@ def test_a_wrong_checkpoint_changes_nothing(auto, cause):
     assert_identical(optimizer.state_dict(), before)
 
 
+DAMAGE = {
+    "keys as text": lambda saved: saved.update(state={str(key): value for key, value in saved["state"].items()}),
+    "no state": lambda saved: saved.pop("state"),
+    "no groups": lambda saved: saved.pop("param_groups"),
+    "negative step": lambda saved: saved["state"][0].update(step=-3),
+    "fractional step": lambda saved: saved["state"][0].update(step=0.5),
+    "no state of one parameter": lambda saved: saved["state"].update({0: None}),
+    "a parameter twice": lambda saved: saved["param_groups"][0].update(params=[0, 0, 2]),
+    "lr": lambda saved: saved["param_groups"][0].update(lr="fast"),
+    "an option": lambda saved: saved["param_groups"][0].update(seed=-1),
+    **{
+        f"no {key}": lambda saved, key=key: saved["param_groups"][0].pop(key)
+        for key in ("names", "roles", "compressed", "format_version", "params")
+    },
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_is_refused(auto, damage):
+    with pytest.raises(CheckpointError, match="damaged"):
+        auto.start()[1].load_state_dict(_edited(auto, DAMAGE[damage]))
+
+
+def test_every_entry_of_the_state_is_needed_and_checked(auto):
+    saved = _stepped(auto, SHAPES)
+    for holder in (saved["state"][0], *(saved["param_groups"][0].get(key, {}) for key in ("shared", "rounds"))):
+        for key, value in list(holder.items()):
+            for wrong in (None, -1, "text"):
+                holder[key] = wrong
+                with pytest.raises(CheckpointError, match="damaged"):
+                    auto.start()[1].load_state_dict(saved)
+            holder[key] = value
+
+
+def test_a_checkpoint_keeps_the_layout_that_it_was_saved_with(auto):
+    if (switch := auto.entry.optimizer.group_switch) is None:
+        pytest.skip("it treats all parameters alike")
+    shapes = {"pooler.weight": (9, 14), "q.lora_B.weight": (12, 7)}
+    optimizer = auto.build([{"params": list((params := auto.params(shapes)).items()), switch: True}])
+    resumed = auto.build(copies := as_parameters(train(params, optimizer, 2)))
+    assert not any(resumed.param_groups[0]["compressed"])
+    saved = through_disk(optimizer.state_dict())
+    del saved["param_groups"][0][switch]
+    resumed.load_state_dict(saved)
+    assert_identical(train(copies, resumed, range(2, 4)), train(params, optimizer, range(2, 4)))
+
+
 def test_no_other_method_takes_the_checkpoint(auto):
     saved = _stepped(auto, SHAPES)
     for name in REGISTRY.keys() - {auto.name}:

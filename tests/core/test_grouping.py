@@ -1,10 +1,13 @@
+import re
+
+import peft
 import pytest
 import torch
 import transformers
 from torch import nn
 
 import models
-from memopt_core import NanoAdam, create_optimizer
+from memopt_core import REGISTRY, NanoAdam, create_optimizer
 from memopt_core.binding.summary import summarize
 
 
@@ -29,9 +32,13 @@ def dense_matrices(optimizer):
         (
             lambda: models.bert(transformers.BertForSequenceClassification, num_labels=2000),
             {"compress_heads": True},
-            set(),
+            {"bert.pooler.dense.weight"},
         ),
-        (lambda: models.bert(tie_word_embeddings=False), {}, {"cls.predictions.decoder.weight"}),
+        (
+            lambda: models.bert(tie_word_embeddings=False),
+            {},
+            {"cls.predictions.decoder.weight", "cls.predictions.transform.dense.weight"},
+        ),
         (models.gpt2, {"exclude_layers": ["wpe"]}, {"transformer.wpe.weight"}),
         (lambda: nn.Sequential(nn.LayerNorm((3, 3), bias=False), nn.Linear(3, 3)), {}, {"0.weight"}),
     ],
@@ -66,7 +73,8 @@ def test_names_lists_and_the_group_switch():
 def test_the_summary_hints_at_a_dense_head():
     assert summarize(create_optimizer("nanoadam", models.llama(vocab_size=1000))) == (
         "nanoadam: 20,352 sparse and 16,080 dense weights; state 128.1 KiB (AdamW: 284.6 KiB). "
-        "Dense layers hold most of it, above all lm_head.weight: compress_heads=true would shrink that."
+        "Kept dense: lm_head.weight, vectors. "
+        "Dense layers hold most of the state, above all lm_head.weight: compress_heads=true would shrink that."
     )
     assert "Dense" not in summarize(create_optimizer("nanoadam", models.llama(vocab_size=1000), compress_heads=True))
 
@@ -75,3 +83,55 @@ def test_low_rank_methods_count_the_pooler_as_part_of_the_head():
     model = models.bert(transformers.BertForSequenceClassification, num_labels=9)
     dense = {name for name in dense_matrices(create_optimizer("ldadamw", model, rank=2)) if "embeddings" not in name}
     assert dense == {"bert.pooler.dense.weight", "classifier.weight"}
+
+
+def test_the_hint_is_given_only_where_it_is_true():
+    excluded = summarize(create_optimizer("nanoadam", models.gpt2(), exclude_layers=["wte", "c_fc"]))
+    assert "Kept dense: transformer.wte.weight, transformer.h.*.mlp.c_fc.weight, vectors." in excluded
+    assert "compress_heads" not in excluded
+    assert "compress_heads=true" in summarize(create_optimizer("ldadamw", models.llama(vocab_size=1000), rank=2))
+
+
+def xlnet():
+    config = transformers.XLNetConfig(vocab_size=9, d_model=32, n_layer=2, n_head=2, d_inner=64, num_labels=9)
+    return transformers.XLNetForSequenceClassification(config)
+
+
+def wav2vec2():
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "classifier_proj_size": 16}
+    sizes |= {"conv_dim": [8], "conv_stride": [5], "conv_kernel": [9], "num_conv_pos_embedding_groups": 2}
+    return transformers.Wav2Vec2ForSequenceClassification(transformers.Wav2Vec2Config(**sizes))
+
+
+def own_head():
+    return nn.ModuleDict({"body": models.llama().model, "out": nn.Linear(16, 9)})
+
+
+def adapted(config):
+    return lambda: peft.get_peft_model(models.llama(), config).requires_grad_()
+
+
+DENSE_EVERYWHERE = {
+    "logits_proj": xlnet,
+    "sequence_summary": xlnet,
+    "projector": wav2vec2,
+    "out.weight": own_head,
+    "pooler": lambda: models.bert(transformers.BertModel),
+    "lora_": adapted(peft.LoraConfig(r=8, target_modules=["q_proj", "embed_tokens"])),
+    "hada_": adapted(peft.LoHaConfig(r=8, target_modules=["q_proj"])),
+    "trainable_tokens": adapted(peft.LoraConfig(r=8, target_modules=["q_proj"], trainable_token_indices=[*range(9)])),
+}
+
+
+@pytest.mark.parametrize("name", [name for name, entry in REGISTRY.items() if entry.optimizer.group_switch])
+@pytest.mark.parametrize("fragment", DENSE_EVERYWHERE)
+def test_adapters_poolers_and_new_heads_are_dense_in_every_method(name, fragment):
+    options = {key: 2 for key in ("rank", "m") if REGISTRY[name].takes(key)}
+    matrices = [
+        member
+        for member in create_optimizer(name, DENSE_EVERYWHERE[fragment](), **options).members()
+        if member.param.dim() > 1
+    ]
+    assert {member.compressed for member in matrices if fragment in member.name} == {False}
+    attention = [each for each in matrices if re.search(r"(q_proj|query|layer_1)(.base_layer)?.weight", each.name)]
+    assert {member.compressed for member in attention} == {True}

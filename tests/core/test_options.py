@@ -78,3 +78,17 @@ def test_state_bytes_counts_any_optimizer_and_its_caches_once():
 def test_the_import_loads_no_extra_and_no_kernel():
     heavy = "transformers accelerate triton wandb fairseq memopt_core.kernels.cpu"
     assert python("-c", f"import sys, memopt_core; print(set({heavy!r}.split()) & set(sys.modules))") == "set()\n"
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"k_init": 0.02, "betas": [0.8, 0.9], "eps": "1e-6"},  # YAML reads 1e-6 as text
+        ["k_init=0.02", "betas=(0.8, 0.9)", "eps=1e-6"],
+        [{"k_init": 0.02}, {"betas": [0.8, 0.9]}, "eps=1e-6"],
+    ],
+)
+def test_options_as_yaml_gives_them(given):
+    assert parse_options(NanoAdam.schema, given) == {"k_init": 0.02, "betas": (0.8, 0.9), "eps": 1e-6}
+    with pytest.raises(OptionError, match="given twice"):
+        parse_options(NanoAdam.schema, [given, "k_init=0.1"])

@@ -18,6 +18,8 @@ KINDS = {
     "named": lambda model, **more: create_optimizer("local_adamw", model, 0.01, total_steps=10, **more),
 }
 
+MID_ROUND = {"params": [], "rounds": {"steps_done": 1, "length": 2, "steps_left": 1, "bytes_sent": 0}}
+
 
 def network(batchnorm=False):
     middle = nn.BatchNorm1d(64) if batchnorm else nn.Tanh()
@@ -114,7 +116,7 @@ def mistakes():
         refusal(lambda: diverging(rank, 1)),
         refusal(lambda: diverging(0, 1 + rank)),
         refusal(lambda: optimizer.load_state_dict(rank_zeros)),
-        refusal(lambda: optimizer.load_state_dict({"param_groups": [{"rounds": {"steps_left": 1}}]})),
+        refusal(lambda: optimizer.load_state_dict({"state": {}, "param_groups": [MID_ROUND]})),
     ]
 
 

@@ -70,6 +70,7 @@ def test_classify_learns(model_folder, tmp_path):
             "excel.CSV",
             '\ufeff\r\nlabel , text,\r\ncolour ,"red, green\r\n""blue""",\r\n,,\r\nNA,cat dog é,\r\n',
         ),
+        ("joined.csv", 'text,label\n"red, green\n""blue""",colour\n\ufefftext,label\ncat dog é,NA\n'),
         ("tabs.tsv", 'text\tlabel\n"red, green\n""blue"""\tcolour\ncat dog é\tNA'),
         ("lines.jsonl", "\n\n".join(json.dumps({"text": text, "label": label}) for text, label in ROWS)),
     ],
@@ -92,6 +93,10 @@ def test_tables_as_people_save_them(tmp_path, name, content):
         ("a.csv", "text,label\né,1".encode("cp1252"), "not UTF-8"),
         ("a.csv", b"text,label\n", "no rows"),
         ("a.jsonl", b'{"text": "red", "label": null}', "line 1: 'label'"),
+        ("a.jsonl", b'{"text": "red", "label": NaN}', "line 1: 'label'"),
+        ("a.csv", b"text,label\nred,1\nblue,NaN\n", "line 3: 'label'"),
+        ("a.csv", b"text,label,note\nhello, world,pos,\n", "line 2: more fields"),
+        ("a.tsv", b'text\tlabel\n"Great\tpos\nboring\tneg\na classic"\tneg\n', "a quote joins"),
         ("a.json", b"[\n]", "one JSON object"),
         ("a.xlsx", b"", "must end in"),
     ],
@@ -101,3 +106,8 @@ def test_bad_tables_name_the_cause(tmp_path, name, content, message):
         (tmp_path / name).write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         read_labelled(tmp_path / name, "text", "label")
+
+
+def test_a_whole_number_is_one_class_however_it_is_written(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\na,1\nb,1.0\nc,10\nd,1.5\n")
+    assert [label for _, label in read_labelled(tmp_path / "a.csv", "text", "label")] == ["1", "1", "10", "1.5"]

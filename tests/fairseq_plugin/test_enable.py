@@ -1,5 +1,6 @@
 """`memopt enable`, in a throw-away environment that borrows this one's packages."""
 
+import shutil
 import sysconfig
 import venv
 
@@ -53,7 +54,8 @@ def test_the_hook_is_lazy_silent_without_memopt_and_removable(environment):
 @needs_fairseq
 def test_fairseqs_installed_commands_take_our_names(environment, data, tmp_path):
     flags = ["--optimizer", "nanoadam", "--lr", 0.01, "--max-update", 2, "--save-dir", tmp_path / "flags"]
-    environment(installed("fairseq-train"), data, *MODEL, *flags)
+    checkout = shutil.copytree(ROOT / "plugins" / "memopt_fairseq", tmp_path / "checkout" / "memopt_fairseq")
+    environment(installed("fairseq-train"), data, *MODEL, *flags, "--user-dir", checkout)
     assert load(tmp_path / "flags")["last_optimizer_state"]["param_groups"][0]["method"] == "nanoadam"
 
     (tmp_path / "run.yaml").write_text(f"""

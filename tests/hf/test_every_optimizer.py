@@ -8,7 +8,7 @@ import models
 from memopt_core import REGISTRY, create_optimizer
 from memopt_core.state import unwrap
 from support import assert_identical, small_options
-from trainers import InOrderTrainer, arguments, logged, trained
+from trainers import InOrderTrainer, arguments, logged, sft_trainer, trained
 
 pytestmark = pytest.mark.parametrize("name", REGISTRY)
 
@@ -86,19 +86,10 @@ def plain_loss(outputs, labels, num_items_in_batch):
 
 
 def test_sft_trainer(name, tmp_path):
-    from datasets import Dataset
-    from tokenizers import Tokenizer
-    from tokenizers.models import WordLevel
-    from transformers import PreTrainedTokenizerFast
-    from trl import SFTConfig, SFTTrainer
-
-    words = Tokenizer(WordLevel({str(index): index for index in range(models.VOCABULARY)}, "0"))
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="0")
-    model, data = models.seeded(models.llama), Dataset.from_list(models.dataset()).remove_columns("labels")
+    model = models.seeded(models.llama)
     before = model.model.layers[0].mlp.up_proj.weight.detach().clone()
-    args = arguments(tmp_path, name, {}, SFTConfig, max_steps=2, bf16=False)
     unfused = {"compute_loss_func": plain_loss} if REGISTRY[name].second_order else {}
-    trainer = SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer, **unfused)
+    trainer = sft_trainer(tmp_path, name, {}, model, unfused, max_steps=2)
     trainer.train()
     assert (unwrap(trainer.optimizer).method, unwrap(trainer.optimizer).steps_taken) == (name, 2)
     assert not torch.equal(before, model.model.layers[0].mlp.up_proj.weight)

@@ -1,5 +1,6 @@
 """Trainer under DDP."""
 
+import peft
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -29,7 +30,7 @@ class Watcher(TrainerCallback):
         self.weights.append(model.lm_head.weight.detach().clone())
 
 
-def run(name, folder, options=None, resume=None, **more):
+def run(name, folder, options=None, resume=None, model=None, **more):
     settings = {
         "max_steps": 4,
         "gradient_accumulation_steps": 2,
@@ -43,14 +44,20 @@ def run(name, folder, options=None, resume=None, **more):
     }
     args, watcher = arguments(folder, name, wanted | (options or {}), **settings | more), Watcher()
     extras = {"kind": InOrderTrainer, "callbacks": [watcher], "eval_dataset": models.dataset(8)}
-    trainer = trained(args, models.seeded(models.llama), resume, **extras)
+    trainer = trained(args, model or models.seeded(models.llama), resume, **extras)
     assert trainer.args.world_size == world_size()
     return {"final": trainer.model.state_dict(), **vars(watcher), "eval_loss": logged(trainer, "eval_loss")}
 
 
 def on_each_rank(folder):
+    torch.manual_seed(0)
     results = {name: run(name, folder) for name, entry in REGISTRY.items() if not entry.local}
     results["dense"] = run("nanoadam", folder, {"compact_grads": False})
+    results["adapters"] = run("nanoadam", folder, model=peft.get_peft_model(models.llama(), peft.LoraConfig(r=4)))
+    matrices = models.seeded(models.llama, tie_word_embeddings=True)
+    for param in matrices.parameters():
+        param.requires_grad_(param.dim() > 1)
+    results["matrices only"] = run("nanoadam", folder, model=matrices)
     rounds, stops = (
         {"init_h": 3},
         {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2},

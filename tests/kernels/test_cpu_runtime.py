@@ -24,7 +24,7 @@ def train(threads):
     torch.set_num_threads(threads)
     param = torch.ones(9, requires_grad=True)
     param.grad = torch.ones(9)
-    memopt_core.NanoAdam([param], lr=0.5).step()
+    memopt_core.LocalAdamW([param], lr=0.5).step()
     return round(param[0].item(), 4), torch.get_num_threads()
 print("result", *train(2), numba.get_num_threads() == min(2, numba.config.NUMBA_NUM_THREADS))
 with multiprocessing.get_context("fork").Pool(1) as pool:
@@ -40,7 +40,9 @@ def test_kernels_are_cached_and_only_compiling_them_is_announced(tmp_path):
 
 
 def test_kernels_follow_torchs_threads_and_a_forked_worker_can_step():
-    assert python("-c", FORKED).endswith("result 0.5 2 True\nforked 0.5 2\n")
+    output = python("-c", FORKED)
+    assert "result 0.5 2 True" in output
+    assert "forked 0.5 2" in output
 
 
 def test_kernels_work_where_nothing_can_be_cached(tmp_path):

@@ -159,6 +159,61 @@ def test_a_fused_loss_is_explained():
         AdaHessian(model.parameters()).backward(Fused.apply(model(INPUTS)).square())
 
 
+def custom_square(backward):
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(context, inputs):
+            context.save_for_backward(inputs, 2 * inputs)
+            return inputs.square()
+
+        @staticmethod
+        def backward(context, grad):
+            return backward(grad, *context.saved_tensors)
+
+    return Custom.apply
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    "backward",
+    [
+        lambda grad, inputs, ready: ready / 12,  # as Liger's loss does
+        lambda grad, inputs, ready: grad * ready,
+        lambda grad, inputs, ready: grad * 2 * inputs.detach(),
+        lambda grad, inputs, ready: grad.detach() * 2 * inputs,
+        lambda grad, inputs, ready: torch.from_numpy((grad * ready).detach().numpy()),
+    ],
+)
+def test_an_operation_whose_backward_pass_carries_no_graph_is_refused(backward, last):
+    model = network()
+    outputs = custom_square(backward)(model(INPUTS))
+    with pytest.raises(RuntimeError, match="CustomBackward carries no graph"):
+        AdaHessian(model.parameters()).backward((outputs if last else outputs.sin()).mean())
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_it_is_refused_in_the_users_own_pass_too():
+    model = network()
+    model.register_forward_hook(lambda _, args, out: custom_square(lambda grad, inputs, ready: ready)(out).sum())
+    _optimizer = create_optimizer("adahessian", model)
+    with pytest.raises(RuntimeError, match="carries no graph"):
+        model(INPUTS).backward(create_graph=True)
+
+
+def test_custom_operations_with_a_graph_are_right():
+    class Reversal(torch.autograd.Function):
+        forward = staticmethod(lambda context, inputs: -inputs)
+        backward = staticmethod(lambda context, grad: -grad)
+
+    def estimate(square, negate):
+        optimizer = AdaHessian((model := network()).parameters())
+        optimizer.backward(negate(square(negate(model(INPUTS))).sin().mean()))
+        return signed_estimate(optimizer)
+
+    differentiable = custom_square(lambda grad, inputs, ready: 2 * grad * inputs)
+    torch.testing.assert_close(estimate(differentiable, Reversal.apply), estimate(torch.square, torch.neg))
+
+
 def test_state_per_weight():
     layer = nn.Linear(256, 256)
     optimizer = AdaHessian(layer.parameters(), block_length=32)

@@ -1,11 +1,14 @@
 """Routing an `Accelerator`'s own calls to a binding. `Trainer` runs on one too."""
 
 from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
 from torch import Tensor, nn
 
-from memopt_core import OptionError
+from memopt_core import OptionError, use_saved_layout
 from memopt_core.binding import Binding, Capabilities, Original
 
 _SUPPORTED_MODES = ("NO", "MULTI_")
@@ -20,6 +23,16 @@ def refuse_unsupported_mode(accelerator: Any, name: str, capabilities: Capabilit
     if not (mode.startswith(_SUPPORTED_MODES) or (capabilities.shards and _shards(accelerator))):
         others = "one process, device_map, DDP or FSDP2" if capabilities.shards else "one process, device_map or DDP"
         raise OptionError(f"{name} does not run under this {mode} set-up. Use {others}.")
+    if _shards(accelerator) and Version(version("accelerate")).release < (1, 13):
+        raise OptionError(
+            "Under FSDP2, Accelerate before 1.13 silently drops an optimizer's state when it resumes. "
+            "Run `pip install 'accelerate>=1.13'`."
+        )
+
+
+def before_loading(binding: Binding, folder: str | None) -> None:
+    for saved in Path(folder).glob("optimizer_*/.metadata") if folder else ():
+        use_saved_layout(binding.optimizer, saved.parent)
 
 
 def bind(
@@ -48,6 +61,10 @@ def bind(
         norm = binding.clip_grad_norm_(given, max_norm, norm_type, accelerator.unscale_gradients)
         return original(given, max_norm, norm_type) if norm is None else norm
 
+    def load_state(original: Original, input_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        before_loading(binding, input_dir)
+        return original(input_dir, *args, **kwargs)
+
     try:
         refuse_unsupported_mode(accelerator, optimizer.method, binding.capabilities)
         if accelerator.scaler is not None:
@@ -58,6 +75,8 @@ def bind(
         raise
     binding.overrides.add(accelerator, "prepare_model", prepare_model)
     binding.overrides.add(accelerator, "clip_grad_norm_", clip)
+    if _shards(accelerator):
+        binding.overrides.add(accelerator, "load_state", load_state)
     if binding.capabilities.second_order:
         binding.overrides.add(accelerator, "backward", backward)
     return binding

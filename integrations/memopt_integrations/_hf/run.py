@@ -5,7 +5,7 @@ from typing import Any
 from memopt_core import REGISTRY, OptionError
 from memopt_core.binding import Binding, Entry, Original, Overrides, capabilities_of, parse_options, unwrap
 from memopt_integrations._extras import needs_extra
-from memopt_integrations._hf.accelerator import bind, refuse_unsupported_mode
+from memopt_integrations._hf.accelerator import before_loading, bind, refuse_unsupported_mode
 from memopt_integrations.hf_names import require
 
 with needs_extra("hf"):
@@ -38,16 +38,20 @@ def _use_the_average(trainer: Any, binding: Binding) -> None:
         original(folder)
         binding.save_worker(folder)
 
+    methods = dict.fromkeys(("evaluate", "predict", "_save_checkpoint"), on_the_average)
+    for name, method in (methods | {"_save_optimizer_and_scheduler": save}).items():
+        require(type(trainer), name)
+        binding.overrides.add(trainer, name, method)
+
+
+def _load_as_saved(trainer: Any, binding: Binding) -> None:
     def load(original: Original, folder: str) -> None:
+        before_loading(binding, folder)
         with binding.loading_own_state([folder]):
             original(folder)
 
-    methods = dict.fromkeys(("evaluate", "predict", "_save_checkpoint"), on_the_average)
-    for name, method in (
-        methods | {"_save_optimizer_and_scheduler": save, "_load_optimizer_and_scheduler": load}
-    ).items():
-        require(type(trainer), name)
-        binding.overrides.add(trainer, name, method)
+    require(type(trainer), "_load_optimizer_and_scheduler")
+    binding.overrides.add(trainer, "_load_optimizer_and_scheduler", load)
 
 
 class TrainerRun(TrainerCallback):  # type: ignore[misc]
@@ -105,6 +109,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         self._overrides.on_removal(binding.remove)
         if args.max_grad_norm and args.max_grad_norm > 0:
             binding.refuse_scaling(f"max_grad_norm={args.max_grad_norm}")
+        _load_as_saved(trainer, binding)
         if binding.capabilities.local:
             _use_the_average(trainer, binding)
         return binding
@@ -114,6 +119,10 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         if self._entry is not None:
             steps = {"total_steps": state.max_steps or None, "warmup_steps": args.get_warmup_steps(state.max_steps)}
             binding.set_schedule(**{name: self._given.get(name, count) for name, count in steps.items()})
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Trainer clears only the model's gradients, and a subclass may train a loss's parameters too."""
+        self._bind().optimizer.zero_grad()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._bind().finish()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from memopt_core.binding import Overrides, capabilities_of, on_new_stats, unwrap
@@ -9,6 +10,7 @@ from memopt_integrations._extras import needs_extra
 
 with needs_extra("hf"):
     from transformers import TrainerCallback
+    from transformers.trainer import Trainer
 
 
 class _StatsCallback(TrainerCallback):  # type: ignore[misc]
@@ -25,7 +27,8 @@ class _StatsCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._waiting and not control.should_log:
-            self._trainer.log({})  # on every rank, as Trainer does; its callbacks write from rank 0
+            # Not a subclass's `log`, which may report and reset its running averages. Callbacks write from rank 0.
+            self._log(partial(Trainer.log, self._trainer), {})
 
     def _log(self, original: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         logs.update(self._waiting)

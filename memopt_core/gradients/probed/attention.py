@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from memopt_core._compat import never_compiled
+from memopt_core._compat import never_compiled, tree_leaves
 from memopt_core.gradients.hooks import HookSet
+from memopt_core.gradients.probed.graphs import watch_custom_operations
 
 _entered = threading.local()
 
@@ -30,6 +31,8 @@ def _enter(module: nn.Module, args: Any) -> None:
 def _leave(module: nn.Module, args: Any, output: Any) -> None:
     if scopes := vars(_entered).get("scopes"):
         scopes.pop().close()
+    if torch.is_grad_enabled():  # for `loss.backward(create_graph=True)`, which the optimizer does not see
+        watch_custom_operations(each for each in tree_leaves(output) if isinstance(each, torch.Tensor))
 
 
 def use_plain_attention(model: nn.Module, hooks: HookSet) -> None:

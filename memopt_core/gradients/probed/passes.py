@@ -7,14 +7,11 @@ import torch
 from torch import Tensor
 
 from memopt_core._compat import gradient_hooks
+from memopt_core.gradients.probed.graphs import FUSED, nodes_behind, watch_custom_operations
 
-_FUSED = (
-    "AdaHessian needs second derivatives, and a fused operation in this model or its loss has none. "
-    "Use the plain one; with TRL's SFTTrainer, pass a compute_loss_func."
-)
 _REMEDIES = {
-    "out=... arguments": _FUSED,
-    "once_differentiable": _FUSED,
+    "out=... arguments": FUSED,
+    "once_differentiable": FUSED,
     "attention": (
         "Fused attention has no second derivative. Build the optimizer with create_optimizer('adahessian', model), "
         "or run the forward pass under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
@@ -26,17 +23,7 @@ _REMEDIES = {
 
 def leaves_of(loss: Tensor) -> list[Tensor]:
     """Every tensor that `loss.backward()` would give a gradient, whichever optimizer has it."""
-    waiting, leaves = [torch.autograd.graph.get_gradient_edge(loss).node], []
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
-        if hasattr(node, "variable"):
-            leaves.append(node.variable)
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                waiting.append(following)
-    return leaves
+    return [node.variable for node in nodes_behind([loss]) if hasattr(node, "variable")]
 
 
 @contextmanager
@@ -59,7 +46,9 @@ def _differentiating(leaves: Sequence[Tensor]) -> Iterator[None]:
 
 def gradients_with_graph(loss: Tensor, leaves: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     with _differentiating(leaves):
-        grads = torch.autograd.grad(loss, leaves, create_graph=True, allow_unused=True)
+        # With a graph behind the first gradient, even the loss's own operation has one to carry.
+        seed = torch.ones_like(loss, requires_grad=watch_custom_operations([loss]))
+        grads = torch.autograd.grad(loss, leaves, seed, create_graph=True, allow_unused=True)
     return {leaf: grad for leaf, grad in zip(leaves, grads, strict=True) if grad is not None}
 
 

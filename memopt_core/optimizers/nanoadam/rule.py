@@ -14,6 +14,7 @@ from memopt_core.gradients.block_entries import BlockEntries
 from memopt_core.gradients.compact.store import SelectedStore
 from memopt_core.kernels.interface import SparseMoments
 from memopt_core.kernels.layout import MAX_BLOCK_SIZE, BlockLayout, Selection
+from memopt_core.optimizers.nanoadam.advice import Advice
 from memopt_core.optimizers.nanoadam.observers import SelectionFigures
 from memopt_core.optimizers.nanoadam.options import NanoAdamOptions
 from memopt_core.options import Group
@@ -70,13 +71,13 @@ class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
 
     method = "nanoadam"
     schema = NanoAdamOptions
-    parts = Parts(partial(SelectedStore, selector=_ByMagnitude()), (SelectionFigures,))
+    parts = Parts(partial(SelectedStore, selector=_ByMagnitude()), (SelectionFigures, Advice))
     store: SelectedStore[BlockEntries]
     group_switch = "sparse"
 
     def compresses(self, param: Tensor, name: str, role: Role, options: NanoAdamOptions) -> bool:
         excluded = {fragment for fragment in options.exclude_layers if fragment in name.lower()}
-        if param.dim() < 2 or role == "norm":
+        if param.dim() < 2 or role in ("norm", "adapter", "pooler"):
             return False
         if role in ("vocabulary_head", "task_head"):
             return options.compress_heads and is_large_head(role, param) and excluded <= {"classifier"}

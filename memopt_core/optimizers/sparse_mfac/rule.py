@@ -7,13 +7,14 @@ from torch import Tensor
 
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.engine.parts import Parts
+from memopt_core.engine.roles import is_new_or_small
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.noise import ERROR_STREAM
 from memopt_core.optimizers.sparse_mfac import windows
 from memopt_core.optimizers.sparse_mfac.options import SparseMFACOptions
 from memopt_core.optimizers.sparse_mfac.shared import SharedWindow, value_dtype
 from memopt_core.state import Buffer, Declaration, flat
-from memopt_core.state.member import Member
+from memopt_core.state.member import Member, Role
 from memopt_core.stats.feedback import ErrorFeedback, Pieces, adam_updates
 from memopt_core.stats.norms import pieces
 
@@ -57,6 +58,10 @@ class SparseMFAC(MemoptOptimizer[SparseMFACOptions]):
     method = "sparse_mfac"
     schema = SparseMFACOptions
     parts = Parts(others=(SharedWindow, _Figures))
+    group_switch = "sparse"
+
+    def compresses(self, param: Tensor, name: str, role: Role, options: SparseMFACOptions) -> bool:
+        return not is_new_or_small(role)
 
     def declare(self, member: MFACMember) -> Declaration:
         m, layout, dtype = member.options.m, windows.layout_of(member), value_dtype(member)

@@ -1,0 +1,45 @@
+"""Warnings for the runs in which any method would save nothing, or train next to nothing."""
+
+from torch import Tensor, nn
+
+from memopt_core.state.part import Members, Part
+
+_KINDS = {"adapter": "adapters", "embedding": "embeddings", "norm": "norms", "pooler": "poolers"}
+
+
+def _is_quantised(tensor: Tensor) -> bool:
+    packed = not tensor.is_floating_point() or tensor.itemsize == 1 or type(tensor) not in (Tensor, nn.Parameter)
+    return packed and tensor.dim() > 1 and not tensor.requires_grad and not hasattr(tensor, "placements")
+
+
+def _quantised_layers(model: nn.Module) -> list[str]:
+    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(("qweight", "weight_packed"))]
+    return [name for name, tensor in [*model.named_parameters(), *buffers] if _is_quantised(tensor)]
+
+
+class GeneralAdvice(Part):
+    def admit(self, members: Members) -> None:
+        trainable = [member for member in members if member.param.requires_grad]
+        is_everything = len(members) == sum(len(group["params"]) for group in self.owner.param_groups)
+        if is_everything and trainable and not any(member.compressed for member in trainable):
+            kinds = {
+                "vectors"
+                if member.param.dim() < 2
+                else "heads"
+                if member.role.endswith("head")
+                else _KINDS.get(member.role, "matrices that are excluded or too small")
+                for member in trainable
+            }
+            self.owner.warn(
+                f"{self.owner.method} compresses nothing here, and is plain AdamW: all that is trainable is "
+                f"{', '.join(sorted(kinds))}. To save memory, let it train the model's own matrices."
+            )
+
+    def attach(self, model: nn.Module) -> None:
+        roles = {member.role for member in self.owner.members() if member.param.requires_grad}
+        if "adapter" not in roles and (layers := _quantised_layers(model)):
+            self.owner.warn(
+                f"{len(layers)} of this model's matrices are quantised, such as {layers[0]}, and {self.owner.method} "
+                "cannot train them. Only the rest, such as embeddings and norms, will move. Load the model in bf16, "
+                "or add LoRA adapters."
+            )

@@ -1,0 +1,86 @@
+"""Warnings for the runs in which NanoAdam would barely learn, or would not do what was meant."""
+
+import difflib
+from typing import Any
+
+import torch
+
+from memopt_core.kernels.layout import BlockLayout
+from memopt_core.state import flat
+from memopt_core.state.member import Member
+from memopt_core.state.part import Members, Part
+
+# The best rates were from this to 1, over the density, times AdamW's. docs/choosing.md gives the grounds.
+_LEAST_BOOST = 0.35
+_LEAST_ADAMW_RATE = 1e-5
+_PATIENCE = 10  # steps; at first, a zero-initialised layer further on may hold a gradient back
+_REMEDY = "Name such layers in exclude_layers to train them densely, or set largest=true."
+
+
+def _listed(members: Members) -> str:
+    return members[0].label + (f" and {len(members) - 1} more" if len(members) > 1 else "")
+
+
+def _selects_zeros(member: Member[Any]) -> bool:
+    """Whether ties among zeros, and not magnitudes, decide most of the selection."""
+    options = member.options
+    if options.largest or options.mask_criterion != "weights" or options.k_init == 1:
+        return False
+    weights = flat(member.weights)
+    selection = member.kernels.select_blocks(
+        weights, BlockLayout(len(weights), options.block_size, options.k_init), False
+    )
+    return bool(2 * torch.count_nonzero(weights[selection.positions()]) < selection.layout.count)
+
+
+def _is_starved(member: Member[Any]) -> bool:
+    is_pruned = member.name.endswith("_orig")  # torch's pruning keeps the weights, and masks their gradients
+    return member.steps_taken == (1 if is_pruned else _PATIENCE) and not member.state["exp_avg_sq"].any()
+
+
+def _sparse(members: Members) -> Members:
+    return [member for member in members if member.compressed and member.weights.numel()]
+
+
+class Advice(Part):
+    def admit(self, members: Members) -> None:
+        self._check_rate([member for member in members if member.compressed and member.param.requires_grad])
+        self._check_fragments(members)
+
+    def _check_rate(self, sparse: Members) -> None:
+        if not sparse:
+            return
+        options = max((member.options for member in sparse), key=lambda options: options.lr * options.k_init)
+        lr, density, boost = options.lr, options.k_init, _LEAST_BOOST / options.k_init
+        if boost > 2 and 0 < lr < 0.999 * boost * _LEAST_ADAMW_RATE:
+            self.owner.warn(
+                f"nanoadam will barely learn at lr={lr:g}. It trains {density:.1%} of the weights, and needs "
+                f"{boost:.3g} to {1 / density:.3g} times AdamW's learning rate. If that is AdamW's, try "
+                f"lr={lr / density / 2:.2g}."
+            )
+
+    def _check_fragments(self, members: Members) -> None:
+        asked = {fragment for member in members for fragment in member.options.exclude_layers}
+        asked -= set(members[0].options.spec("exclude_layers").default) if members else set()
+        names = [name.lower() for group in self.owner.param_groups for name in group["names"]] if asked else []
+        for fragment in sorted(asked):
+            if any(names) and not any(fragment in name for name in names):
+                parts = {part for name in names for part in name.split(".") if not part.isdigit()}
+                close = difflib.get_close_matches(fragment, [*parts, *names], n=1, cutoff=0)
+                self.owner.warn(f"exclude_layers={fragment!r} matches no parameter. Did you mean {close[0]!r}?")
+
+    # These wait for the device, but only on two steps of a run.
+
+    def begin(self, members: Members) -> None:
+        if zeros := [member for member in _sparse(members) if member.steps_taken == 1 and _selects_zeros(member)]:
+            self.owner.warn(
+                f"nanoadam selects mostly zeros in {_listed(zeros)}, as in a pruned or zero-initialised matrix, "
+                f"which will barely learn. {_REMEDY}"
+            )
+
+    def end(self, members: Members) -> None:
+        if starved := [member for member in _sparse(members) if _is_starved(member)]:
+            self.owner.warn(
+                f"No weight that nanoadam selects in {_listed(starved)} has had a gradient, as in a pruned matrix, "
+                f"which will not learn. {_REMEDY}"
+            )
