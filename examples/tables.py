@@ -12,6 +12,7 @@ from typing import Any
 from common import fail, read_text
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
+GAPS = ("nan", "NaN", "<NA>", "#N/A")  # as pandas and spreadsheets write a missing value
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
@@ -37,11 +38,13 @@ def _delimited_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             fail(f"{path} has two columns named {repeated[0]!r}.")
         for row in rows:
             where = f"{path}, line {reader.line_num}"
-            if [field.strip().lstrip("\ufeff") for field in row] == header:  # where two files were joined
+            if [field.strip().lstrip("\ufeff").lower() for field in row] == [
+                name.lower() for name in header
+            ]:  # where two files were joined
                 continue
             if len(header) > 1 and ("".join(row[len(header) :]).strip() or _is_shifted(row, header)):
                 fail(f"{where}: more fields than the header has. Put the text in quotes.")
-            if any("\n" in field and delimiter in field.partition("\n")[0] for field in row) and delimiter == "\t":
+            if delimiter == "\t" and any("\n" in field and "\t" in field for field in row):
                 fail(f"{where}: a quote joins this line to earlier rows. Check its quotes, or save it as .csv.")
             yield reader.line_num, dict(zip(header, row + [""] * len(header), strict=False))
     except csv.Error as error:
@@ -70,9 +73,7 @@ def read_labelled(path: Path, text_column: str, label_column: str) -> list[tuple
         for column, flag in ((text_column, "--text-column"), (label_column, "--label-column")):
             if column not in row:
                 fail(f"{path} has no column {column!r} on line {line}, only {list(row)}. Name it with {flag}.")
-            is_gap = str(row[column]).strip() in ("nan", "NaN") and (
-                column == label_column or row[column] != row[column]
-            )
+            is_gap = str(row[column]).strip() in GAPS and (column == label_column or row[column] != row[column])
             if not isinstance(row[column], str | int | float) or not str(row[column]).strip() or is_gap:
                 fail(f"{path}, line {line}: {column!r} must hold one value, but holds {row[column]!r}.")
         examples.append((str(row[text_column]).strip(), _label(row[label_column])))

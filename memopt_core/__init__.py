@@ -7,6 +7,7 @@ from memopt_core.binding.ddp import wrap_ddp
 from memopt_core.binding.layouts import use_saved_layout
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.optimizers.adahessian import AdaHessian
+from memopt_core.optimizers.column_adam import ColumnAdam
 from memopt_core.optimizers.dct_adamw import DCTAdamW
 from memopt_core.optimizers.ldadamw import LDAdamW
 from memopt_core.optimizers.local import LocalAdamW, LocalSGD
@@ -28,6 +29,7 @@ __all__ = [
     "REGISTRY",
     "AdaHessian",
     "CheckpointError",
+    "ColumnAdam",
     "DCTAdamW",
     "LDAdamW",
     "LocalAdamW",

@@ -93,6 +93,15 @@ def written_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any
 # Autograd
 
 
+def with_autograd() -> Any:
+    """A context for the inside of a custom operator, where autograd is otherwise switched off."""
+    keys, autograd = torch._C.DispatchKey, torch._C.DispatchKeySet
+    wanted = autograd(keys.AutogradFunctionality) | autograd(keys.ADInplaceOrView) | autograd(keys.AutogradOther)
+    return torch._C._ForceDispatchKeyGuard(
+        torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set() - wanted
+    )
+
+
 def gradient_hooks(leaf: Tensor) -> dict[int, Any]:
     """What `register_hook` has added. Changing the result changes the hooks."""
     return leaf._backward_hooks or {}
@@ -113,6 +122,11 @@ def accumulates_into(node: Any) -> bool | None:
 def accumulates_into_all() -> bool:
     """Whether the running pass is a plain `backward()`, and not one for chosen tensors."""
     return bool(torch.autograd._is_checkpoint_valid())
+
+
+def shape_of_input(node: Any, place: int) -> torch.Size:
+    """Of the gradient that a node takes there."""
+    return torch.Size(node._input_metadata[place].shape)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

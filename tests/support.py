@@ -81,6 +81,8 @@ _SMALL_SCALE = {
     "k_init": 0.25,
     "block_size": 32,
     "mask_interval": 3,
+    "density": 0.25,
+    "interval": 3,
     "rank": 2,
     "m": 3,
     "damp": 0.1,

@@ -14,6 +14,7 @@ from memopt_core.binding.overrides import Overrides
 from memopt_core.binding.worker_files import loading_own_state, save_worker
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.gradients.clipping import clip_factor, scale_
+from memopt_core.gradients.compact.chunked import routed_backward
 from memopt_core.gradients.compact.store import SHARDED
 from memopt_core.options import OptionError
 from memopt_core.registry import Entry, capabilities_of
@@ -93,6 +94,11 @@ class Binding:
 
     def log_stats(self, log: Callable[[dict[str, float]], None], prefix: str = PREFIX) -> None:
         self.overrides.on_removal(on_new_stats(self.optimizer, log, prefix).remove)
+
+    def route_chunked_loss(self, function: type[torch.autograd.Function]) -> None:
+        """For one that sums a head's whole gradient itself, as TRL's do."""
+        if self.capabilities.compact:
+            self.overrides.add(function, "backward", routed_backward)
 
     # Replicas
 

@@ -107,6 +107,10 @@ def adopt_ddp(ddp: DistributedDataParallel, optimizer: Any) -> None:
     capabilities = capabilities_of(optimizer)
     if capabilities is None:
         return
+    if capabilities.second_order and ddp.static_graph:
+        raise OptionError(
+            f"{optimizer.method} runs several backward passes, which static_graph=True cannot. Remove it."
+        )
     optimizer.process_group = ddp.process_group
     if capabilities.local:
         ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False

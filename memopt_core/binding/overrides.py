@@ -13,9 +13,9 @@ class Overrides:
 
     def add(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
         """`method` gets the original as its first argument."""
-        original, was_own = getattr(owner, name), name in vars(owner)
-        setattr(owner, name, functools.partial(method, original))
-        self.on_removal(lambda: setattr(owner, name, original) if was_own else delattr(owner, name))
+        own, replacement = vars(owner).get(name), functools.partial(method, getattr(owner, name))
+        setattr(owner, name, staticmethod(replacement) if isinstance(own, staticmethod) else replacement)
+        self.on_removal(lambda: delattr(owner, name) if own is None else setattr(owner, name, own))
 
     def on_removal(self, undo: Callable[[], Any]) -> None:
         self._undo.append(undo)

@@ -27,6 +27,10 @@ def signature(schema: type[Options]) -> inspect.Signature:
     return inspect.Signature([inspect.Parameter("params", positional), *options])
 
 
+def _weights_in(groups: list[Group]) -> int:
+    return sum(param.numel() for group in groups for param in group["params"])
+
+
 def append_group(optimizer: "MemoptOptimizer[Any]", given: Group) -> None:
     schema, switch, groups = optimizer.schema, optimizer.group_switch, optimizer.param_groups
     group = normalised_group(given, schema, optimizer.defaults, switch) | checkpoint.stamp(optimizer.method)
@@ -35,6 +39,8 @@ def append_group(optimizer: "MemoptOptimizer[Any]", given: Group) -> None:
         torch.optim.Optimizer.add_param_group(optimizer, group)
     finally:
         optimizer.param_groups = groups
+    if optimizer._knows_model and _weights_in([group]) < _weights_in(groups):  # a new head, or the like
+        group["roles"] = ["task_head" if role == "other" else role for role in group["roles"]]
     options, forced = schema.of_group(group), group.get(switch or "")
     group["compressed"] = [
         optimizer._compresses(param, name, role, options) if forced is None else forced

@@ -1,5 +1,7 @@
 """Warnings for the runs in which any method would save nothing, or train next to nothing."""
 
+import difflib
+
 from torch import Tensor, nn
 
 from memopt_core.state.part import Members, Part
@@ -43,3 +45,17 @@ class GeneralAdvice(Part):
                 "cannot train them. Only the rest, such as embeddings and norms, will move. Load the model in bf16, "
                 "or add LoRA adapters."
             )
+
+
+class FragmentAdvice(Part):
+    """For a method with `exclude_layers`."""
+
+    def admit(self, members: Members) -> None:
+        asked = {fragment for member in members for fragment in member.options.exclude_layers}
+        asked -= set(members[0].options.spec("exclude_layers").default) if members else set()
+        names = [name.lower() for group in self.owner.param_groups for name in group["names"]] if asked else []
+        for fragment in sorted(asked):
+            if any(names) and not any(fragment in name for name in names):
+                parts = {part for name in names for part in name.split(".") if not part.isdigit()}
+                close = difflib.get_close_matches(fragment, [*parts, *names], n=1, cutoff=0)
+                self.owner.warn(f"exclude_layers={fragment!r} matches no parameter. Did you mean {close[0]!r}?")

@@ -6,9 +6,8 @@ import torch
 
 from memopt_core.kernels import Kernels
 from memopt_core.kernels.interface import AdamStep
-from memopt_core.state import Buffer, Declaration, flat, write_back
+from memopt_core.state import Buffer, Declaration, flat
 from memopt_core.state.member import Member
-from memopt_core.state.part import Members
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -26,18 +25,9 @@ def adam_step(member: Member[Any], lr_scale: float = 1.0) -> AdamStep:
     return member.adam_step(options.lr * lr_scale, options.betas, options.eps)
 
 
-def _dense_step(kernels: Kernels, member: Member[Any], step: AdamStep) -> None:
-    state, weights = member.state, flat(member.weights)
-    moments = state["exp_avg"].flatten(), state["exp_avg_sq"].flatten()
-    kernels.dense_adamw(weights, flat(member.grad), *moments, state["step"], step)
-    write_back(member.weights, weights)
-
-
 def dense_update(kernels: Kernels, member: Member[Any], lr_scale: float = 1.0) -> None:
-    """One parameter's step, for a method whose options are Adam's."""
-    _dense_step(kernels, member, adam_step(member, lr_scale))
-
-
-def update_densely(bucket: Members) -> None:
-    for member in bucket:
-        _dense_step(member.kernels, member, member.adam_step(*member.options.dense_adam))
+    """One parameter's step at once, for a method whose options are Adam's. `Launches` takes many together."""
+    state = member.state
+    with member.flat_weights() as weights:
+        moments = state["exp_avg"].flatten(), state["exp_avg_sq"].flatten()
+        kernels.dense_adamw(weights, flat(member.grad), *moments, state["step"], adam_step(member, lr_scale))

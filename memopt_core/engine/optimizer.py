@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from memopt_core._compat import never_compiled
 from memopt_core.engine import admission, checks, saving, step
 from memopt_core.engine.advice import GeneralAdvice
-from memopt_core.engine.dense import declare_dense, update_densely
+from memopt_core.engine.dense import declare_dense
 from memopt_core.engine.gradient_calls import GradientCalls
 from memopt_core.engine.interruptions import Interruptions
+from memopt_core.engine.launches import Launches
 from memopt_core.engine.parts import Parts
 from memopt_core.engine.roster import Places, buckets_of, members_of
 from memopt_core.kernels import Kernels
@@ -54,8 +55,9 @@ class MemoptOptimizer(GradientCalls, Reporting, torch.optim.Optimizer, Generic[O
         self.store = self.parts.store(self)
         self._parts = [self.store, *(make(self) for make in (GeneralAdvice, *self.parts.others))]
         self._places, self._checks, self._interruptions = Places(), checks.StateChecks(), Interruptions()
+        self.launches = Launches()
         self._warned: set[str] = set()
-        self._is_built, self.latest_record = True, None
+        self._is_built, self._knows_model, self.latest_record = True, False, None
 
     # What a method writes
 
@@ -115,7 +117,8 @@ class MemoptOptimizer(GradientCalls, Reporting, torch.optim.Optimizer, Generic[O
 
     def attach(self, model: nn.Module) -> None:
         """Show the optimizer the model that its parameters belong to. `create_optimizer` does this."""
-        for part in self._parts:
+        self._knows_model = True
+        for part in reversed(self._parts):  # the store's hooks follow what the others learn
             part.attach(model)
 
     def part(self, kind: type[PartT]) -> PartT:
@@ -166,7 +169,12 @@ class MemoptOptimizer(GradientCalls, Reporting, torch.optim.Optimizer, Generic[O
 
     def _update(self, members: Sequence[Member[OptionsT]]) -> None:
         for bucket in buckets_of(members):
-            self.update(bucket) if bucket[0].compressed else update_densely(bucket)
+            if bucket[0].compressed:
+                self.update(bucket)
+            else:
+                for member in bucket:
+                    self.launches.add_dense(member)
+        self.launches.run()
         if compressed := [member for member in members if member.compressed]:
             self.finish(compressed)
 
@@ -190,7 +198,7 @@ class MemoptOptimizer(GradientCalls, Reporting, torch.optim.Optimizer, Generic[O
         self.defaults.pop("differentiable")  # torch adds it, and it is no option of ours
         if "store" not in vars(self):
             self._start_process_state()
-        self._checks, self._interruptions = checks.StateChecks(), Interruptions()
+        self._checks, self._interruptions, self.launches = checks.StateChecks(), Interruptions(), Launches()
         for part in self._parts:
             part.restart()
 

@@ -14,6 +14,7 @@ LARGE_HEAD_OUTPUTS = 1024
 _VOCABULARY_HEADS = {"output_projection", "embed_out"}
 _TASK_HEADS = {"score", "qa_outputs", "classification_head", "classification_heads"}
 _IMAGE_HEADS = {"head", "heads", "fc"}
+_TRANSPOSED_EXPERTS = {"GptOssExperts", "Llama4TextExperts", "AriaGroupedExpertsGemm"}
 _WRAPPERS = re.compile(r"^((module|_orig_mod|base_model\.model|timm_model)\.)*")
 _ADAPTER_NAME = re.compile(r"(^|[._])(lora|ia3)_|trainable_tokens|prompt_encoder")
 _PROJECTOR_NAME = re.compile(r"projector|(^|\.)(connector|visual_projection|text_projection)\.")
@@ -92,6 +93,21 @@ def roles_in(model: nn.Module) -> dict[str, Role]:
     }
     roles |= dict.fromkeys(_outside_the_backbone(model, roles), "task_head")
     return {name: roles[param] for name, param in named.items()}
+
+
+def _input_axis(module: nn.Module, param: Tensor) -> int:
+    if type(module).__name__ == "Conv1D" or getattr(module, "transposed", False) is True:
+        return 0
+    if param.dim() != 3 or hasattr(module, "kernel_size"):
+        return 1
+    # Stacked experts are outputs by inputs, as a linear layer is, unless they say otherwise or are of these kinds.
+    return 1 if getattr(module, "is_transposed", type(module).__name__ in _TRANSPOSED_EXPERTS) else 2
+
+
+def input_axes(model: nn.Module) -> dict[Tensor, int]:
+    """The dimension of each parameter along which its layer's input features run."""
+    pairs = ((module, param) for module in model.modules() for param in module.parameters(recurse=False))
+    return {param: _input_axis(module, param) for module, param in pairs}
 
 
 def is_new_or_small(role: Role) -> bool:

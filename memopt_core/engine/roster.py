@@ -24,10 +24,9 @@ def members_of(
         if len(group["params"]) != len(group.get("compressed", ())):
             raise OptionError(REGROUPED)
         options = schema.of_group(group)
-        for param, name, compressed, role in zip(
-            group["params"], group["names"], group["compressed"], group["roles"], strict=True
-        ):
-            yield Member(param, index, name, compressed, group, options, states.get(param, {}), role)
+        columns = zip(group["params"], group["names"], group["compressed"], group["roles"], strict=True)
+        for place, (param, name, compressed, role) in enumerate(columns):
+            yield Member(param, index, name, compressed, group, options, states.get(param, {}), role, place)
             index += 1
 
 
@@ -79,4 +78,4 @@ class Places:
         group = optimizer.param_groups[number]
         name, compressed, role = (group[key][place] for key in ("names", "compressed", "roles"))
         options, state = optimizer.schema.of_group(group), optimizer.state.get(param, {})
-        return Member(param, index, name, compressed, group, options, state, role)
+        return Member(param, index, name, compressed, group, options, state, role, place)

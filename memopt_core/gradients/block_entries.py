@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from memopt_core._compat import version
+from memopt_core.gradients.selection import add_each_expert
 from memopt_core.kernels import Kernels, reference
-from memopt_core.kernels.interface import AdamStep, SparseMoments
 from memopt_core.kernels.layout import Selection
 from memopt_core.state import flat
 
@@ -19,27 +19,43 @@ _SAMPLED_UP_TO = {
     ("cuda", torch.float32): 0.02,
 }
 _CPU_TILE_ENTRIES = 1 << 21
-_GPU_TILE_ENTRIES = 1 << 24
+_GPU_TILE_ENTRIES = 1 << 26
+_TILE_ROWS = 64  # cuBLAS takes much slower kernels for a slice that starts or ends elsewhere
 
 
-def add_tiled_product(kernels: Kernels, out: Tensor, left: Tensor, right: Tensor, selection: Selection) -> None:
+def _add_band(kernels: Kernels, out: Tensor, left: Tensor, right: Tensor, selection: Selection, first_row: int) -> None:
+    """Form these rows of the product, and gather from the blocks that they touch."""
+    size, start = selection.layout.block_size, first_row * right.shape[1]
+    stop = start + left.shape[1] * right.shape[1]
+    slots, entries, part = selection.of_blocks(slice(start // size, -(-stop // size)))
+    band = (left.T @ right).view(-1)
+    if (entries.start, entries.stop) != (start, stop):  # the rest of those blocks comes with other bands
+        band = torch.constant_pad_nd(band, (start - entries.start, entries.stop - stop))
+    kernels.gather_add(out[slots], band, part)
+
+
+def add_tiled_product(
+    kernels: Kernels, out: Tensor, left: Tensor, right: Tensor, selection: Selection, first_row: int = 0
+) -> None:
     """Form `leftᵀ·right` a band of rows at a time, and gather from each."""
-    layout, width = selection.layout, right.shape[1]
-    blocks = (_CPU_TILE_ENTRIES if out.is_cpu else _GPU_TILE_ENTRIES) // layout.block_size
-    for first in range(0, layout.blocks, blocks):
-        slots, entries, part = selection.of_blocks(slice(first, first + blocks))
-        first_row, skipped = divmod(entries.start, width)
-        tile = left[:, first_row : -(-entries.stop // width)].T @ right
-        kernels.gather_add(out[slots], tile.view(-1)[skipped : skipped + part.layout.numel], part)
+    width = right.shape[1]
+    rows = max(1, (_CPU_TILE_ENTRIES if out.is_cpu else _GPU_TILE_ENTRIES) // width // _TILE_ROWS) * _TILE_ROWS
+    for start in range(0, left.shape[1], rows):
+        _add_band(kernels, out, left[:, start : start + rows], right, selection, first_row + start)
 
 
-def add_product(kernels: Kernels, out: Tensor, left: Tensor, right: Tensor, selection: Selection) -> None:
-    """Add the selected entries of `leftᵀ·right`. Both have one row per token."""
+def add_product(
+    kernels: Kernels, out: Tensor, left: Tensor, right: Tensor, selection: Selection, first_row: int = 0
+) -> None:
+    """Add the selected entries of `leftᵀ·right`, whose rows start at `first_row`. Both have one row per token."""
+    layout, start = selection.layout, first_row * right.shape[1]
+    stop = start + left.shape[1] * right.shape[1]
     limit = 0.0 if kernels is reference else _SAMPLED_UP_TO.get((out.device.type, left.dtype), 0.0)
-    if selection.layout.density <= limit:
-        kernels.sampled_product(out, left.contiguous(), right.contiguous(), selection)
-    else:
-        add_tiled_product(kernels, out, left, right, selection)
+    if layout.density > limit or start % layout.block_size or (stop % layout.block_size and stop < layout.numel):
+        add_tiled_product(kernels, out, left, right, selection, first_row)
+        return
+    slots, _, part = selection.of_blocks(slice(start // layout.block_size, -(-stop // layout.block_size)))
+    kernels.sampled_product(out[slots], left.contiguous(), right.contiguous(), part)
 
 
 def add_embedding(
@@ -59,8 +75,14 @@ class BlockEntries:
         self.kernels, self.blocks, self.shape, self.count = kernels, blocks, shape, blocks.layout.count
         self._made_from = version(blocks.offsets), blocks.offsets.data_ptr()
 
+    def fits(self, param: Tensor) -> bool:
+        return param.shape == self.shape and param.device == self.blocks.offsets.device
+
     def is_same(self, other: Any) -> bool:
         return isinstance(other, BlockEntries) and other.blocks.offsets is self.blocks.offsets
+
+    def equals(self, other: Any) -> bool:
+        return self.blocks.layout == other.blocks.layout and torch.equal(self.blocks.offsets, other.blocks.offsets)
 
     def is_intact(self) -> bool:
         return self._made_from == (version(self.blocks.offsets), self.blocks.offsets.data_ptr())
@@ -71,11 +93,17 @@ class BlockEntries:
     def scatter(self, values: Tensor, dense: Tensor) -> None:
         dense.view(-1)[self.blocks.positions()] = values.to(dense.dtype)
 
-    def add_product(self, out: Tensor, left: Tensor, right: Tensor) -> None:
-        add_product(self.kernels, out, left, right, self.blocks)
+    def narrows(self, side: int) -> bool:
+        return False
+
+    def narrowed(self, factor: Tensor, side: int) -> Tensor:
+        return factor
+
+    def add_product(self, out: Tensor, left: Tensor, right: Tensor, first_row: int = 0) -> None:
+        add_product(self.kernels, out, left, right, self.blocks, first_row)
+
+    def add_grouped_product(self, out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+        add_each_expert(self, out, left, right, ends)
 
     def add_embedding(self, out: Tensor, ids: Tensor, grads: Tensor, padding_idx: int | None) -> None:
         add_embedding(self.kernels, out, ids, grads, padding_idx, self.blocks)
-
-    def adamw(self, weights: Tensor, grad: Tensor, moments: SparseMoments, elapsed: int, step: AdamStep) -> None:
-        self.kernels.sparse_adamw(weights, grad, self.blocks, moments, elapsed, step)

@@ -2,10 +2,13 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
+
+
+class RemovableHandle(Protocol):
+    def remove(self) -> None: ...
 
 
 def weakly(method: Callable[..., None]) -> Callable[..., None]:

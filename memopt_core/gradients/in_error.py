@@ -37,7 +37,7 @@ class InErrorStore(GradientStore):
         super().__init__(owner)
         self._hooks = HookSet()
         self._lent: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}  # `.grad` and its version after backward
-        self._spoilt = False
+        self._spoilt = self._unnoted = False
 
     def admit(self, members: Members) -> None:
         for member in filter(shares_memory, members):
@@ -80,11 +80,15 @@ class InErrorStore(GradientStore):
         if param in self._lent and self._lent[param][0]() is not param.grad:
             self._spoilt = True  # cleared since the last backward pass, and the error with it
         self._lent[param] = weakref.ref(param.grad), -1
-        after_backward(lambda: after_backward(lambda: self._note_version(param)))  # and after `Replicas`
+        self._unnoted = True
+        after_backward(lambda: after_backward(self._note_versions))  # after DDP and `Replicas` have written
 
-    def _note_version(self, param: Tensor) -> None:
-        assert param.grad is not None
-        self._lent[param] = weakref.ref(param.grad), version(param.grad)
+    def _note_versions(self) -> None:
+        """Of all, since averaging also writes those that only an earlier pass used."""
+        for param, (lent, _) in self._lent.items() if self._unnoted else ():
+            self._spoilt |= param.grad is None
+            self._lent[param] = (lent, -1) if param.grad is None else (weakref.ref(param.grad), version(param.grad))
+        self._unnoted = False
 
     def collect(self) -> None:
         for param, (_, noted) in self._lent.items():

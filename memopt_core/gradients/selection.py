@@ -1,5 +1,6 @@
 """Which entries of a parameter a step trains."""
 
+from itertools import pairwise
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -19,8 +20,14 @@ class Selection(Protocol):
     @property
     def count(self) -> int: ...
 
+    def fits(self, param: Tensor) -> bool:
+        """Whether the parameter still has the shape and device that it was made for."""
+
     def is_same(self, other: Any) -> bool:
         """Whether the slots are known to mean the same. It never waits for a device."""
+
+    def equals(self, other: Any) -> bool:
+        """The same, by comparing their indices."""
 
     def is_intact(self) -> bool:
         """Whether no one has changed its indices since it was made."""
@@ -31,11 +38,31 @@ class Selection(Protocol):
     def scatter(self, values: Tensor, dense: Tensor) -> None:
         """Write the selected entries of a contiguous `dense`."""
 
-    def add_product(self, out: Tensor, left: Tensor, right: Tensor) -> None:
-        """Add the selected entries of `leftᵀ·right`. Both have one row per token."""
+    def narrows(self, side: int) -> bool:
+        """Whether it needs only some features of the left (0) or right (1) factor of `add_product`."""
+
+    def narrowed(self, factor: Tensor, side: int) -> Tensor:
+        """Those features, which are the last dimension. Nothing else need be kept for the backward pass."""
+
+    def add_product(self, out: Tensor, left: Tensor, right: Tensor, first_row: int = 0) -> None:
+        """Add the selected entries of `leftᵀ·right`. Both are narrowed, and have one row per token.
+
+        The product may be only some rows of the weights, such as one of stacked experts.
+        """
+
+    def add_grouped_product(self, out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+        """The same for all stacked experts, each of which has the tokens up to its entry of `ends`."""
 
     def add_embedding(self, out: Tensor, ids: Tensor, grads: Tensor, padding_idx: int | None) -> None:
         """Add the selected entries of an embedding's gradient, given one id and one row of `grads` per token."""
+
+
+def add_each_expert(selection: Selection, out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+    """`add_grouped_product` by a loop, which waits for the device."""
+    bounds = [0, *ends.tolist()]
+    for expert, (start, stop) in enumerate(pairwise(bounds)):
+        if start < stop:
+            selection.add_product(out, left[start:stop], right[start:stop], expert * selection.shape[-2])
 
 
 SelectionT_co = TypeVar("SelectionT_co", bound=Selection, covariant=True)
@@ -44,11 +71,16 @@ SelectionT_co = TypeVar("SelectionT_co", bound=Selection, covariant=True)
 class Selector(Protocol[SelectionT_co]):
     """A method's way of selecting."""
 
+    chooses_ahead: bool  # whether the forward pass may choose, as it must if the selection narrows anything
+
     def choose(self, member: Member[Any], step: int) -> SelectionT_co:
         """The selection that this step will use. It leaves the state alone: the step may yet be skipped."""
 
     def count(self, member: Member[Any]) -> int:
         """How many entries are selected, for a parameter that may be on the meta device."""
+
+    def kept_inputs(self, member: Member[Any], side: int) -> int | None:
+        """How many features of that factor its selections need, if not all."""
 
     def compact_obstacle(self, group: Group) -> str | None:
         """Why this group cannot select before its gradients exist."""

@@ -1,11 +1,13 @@
 """What every back end provides. Tensors are flat and contiguous unless a function says otherwise."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from memopt_core.kernels.jobs import AdamJob
 from memopt_core.kernels.layout import BlockLayout, Selection
 from memopt_core.kernels.matrices import MatrixSum
 from memopt_core.kernels.window import Window
@@ -92,6 +94,13 @@ class Kernels(Protocol):
         self, weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep
     ) -> None:
         """Take AdamW's step number `age`."""
+
+    def adamw_many(self, jobs: Sequence[AdamJob]) -> None:
+        """Many updates of one kind, on one device and in the same dtypes, in one launch.
+
+        Without `where` each is `dense_adamw`, and with a `Selection` it is `sparse_adamw`, whose decay may take a
+        second launch. With a `ColumnLayout`, only those columns are decayed and updated.
+        """
 
     def read_sum(self, matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:
         """A new tensor that holds this part of the sum."""

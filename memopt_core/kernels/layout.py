@@ -71,3 +71,23 @@ class Selection:
         positions = self.positions()
         in_block = (self.offsets >= 0) & (self.offsets <= self.layout.block_size - 1)
         return bool((in_block & (positions < self.layout.numel)).all() & (positions.diff() > 0).all())
+
+
+@dataclass(frozen=True)
+class ColumnLayout:
+    """Some columns of a tensor that is seen as `outer` by `width` by `inner`. Slots run in that order too.
+
+    A shard that is cut across the columns holds those from `first_column` on, and its slots for the others idle.
+    """
+
+    outer: int
+    width: int
+    inner: int
+    columns: Tensor  # int32, ascending
+    first_column: int = 0
+    origin: int = 0  # where a shard starts in its parameter, which sets its rounding noise
+    is_cut: bool = False
+
+    @property
+    def count(self) -> int:
+        return self.outer * self.columns.numel() * self.inner

@@ -27,6 +27,7 @@ class Member(Generic[OptionsT]):
     options: OptionsT
     state: State  # empty before the parameter's first step
     role: Role = "other"
+    place: int = 0  # within its group
     weights: Tensor = field(init=False)  # the parameter, or this rank's rows of it
     shard: Shard | None = field(init=False)
 

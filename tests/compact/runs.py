@@ -11,6 +11,15 @@ def nanoadam(model, compact=True, **options):
     return create_optimizer("nanoadam", model, compact_grads=compact, **OPTIONS | options)
 
 
+def column_adam(model, compact=True, **options):
+    """Takes NanoAdam's options, as far as they apply."""
+    own = {"lr": 2e-3, "density": options.get("k_init", 0.2), "interval": 3, "weight_decay": 0.1, "eps": 1e-4}
+    return create_optimizer("column_adam", model, compact_grads=compact, backend=options.get("backend", "auto"), **own)
+
+
+BUILDERS = [nanoadam, column_adam]
+
+
 def model_loss(model, seed):
     return model(**models.batch(seed))["loss"]
 
@@ -29,11 +38,12 @@ def run(model, optimizer, loss=model_loss, steps=4):
 
 
 def assert_compact_equals_dense(make, loss=model_loss, **options):
-    results = []
-    for compact in (True, False):
-        model = models.seeded(make)
-        results.append(run(model, nanoadam(model, compact, **options), loss))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+    for build in BUILDERS:
+        results = []
+        for compact in (True, False):
+            model = models.seeded(make)
+            results.append(run(model, build(model, compact, **options), loss))
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5, msg=lambda text, build=build: f"{build}: {text}")
 
 
 class NewShapes(TorchDispatchMode):

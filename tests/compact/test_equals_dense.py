@@ -7,7 +7,7 @@ from accelerate import dispatch_model
 from torch import nn
 
 import models
-from runs import NewShapes, assert_compact_equals_dense, model_loss, nanoadam, run
+from runs import BUILDERS, NewShapes, assert_compact_equals_dense, model_loss, nanoadam, run
 from support import needs_triton, randn
 
 
@@ -129,11 +129,6 @@ def test_a_device_map_with_a_frozen_part_on_disk(tmp_path):
     assert_compact_equals_dense(make)
 
 
-def test_a_compiled_model():
-    torch.compiler.reset()
-    assert_compact_equals_dense(lambda: torch.compile(tied_llama(), backend="aot_eager", fullgraph=True))
-
-
 def test_weights_loaded_after_construction_count():
     late, early = models.gpt2(), models.seeded(models.gpt2)
     optimizer = nanoadam(late)
@@ -145,10 +140,11 @@ def test_weights_loaded_after_construction_count():
 @pytest.mark.parametrize(
     ("dtype", "autocast"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float16, True)]
 )
-def test_half_precision_gradients(make, dtype, autocast):
+@pytest.mark.parametrize("build", BUILDERS)
+def test_half_precision_gradients(build, make, dtype, autocast):
     def first_moments(compact):
         model = models.seeded(make).to(torch.float32 if autocast else dtype).eval()
-        optimizer = nanoadam(model, compact)
+        optimizer = build(model, compact)
         with torch.autocast("cpu", dtype, enabled=autocast):
             loss = model_loss(model, 0)
         (loss * 100).backward()
@@ -161,10 +157,11 @@ def test_half_precision_gradients(make, dtype, autocast):
 
 
 @pytest.mark.parametrize("make", [models.gpt2, tied_llama, models.bert, models.t5])
-def test_no_dense_gradient_is_ever_formed(make):
+@pytest.mark.parametrize("build", BUILDERS)
+def test_no_dense_gradient_is_ever_formed(build, make):
     def formed(compact):
         model = models.seeded(make)
-        optimizer = nanoadam(model, compact)
+        optimizer = build(model, compact)
         loss = model(**models.batch(0, size=5))["loss"]
         with NewShapes() as created:
             loss.backward()

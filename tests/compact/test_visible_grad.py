@@ -136,6 +136,26 @@ def test_it_outlasts_the_step_and_accumulates_until_the_selection_moves(name):
         go_on()
 
 
+CLEARING = [
+    lambda grad: grad.fill_(0),
+    lambda grad: grad.mul_(0),
+    lambda grad: grad.__setitem__(slice(None), 0),
+    lambda grad: grad.copy_(torch.zeros_like(grad)),
+]
+
+
+@pytest.mark.parametrize("clear", CLEARING)
+def test_clearing_by_hand_and_loading_before_the_step(name, clear):
+    runs = [after_backward(name, compact) for compact in (True, False)]
+    for layer, optimizer in runs:
+        for step in range(5):
+            optimizer.load_state_dict(optimizer.state_dict())
+            optimizer.step()
+            clear(layer.weight.grad), clear(layer.bias.grad)
+            layer(randn(5, 12, seed=step)).square().sum().backward()
+    torch.testing.assert_close(runs[0][0].weight, runs[1][0].weight)
+
+
 def test_the_model_may_be_converted_while_it_holds_gradients(name):
     runs = masked_twin(name)
     for layer, optimizer in runs:
@@ -145,8 +165,12 @@ def test_the_model_may_be_converted_while_it_holds_gradients(name):
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")
-def test_a_gradient_with_a_graph_keeps_it(name):
+def test_a_gradient_with_a_graph_keeps_it_or_is_refused(name):
     runs = [after_backward(name, compact) for compact in (True, False)]
+    if name == "column_adam":
+        with pytest.raises(RuntimeError, match="kept too little"):
+            runs[0][0](randn(5, 12)).square().sum().backward(create_graph=True)
+        return
     for layer, optimizer in runs:
         layer.zero_grad()
         layer(randn(5, 12)).square().sum().backward(create_graph=True)

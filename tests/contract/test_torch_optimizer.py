@@ -20,8 +20,9 @@ def test_it_descends(method):
 
 def test_groups_have_their_own_options(auto):
     params = auto.params()
+    every_column = {"density": 1} if auto.entry.takes("density") else {}
     before, (wide, bias, tall) = snapshot(params), params.items()
-    optimizer = auto.build([{"params": [wide], "lr": 0.0, "name": "a label"}, {"params": [bias]}])
+    optimizer = auto.build([{"params": [wide], "lr": 0.0, "name": "a label"}, {"params": [bias]}], **every_column)
     optimizer.add_param_group({"params": [tall], "lr": 1e-9, "weight_decay": 5e8})
     after = train(params, optimizer, 1)
     assert torch.equal(after["wide.weight"], before["wide.weight"])

@@ -70,6 +70,12 @@ def test_nothing_is_compressed(warnings_of, name):
     assert "is plain AdamW: all that is trainable is adapters" in warning
 
 
+def test_sparse_layers_beside_adapters(warnings_of):
+    model = peft.get_peft_model(models.llama(), peft.LoraConfig(r=4, modules_to_save=["embed_tokens"]))
+    (warning,) = warnings_of(model, lr=2e-4)
+    assert "suits the adapters" in warning
+
+
 def test_a_quantised_model(warnings_of):
     bitsandbytes = pytest.importorskip("bitsandbytes")
     quantised = bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4", compute_dtype=torch.float32).to("cpu")

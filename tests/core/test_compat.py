@@ -107,6 +107,7 @@ def test_hooks_and_the_engine():
     weight.register_post_accumulate_grad_hook(lambda _: _compat.after_backward(lambda: seen.append("end")))
     assert (list(_compat.gradient_hooks(weight).values()), _compat.accumulation_hook_count(weight)) == ([torch.neg], 1)
     product = weight * other
+    assert _compat.shape_of_input(product.grad_fn, 0) == (2,)
     assert _compat.held_operands(product.grad_fn)[1] is other
     assert _compat.held_operands(checkpoint(torch.mul, weight, other, use_reentrant=False).grad_fn) == (None, None)
     product.register_hook(lambda _: seen.append(_compat.accumulates_into(product.grad_fn.next_functions[0][0])))
@@ -116,6 +117,13 @@ def test_hooks_and_the_engine():
     product.sum().backward()
     assert seen == [None, False, True, "end"]
     assert whole == [False, False, True]
+
+
+def test_autograd_comes_back_inside_an_operator():
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        assert (leaf() * 2).grad_fn is None
+        with _compat.with_autograd():
+            assert (leaf() * 2).grad_fn is not None
 
 
 def test_the_scaler(monkeypatch):

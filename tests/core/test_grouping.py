@@ -135,3 +135,10 @@ def test_adapters_poolers_and_new_heads_are_dense_in_every_method(name, fragment
     assert {member.compressed for member in matrices if fragment in member.name} == {False}
     attention = [each for each in matrices if re.search(r"(q_proj|query|layer_1)(.base_layer)?.weight", each.name)]
     assert {member.compressed for member in attention} == {True}
+
+
+def test_a_head_that_is_added_later_is_dense():
+    optimizer = create_optimizer("nanoadam", models.llama())
+    optimizer.add_param_group({"params": nn.Linear(16, 16).parameters()})
+    optimizer.add_param_group({"params": nn.Linear(999, 99).parameters()})
+    assert [group["compressed"] for group in optimizer.param_groups[1:]] == [[False, False], [True, False]]

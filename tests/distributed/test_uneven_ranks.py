@@ -113,6 +113,7 @@ def on_each_rank(folder):
         "changing": {case: changing(case) for case in CASES},
         "stock": stock_loops(),
         "joined": {case: joined(case) for case in CASES},
+        "static": refusal(lambda: start("adahessian", Experts(), static_graph=True)),
         "by hand": reads_alone_and_reduces_by_hand(),
     }
 
@@ -138,6 +139,7 @@ def test_stock_tools_on_compact_gradients(ranks):
         tolerance = 0.05 if first["layers.0.weight"].dtype == torch.bfloat16 else 1e-4
         torch.testing.assert_close((first, norms), alone, rtol=tolerance, atol=tolerance)
     assert "wrap_ddp() sends it" in ranks[0]["by hand"]
+    assert "static_graph=True cannot" in ranks[0]["static"]
 
 
 @pytest.mark.parametrize("case", CASES)

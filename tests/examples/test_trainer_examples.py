@@ -97,6 +97,7 @@ def test_tables_as_people_save_them(tmp_path, name, content):
         ("a.csv", b"text,label\nred,1\nblue,NaN\n", "line 3: 'label'"),
         ("a.csv", b"text,label,note\nhello, world,pos,\n", "line 2: more fields"),
         ("a.tsv", b'text\tlabel\n"Great\tpos\nboring\tneg\na classic"\tneg\n', "a quote joins"),
+        ("a.tsv", b'label\ttext\npos\t"Great\nneg\ta classic"\n', "a quote joins"),
         ("a.json", b"[\n]", "one JSON object"),
         ("a.xlsx", b"", "must end in"),
     ],

@@ -94,3 +94,17 @@ def test_stats_leave_trls_running_averages_alone(tmp_path):
         return logged(trainer, "entropy"), logged(trainer, "memopt/step")
 
     assert accuracies(3) == (accuracies(0)[0], [3])
+
+
+@pytest.mark.parametrize("name", [name for name, entry in REGISTRY.items() if entry.capabilities.compact])
+def test_trls_chunked_loss_forms_no_dense_gradient_of_the_head(name, tmp_path, monkeypatch):
+    def run(compact):
+        model = models.seeded(models.llama, tie_word_embeddings=True)
+        sft_trainer(tmp_path, name, {"compact_grads": compact, "eps": 1e-4}, model, max_steps=4).train()
+        return model.state_dict()
+
+    monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", 25, raising=False)
+    dense = run(False)
+    monkeypatch.setattr("memopt_core.gradients.compact.entries.Entries.dense", None)
+    monkeypatch.setattr("memopt_core.gradients.compact.store.SelectedStore.note_dense", None)
+    torch.testing.assert_close(run(True), dense, rtol=1e-4, atol=1e-5)

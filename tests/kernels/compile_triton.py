@@ -15,7 +15,8 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from memopt_core.kernels import triton as kernels
 from memopt_core.kernels.interface import AdamStep, Curvature, SparseMoments, compute_dtype
-from memopt_core.kernels.layout import BlockLayout
+from memopt_core.kernels.jobs import AdamJob
+from memopt_core.kernels.layout import BlockLayout, ColumnLayout
 from memopt_core.kernels.matrices import MatrixSum
 from memopt_core.kernels.window import Window
 
@@ -47,6 +48,9 @@ def launch_all(dtype, rows, columns, block_size):
     kernels.move_moments(moments, selection, selection, 3)
     kernels.sparse_adamw(weights, compact if dtype == torch.bfloat16 else weights, selection, moments, 1, step)
     kernels.dense_adamw(weights, weights, weights.to(state_dtype), weights.to(state_dtype), 1, step)
+    first_column = ColumnLayout(rows, columns, 1, torch.zeros(1, dtype=torch.int32))
+    state = weights[:rows].to(state_dtype)
+    kernels.adamw_many([AdamJob(weights, compact[:1].repeat(rows), state, state, 1, step, first_column)])
     matrix, ids = weights.view(rows, columns), torch.arange(rows + 1)
     kernels.sampled_row_sums(compact, matrix, ids, ids, selection)
     thin, quantised = matrix.to(real), MatrixSum(matrix, matrix.to(torch.int8), torch.ones(rows, 1))

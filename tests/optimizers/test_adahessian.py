@@ -159,11 +159,11 @@ def test_a_fused_loss_is_explained():
         AdaHessian(model.parameters()).backward(Fused.apply(model(INPUTS)).square())
 
 
-def custom_square(backward):
+def custom_square(backward, keeps_ready=True):
     class Custom(torch.autograd.Function):
         @staticmethod
         def forward(context, inputs):
-            context.save_for_backward(inputs, 2 * inputs)
+            context.save_for_backward(inputs, 2 * inputs if keeps_ready else None)
             return inputs.square()
 
         @staticmethod
@@ -179,6 +179,7 @@ def custom_square(backward):
     [
         lambda grad, inputs, ready: ready / 12,  # as Liger's loss does
         lambda grad, inputs, ready: grad * ready,
+        lambda grad, inputs, ready: grad * (ready / 2 + inputs),
         lambda grad, inputs, ready: grad * 2 * inputs.detach(),
         lambda grad, inputs, ready: grad.detach() * 2 * inputs,
         lambda grad, inputs, ready: torch.from_numpy((grad * ready).detach().numpy()),
@@ -210,8 +211,18 @@ def test_custom_operations_with_a_graph_are_right():
         optimizer.backward(negate(square(negate(model(INPUTS))).sin().mean()))
         return signed_estimate(optimizer)
 
-    differentiable = custom_square(lambda grad, inputs, ready: 2 * grad * inputs)
+    differentiable = custom_square(lambda grad, inputs, ready: 2 * grad * inputs, keeps_ready=False)
     torch.testing.assert_close(estimate(differentiable, Reversal.apply), estimate(torch.square, torch.neg))
+
+
+def test_a_loss_that_runs_its_own_backward_pass_is_refused():
+    model = network()
+    optimizer, outputs = AdaHessian(model.parameters()), model(INPUTS)
+    loss = (cached := outputs.detach().requires_grad_()).square().sum()
+    loss.register_hook(lambda _: outputs.backward(2 * cached.detach()))
+    optimizer.backward(loss)
+    with pytest.raises(RuntimeError, match="passes of its own"):
+        optimizer.step()
 
 
 def test_state_per_weight():

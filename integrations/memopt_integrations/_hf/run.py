@@ -1,5 +1,6 @@
 """What stays attached to a `Trainer` for the length of one `train()` call."""
 
+import sys
 from typing import Any
 
 from memopt_core import REGISTRY, OptionError
@@ -10,6 +11,11 @@ from memopt_integrations.hf_names import require
 
 with needs_extra("hf"):
     from transformers import TrainerCallback
+
+_CHUNKED_LOSSES = {
+    "trl.kernels.chunked_logprob": "ChunkedLogProbFunction",
+    "trl.kernels.chunked_divergence": "ChunkedDivergenceFunction",
+}
 
 
 def chosen_entry(args: Any) -> Entry | None:
@@ -66,7 +72,9 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
     def is_needed(trainer: Any) -> bool:
         """For `optim=NAME`, and for an optimizer in `optimizers=` that Trainer could not drive unaided."""
         optimizer = unwrap(trainer.optimizer)
-        return chosen_entry(trainer.args) is not None or bool(capabilities_of(optimizer) and optimizer.needs_adapter)
+        return chosen_entry(trainer.args) is not None or bool(
+            capabilities_of(optimizer) and (optimizer.needs_adapter or optimizer.defaults.get("compact_grads"))
+        )
 
     def __enter__(self) -> None:
         trainer = self._trainer
@@ -110,6 +118,9 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         if args.max_grad_norm and args.max_grad_norm > 0:
             binding.refuse_scaling(f"max_grad_norm={args.max_grad_norm}")
         _load_as_saved(trainer, binding)
+        for module, name in _CHUNKED_LOSSES.items():
+            if function := getattr(sys.modules.get(module), name, None):
+                binding.route_chunked_loss(function)
         if binding.capabilities.local:
             _use_the_average(trainer, binding)
         return binding

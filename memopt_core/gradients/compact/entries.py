@@ -28,7 +28,7 @@ class Entries:
             raise ValueError(f"{store.label(param)} was {then} when it got its gradient, and is {now}. {_FIRST_CLEAR}")
         if self.is_stale:
             selection = store.choose(param)
-            if not selection.is_same(self.selection):
+            if not (selection.is_same(self.selection) or (self.values.any() and selection.equals(self.selection))):
                 if self.values.any():
                     raise RuntimeError(
                         f"{store.label(param)} has a new selection, but its compact gradient still holds the last "
@@ -39,6 +39,11 @@ class Entries:
         elif not self.selection.is_intact():
             raise ValueError(f"The selection of {store.label(param)} was edited during a step. {_FIRST_CLEAR}")
         return self
+
+    def add_dense(self, dense: Tensor) -> None:
+        self.selection.gather_add(self.values, dense)
+        if (store := owner_of(param := self.param())) is not None and param is not None:
+            store.note_dense(param)
 
     def gathered(self, dense: Tensor) -> Tensor:
         """The selected entries of any tensor that broadcasts to the parameter."""

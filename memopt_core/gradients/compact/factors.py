@@ -4,6 +4,8 @@ RMS norms and gated MLPs end in `a * b`, and autograd holds both factors for the
 that multiplies them again needs no more activation memory than a frozen one.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -13,28 +15,38 @@ from memopt_core.kernels.interface import SAME_SIZE_INTEGER
 _RESHAPING_NODES = ("AliasBackward0", "ViewBackward0")
 
 
-def held_factors(inputs: Tensor) -> tuple[Tensor, ...]:
-    """Two tensors that autograd already holds and whose product is `inputs`; otherwise none."""
-    node = inputs.grad_fn
-    while node is not None and node.name() in _RESHAPING_NODES:
-        node = node.next_functions[0][0]
-    if node is None or node.name() != "MulBackward0" or version(inputs) != 0:
-        return ()
-    first, second = held_operands(node)
-    return () if first is None or second is None else (first, second)
-
-
-def witness(inputs: Tensor) -> Tensor:
+def _witness(inputs: Tensor) -> Tensor:
     """A checksum of each token's bits. Integers wrap round, so the order of the sum cannot matter."""
     integer = SAME_SIZE_INTEGER[inputs.element_size()]
     return inputs.detach().view(integer).sum(-1, dtype=integer)
 
 
-def multiply_again(first: Tensor, second: Tensor, expected: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    """`expected` is the input's `witness`, which exposes a rewrite that autograd was not told about."""
-    inputs = (first * second).to(dtype).reshape(shape)
-    assert_without_waiting(
-        (witness(inputs) == expected).all(),
-        "A layer's input was changed through .data, which compact gradients cannot follow. Set compact_grads=False.",
-    )
-    return inputs
+class Check:
+    """Exposes a rewrite of a layer's input that autograd was not told about."""
+
+    def __init__(self, inputs: Tensor) -> None:
+        self._expected = _witness(inputs)
+
+    def multiply_again(self, first: Tensor, second: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        inputs = (first * second).to(dtype).reshape(shape)
+        assert_without_waiting(
+            (_witness(inputs) == self._expected).all(),
+            "A layer's input was changed through .data, unseen by compact gradients. Set compact_grads=False.",
+        )
+        return inputs
+
+
+class Factors(NamedTuple):
+    operands: tuple[Tensor, Tensor]
+    check: Check
+
+
+def held_factors(inputs: Tensor, cast: Tensor) -> Factors | None:
+    """Two tensors that autograd already holds and whose product is `inputs`, which the layer reads as `cast`."""
+    node = inputs.grad_fn
+    while node is not None and node.name() in _RESHAPING_NODES:
+        node = node.next_functions[0][0]
+    if node is None or node.name() != "MulBackward0" or version(inputs) != 0:
+        return None
+    first, second = held_operands(node)
+    return None if first is None or second is None else Factors((first, second), Check(cast))

@@ -1,4 +1,4 @@
-"""Linear and embedding operations whose weight gradient goes straight to its selected entries."""
+"""Operations whose weight gradient goes straight to its selected entries."""
 
 from typing import Any
 
@@ -8,37 +8,69 @@ from torch.nn import functional
 
 from memopt_core._compat import accumulates_into, accumulation_hook_count, gradient_hooks
 from memopt_core.gradients.compact.entries import Entries
-from memopt_core.gradients.compact.factors import multiply_again, witness
+from memopt_core.gradients.compact.factors import Factors
 from memopt_core.gradients.compact.owners import owner_of
+from memopt_core.gradients.selection import Selection
+
+WHOLE_GRADIENT = (
+    "The whole gradient of {} was asked for, by autograd.grad or create_graph=True, but the forward pass kept too "
+    "little for that. Set compact_grads=False."
+)
 
 
-def is_routed(weight: Any) -> bool:
+def is_routed(weight: Any, dimensions: int = 2) -> bool:
     """Hooks of the user's own expect a gradient to pass through autograd, so a weight that has any gets one."""
     return (
         owner_of(weight) is not None
         and weight.requires_grad
-        and weight.dim() == 2
+        and weight.dim() == dimensions
         and weight.numel() > 0
         and not gradient_hooks(weight)
         and accumulation_hook_count(weight) == 1
     )
 
 
-def _destination(context: Any, shape: tuple[int, ...]) -> Entries | bool:
-    """The entries that this pass adds to. Otherwise, whether the pass wants an ordinary gradient."""
-    weight, accumulates = context.weight, accumulates_into(context.next_functions[0][0])
+def ahead(weight: Tensor, transposed: bool) -> Selection | None:
+    """The coming selection, if it needs only some features of this layer's input."""
+    store = owner_of(weight)
+    return None if store is None else store.ahead(weight, 0 if transposed else 1)
+
+
+def destination(weight: Tensor, node: Any, shape: torch.Size) -> Entries | bool:
+    """The entries that this pass adds to. Otherwise, whether it wants an ordinary gradient for the weight's node."""
+    accumulates = accumulates_into(node)
     if accumulates is False or (accumulates and not weight.requires_grad):
         return False
     store = owner_of(weight)
-    if accumulates is None or store is None or torch.is_grad_enabled() or not is_routed(weight):
+    if accumulates is None or store is None or torch.is_grad_enabled() or not is_routed(weight, len(shape)):
         return True
     if weight.shape != shape:
         raise ValueError(f"{store.label(weight)} was resized between the forward pass and the backward pass.")
     return store.for_backward(weight)
 
 
-def _token_rows(tensor: Tensor) -> Tensor:
+def token_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1])
+
+
+def factors_for(
+    selection: Selection, kept: Tensor, grad: Tensor, transposed: bool, narrowed_by: Selection | None
+) -> tuple[Tensor, Tensor]:
+    """The two factors of the weight gradient, from what the forward pass kept of the input."""
+    if narrowed_by is not None and not selection.is_same(narrowed_by):
+        raise RuntimeError("The optimizer stepped or was loaded between a forward pass and its backward pass.")
+    side = 0 if transposed else 1
+    kept = token_rows(kept.detach() if narrowed_by is not None else selection.narrowed(kept.detach(), side))
+    grad = token_rows(selection.narrowed(grad.detach(), 1 - side))
+    return (kept, grad) if transposed else (grad, kept)
+
+
+def stand_in(weight: Tensor, node: Any, selection: Selection | None) -> Entries:
+    """Entries of their own, for a gradient that must pass through autograd, such as for a hook that came late."""
+    store = owner_of(weight)
+    if store is None or accumulates_into(node) is None or torch.is_grad_enabled():
+        raise RuntimeError(WHOLE_GRADIENT.format("a weight" if store is None else store.label(weight)))
+    return Entries(weight, selection or store.choose(weight))
 
 
 class Linear(torch.autograd.Function):
@@ -51,11 +83,15 @@ class Linear(torch.autograd.Function):
         inputs: Tensor,
         bias: Tensor | None,
         transposed: bool,
-        factors: tuple[Tensor, ...],
+        narrowing: Selection | None,
+        factors: Factors | None,
     ) -> Tensor:
-        context.save_for_backward(weight, *factors, witness(inputs) if factors else inputs)
-        context.input_shape = inputs.shape
-        context.weight, context.transposed = weight, transposed  # offloading would hand back a copy
+        if narrowing is not None:
+            context.save_for_backward(weight, narrowing.narrowed(inputs, 0 if transposed else 1))
+        else:
+            context.save_for_backward(weight, *(factors.operands if factors else [inputs]))
+        context.input_shape, context.narrowing, context.check = inputs.shape, narrowing, factors and factors.check
+        context.weight, context.shape, context.transposed = weight, weight.shape, transposed  # offloading saves a copy
         matrix = weight.to(inputs.dtype)
         # Autograd forbids changing a custom function's result in place if it is a view, as this may be.
         return functional.linear(inputs, matrix.T if transposed else matrix, bias).detach()
@@ -63,41 +99,40 @@ class Linear(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, *saved = context.saved_tensors
-        inputs = saved[0]
-        if len(saved) > 1:
-            inputs = multiply_again(saved[0], saved[1], saved[2], context.input_shape, grad.dtype)
-        grad_rows = _token_rows(grad)
+        grad_rows, transposed, node = token_rows(grad), context.transposed, context.next_functions[0][0]
         weight_grad = input_grad = bias_grad = None
         if context.needs_input_grad[1]:
             matrix = weight.to(grad.dtype)  # cast again, so that no half copy of the model waits for this pass
-            input_grad = (grad_rows @ (matrix.T if context.transposed else matrix)).view(inputs.shape)
+            input_grad = (grad_rows @ (matrix.T if transposed else matrix)).view(context.input_shape)
         if context.needs_input_grad[2]:
             bias_grad = grad_rows.sum(0)
-        left, right = (_token_rows(inputs), grad_rows) if context.transposed else (grad_rows, _token_rows(inputs))
-        destination = _destination(context, (left.shape[1], right.shape[1]))
-        if isinstance(destination, Entries):
-            destination.selection.add_product(destination.values, left.detach(), right.detach())
-        elif destination:
-            weight_grad = left.T @ right
-        return weight_grad, input_grad, bias_grad, None, None
+        if target := destination(context.weight, node, context.shape):
+            kept = context.check.multiply_again(*saved, context.input_shape, grad.dtype) if context.check else saved[0]
+            if isinstance(target, Entries) or context.narrowing is not None:
+                entries = target if isinstance(target, Entries) else stand_in(context.weight, node, context.narrowing)
+                pair = factors_for(entries.selection, kept, grad_rows, transposed, context.narrowing)
+                entries.selection.add_product(entries.values, *pair)
+                weight_grad = None if entries is target else entries.dense()
+            else:
+                weight_grad = token_rows(kept).T @ grad_rows if transposed else grad_rows.T @ token_rows(kept)
+        return weight_grad, input_grad, bias_grad, None, None, None
 
 
 class Embedding(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, weight: Tensor, ids: Tensor, padding_idx: int | None) -> Tensor:
         context.save_for_backward(ids)
-        context.weight, context.weight_shape, context.padding_idx = weight, weight.shape, padding_idx
+        context.weight, context.shape, context.padding_idx = weight, weight.shape, padding_idx
         return functional.embedding(ids, weight, padding_idx).detach()
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
         (ids,), weight, padding_idx = context.saved_tensors, context.weight, context.padding_idx
         weight_grad = None
-        destination = _destination(context, context.weight_shape)
-        if isinstance(destination, Entries):
-            rows = _token_rows(grad.detach())
-            destination.selection.add_embedding(destination.values, ids.reshape(-1), rows, padding_idx)
-        elif destination:
+        target = destination(weight, context.next_functions[0][0], context.shape)
+        if isinstance(target, Entries):
+            target.selection.add_embedding(target.values, ids.reshape(-1), token_rows(grad.detach()), padding_idx)
+        elif target:
             padding = -1 if padding_idx is None else padding_idx % len(weight)
             weight_grad = torch.ops.aten.embedding_dense_backward(grad, ids, len(weight), padding, False)
         return weight_grad, None, None

@@ -5,7 +5,7 @@ A pre-hook marks the layer's input. When the marked tensor meets a watched weigh
 ends in the same buffer.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,22 +13,28 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from memopt_core._compat import functorch_is_active, own_parameter, subclasses_as_plain_tensors
+from memopt_core.gradients.compact.compiled import CompiledRoute
 from memopt_core.gradients.compact.factors import held_factors
-from memopt_core.gradients.compact.functions import Embedding, Linear, is_routed
+from memopt_core.gradients.compact.functions import Embedding, Linear, ahead, is_routed
 from memopt_core.gradients.hooks import HookSet
+from memopt_core.gradients.selection import Selector
+from memopt_core.state.member import Member
 
 # What `Conv1D` and `device_map` do to an input before its product.
 _KEEP_MARK = {Tensor.view, Tensor.reshape, Tensor.contiguous, Tensor.to}
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Any:
-    device, factors = weight.device.type, held_factors(inputs)
+    device, given = weight.device.type, inputs
     if torch.is_autocast_enabled(device) and torch.float64 not in (weight.dtype, inputs.dtype):
         dtype = torch.get_autocast_dtype(device)
         inputs, bias = inputs.to(dtype), None if bias is None else bias.to(dtype)
     elif inputs.dtype != weight.dtype:
         return None
-    return Linear.apply(weight, inputs, bias, transposed, factors) if bias is None or bias.dim() == 1 else None
+    if bias is not None and bias.dim() != 1:
+        return None
+    narrowing = ahead(weight, transposed)
+    return Linear.apply(weight, inputs, bias, transposed, narrowing, None if narrowing else held_factors(given, inputs))
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -76,8 +82,12 @@ def _mark_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | N
     return None if functorch_is_active() else (inputs.as_subclass(_Marked), *args[1:])
 
 
-def route_layers(model: nn.Module, watched: Container[Any], hooks: HookSet) -> None:
+def route_layers(model: nn.Module, members: Mapping[Any, Member[Any]], selector: Selector[Any], hooks: HookSet) -> None:
     for module in model.modules():
-        known = isinstance(module, nn.Linear | nn.Embedding) or type(module).__name__ == "Conv1D"
-        if known and own_parameter(module, "weight") in watched:
+        transposed = type(module).__name__ == "Conv1D"
+        member = members.get(own_parameter(module, "weight"))
+        if member is not None and (transposed or isinstance(module, nn.Linear | nn.Embedding)):
             hooks.add(module.register_forward_pre_hook(_mark_input))
+            if route := CompiledRoute.of(module, selector.kept_inputs(member, 0 if transposed else 1)):
+                hooks.add(module.register_forward_hook(route, prepend=True))
+                hooks.add(route)

@@ -8,17 +8,34 @@ import functools
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 if TYPE_CHECKING:
     from memopt_core.gradients.compact.store import SelectedStore
 
 OWNERS: "weakref.WeakValueDictionary[int, SelectedStore[Any]]" = weakref.WeakValueDictionary()
+_BY_ADDRESS: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 
 
 def owner_of(param: Any) -> "SelectedStore[Any] | None":
     store = OWNERS.get(id(param))
     return store if store is not None and store.owner_is_alive else None
+
+
+def parameter_at(alias: Tensor) -> Tensor:
+    """The compiler may hand an operator another tensor in the parameter's memory."""
+    if owner_of(alias) is not None:
+        return alias
+    param = _BY_ADDRESS.get(alias.data_ptr())
+    if param is None or param.data_ptr() != alias.data_ptr() or owner_of(param) is None:
+        _BY_ADDRESS.update(
+            {each.data_ptr(): each for store in set(OWNERS.values()) for each in store.compact_parameters()}
+        )
+        param = _BY_ADDRESS.get(alias.data_ptr())
+    if param is None or (param.data_ptr(), param.shape) != (alias.data_ptr(), alias.shape):
+        raise RuntimeError("This compiled model ran on weights that its optimizer lacks. Set compact_grads=False.")
+    return param
 
 
 def _refuse_starved_step(optimizer: Any, *_: Any) -> None:

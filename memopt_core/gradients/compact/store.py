@@ -11,6 +11,7 @@ from memopt_core._compat import never_compiled
 from memopt_core.distributed.averaging import broadcast_, world_size
 from memopt_core.distributed.shards import is_sharded
 from memopt_core.gradients.compact.entries import Entries
+from memopt_core.gradients.compact.experts import route_experts
 from memopt_core.gradients.compact.layers import route_layers
 from memopt_core.gradients.compact.owners import OWNERS, guard_other_optimizers, owner_of
 from memopt_core.gradients.compact.tensor import CompactGradient, entries_of
@@ -20,11 +21,12 @@ from memopt_core.gradients.selection import Selection, Selector
 from memopt_core.gradients.store import GradientStore
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.options import OptionError
-from memopt_core.state import flat
 from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner
+from memopt_core.stats.devices import format_bytes
 
 SHARDED = "FSDP2 reduces dense gradients itself"
+_LARGE = 1 << 24  # weights
 
 SelectionT = TypeVar("SelectionT", bound=Selection)
 
@@ -51,6 +53,8 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
         self._selector = selector
         self._watched: dict[Tensor, str] = {}  # with their labels
         self._hooks, self._layer_hooks = HookSet(), HookSet()
+        self._upcoming: dict[Tensor, SelectionT] = {}
+        self._has_seen_dense = False
         self._model: weakref.ref[nn.Module] | None = None
         weakref.finalize(self, _drop_gradients, self._watched)
 
@@ -84,7 +88,10 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
     def attach(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
         self._layer_hooks.remove()
-        route_layers(model, self._watched, self._layer_hooks)
+        if self._watched:
+            members = {member.param: member for member in self.owner.members() if member.param in self._watched}
+            route_layers(model, members, self._selector, self._layer_hooks)
+            route_experts(model, members, self._layer_hooks)
 
     def _release(self) -> None:
         _drop_gradients(self._watched)
@@ -93,11 +100,15 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
         for param in self._watched:
             del OWNERS[id(param)]
         self._watched.clear()
+        self._upcoming.clear()
 
     def restart(self) -> None:
         """A checkpoint's groups may make other parameters sparse."""
+        waiting = [(param, param.grad, entries) for param in self._watched if (entries := entries_of(param.grad))]
         self._release()
         self.admit(list(self.owner.members()))
+        for param, grad, entries in waiting:
+            param.grad, entries.is_stale = grad if param in self._watched else entries.dense(), True
         if self._model is not None and (model := self._model()) is not None:
             self.attach(model)
 
@@ -155,8 +166,27 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
                 "With several processes, compact gradients would not be synchronised. Wrap the model with "
                 "memopt_core.wrap_ddp(model, optimizer), or set optimizer.replicated = False if each trains alone."
             )
+        known = self._upcoming.get(param)
+        if known is not None and known.fits(param) and known.is_intact():
+            return known
         member = self.owner.checked_member(param)
-        return self._selector.choose(member, member.steps_taken + 1)
+        selection = self._selector.choose(member, member.steps_taken + 1)
+        if self._selector.chooses_ahead:
+            self._upcoming[param] = selection
+        return selection
+
+    def ahead(self, param: Tensor, side: int) -> SelectionT | None:
+        """For the forward pass: the coming selection, if it needs only some features of this factor."""
+        selection = self.choose(param) if self._selector.chooses_ahead else None
+        return selection if selection is not None and selection.narrows(side) else None
+
+    def note_dense(self, param: Tensor) -> None:
+        if param.numel() >= _LARGE and not self._has_seen_dense:
+            self._has_seen_dense = True
+            self.owner.warn(
+                f"The dense gradient of {self.label(param)} ({format_bytes(param.nbytes)}) is formed for a moment in "
+                "each backward pass. Something reads that weight directly, such as a fused loss, or has a hook on it."
+            )
 
     def _entries(self, param: Tensor) -> Entries:
         """Makes `.grad` compact. The first call selects, so it sees the weights that the step will see."""
@@ -165,6 +195,8 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
             return entries.current()
         entries = Entries(param, self.choose(param))
         if grad is not None:
+            self.owner.checked_member(param)
+            self.note_dense(param)
             entries.selection.gather_add(entries.values, grad.clone() if type(grad) is CompactGradient else grad)
         param.grad = CompactGradient(entries, param)
         return entries
@@ -183,10 +215,10 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
         super().collect()
 
     def selected(self, member: Member[Any], step: int) -> tuple[Tensor, SelectionT]:
-        """The flat gradient, with an entry per slot or per weight, and the selection for this step."""
+        """The gradient, with an entry per slot or per weight, and the selection for this step."""
         if (entries := entries_of(member.param.grad)) is not None:
             return entries.values, cast(SelectionT, entries.selection)
-        return flat(member.grad), self._selector.choose(member, step)
+        return member.grad, self._selector.choose(member, step)
 
     def gradients(self) -> Iterator[Tensor]:
         return (grad if (entries := entries_of(grad)) is None else entries.values for grad in super().gradients())
@@ -203,6 +235,7 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
 
     def end(self, members: Members) -> None:
         super().end(members)
+        self._upcoming.clear()
         for member in members:
             if (entries := entries_of(member.param.grad)) is not None:
                 entries.is_stale = True

@@ -155,9 +155,17 @@ def _add(operation: Any, grad: Any, other: Any, alpha: float = 1) -> Any:
         return NotImplemented
     entries.current()
     if alpha == 1:
-        entries.selection.gather_add(entries.values, other)
+        entries.add_dense(other)
     else:
         entries.values.add_(entries.gathered(other), alpha=alpha)
+    return grad
+
+
+def _copy(operation: Any, grad: Any, other: Any, non_blocking: bool = False) -> Any:
+    if (entries := entries_of(grad)) is None or type(other) is not Tensor or other.layout != torch.strided:
+        return NotImplemented
+    entries.values.zero_()
+    entries.current().values.copy_(entries.gathered(other))
     return grad
 
 
@@ -168,7 +176,22 @@ def _norm(operation: Any, grad: Any, ord: float = 2, dim: Any = None, keepdim: b
 
 
 def _foreach_norm(operation: Any, grads: Sequence[Tensor], ord: float = 2, dtype: Any = None) -> Any:
-    return [torch.linalg.vector_norm(grad, ord, dtype=dtype) for grad in grads]
+    compact = [entries for grad in grads if (entries := entries_of(grad)) and len(entries.values)] if ord >= 0 else []
+    own: dict[Entries | None, Tensor] = {}
+    if compact and len({(entries.values.device, entries.dtype) for entries in compact}) == 1:
+        norms = torch.stack(operation([entries.values for entries in compact], ord)).to(dtype or compact[0].dtype)
+        own = dict(zip(compact, norms.unbind(), strict=True))
+    plain = [grad for grad in grads if type(grad) is not CompactGradient]
+    others = iter(operation(plain, ord, dtype) if plain else ())
+
+    def norm_of(grad: Tensor) -> Any:
+        if type(grad) is not CompactGradient:
+            return next(others)
+        return (
+            own[entries] if (entries := entries_of(grad)) in own else torch.linalg.vector_norm(grad, ord, dtype=dtype)
+        )
+
+    return list(map(norm_of, grads))
 
 
 def _foreach_with_scalars(operation: Any, grads: Sequence[Tensor], *args: Any) -> Any:
@@ -185,9 +208,11 @@ def _foreach_with_scalars(operation: Any, grads: Sequence[Tensor], *args: Any) -
 _IN_PLACE = (
     *(aten.zero_.default, aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar),
     *(aten.clamp_.default, aten.clamp_min_.default, aten.clamp_max_.default, aten.nan_to_num_.default),
+    *(aten.fill_.Scalar, aten.fill_.Tensor),
 )
 _SHORTCUTS: dict[Any, Callable[..., Any]] = {
     aten.add_.Tensor: _add,
+    aten.copy_.default: _copy,
     aten.linalg_vector_norm.default: _norm,
     _compat.FOREACH_NORM: _foreach_norm,
     **dict.fromkeys(_IN_PLACE, _with_scalars),

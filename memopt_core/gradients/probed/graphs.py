@@ -5,14 +5,18 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
+from memopt_core._compat import shape_of_input, tree_leaves
+
 FUSED = (
-    "AdaHessian needs second derivatives, and a fused operation in this model or its loss has none. Use the plain "
-    "one: turn Liger's kernels off, and with TRL's SFTTrainer pass a compute_loss_func."
+    "AdaHessian needs second derivatives, and a fused or hand-written operation in this model or its loss has none. "
+    "Use plain torch operations: without Liger's kernels, and in TRL's SFTTrainer with a compute_loss_func. Where a "
+    "trainer offers none, use a first-order optimizer."
 )
 _REFUSED_BY_TORCH = ("CheckpointFunction", "CompiledFunction")  # with errors that have better remedies
 
@@ -33,16 +37,27 @@ def nodes_behind(tensors: Iterable[Tensor], stops: Collection[Any] = ()) -> Iter
                 waiting.append(following)
 
 
-def _keeps_values(node: Any) -> bool:
-    """An operation that keeps none for its backward pass, or only masks and frozen weights, is linear."""
+def _kept_values(node: Any) -> tuple[bool, bool]:
+    """Whether it keeps any of its trainable inputs or its outputs, and whether it keeps values that it worked out.
+
+    The second kind has no graph. It shows as more such values than the operation has constant inputs.
+    """
     try:
-        kept = [*node.saved_tensors, *vars(node).values()]
+        kept = tree_leaves([node.saved_tensors, vars(node)])
     except RuntimeError:  # checkpointing gives each only once
-        return True
-    return any(
-        isinstance(each, Tensor) and each.is_floating_point() and (each.requires_grad or type(each) is not nn.Parameter)
-        for each in kept
-    )
+        return True, False
+    tensors = [each for each in kept if isinstance(each, Tensor) and each.is_floating_point()]
+    plain = sum(not each.requires_grad for each in tensors) + sum(isinstance(each, np.ndarray) for each in kept)
+    constants = sum(following is None for following, _ in node.next_functions)
+    return any(each.requires_grad for each in tensors), plain > constants
+
+
+def _has_worked_ahead(node: Any) -> bool:
+    """A fused loss keeps its finished gradient, which has the shape of a trainable input."""
+    edges = [(following, place) for following, place in node.next_functions if following is not None]
+    shapes = {shape_of_input(*edge) for edge in edges}
+    kept = tree_leaves([node.saved_tensors, vars(node)])
+    return any(isinstance(each, Tensor) and each.is_floating_point() and each.shape in shapes for each in kept)
 
 
 def _check(reference: Any, results: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
@@ -51,9 +66,10 @@ def _check(reference: Any, results: Sequence[Tensor | None], incoming: Sequence[
     sources, inputs = set(_nodes_of(incoming)), {node, *(following for following, _ in node.next_functions)}
     reached = {id(each): set(nodes_behind([each], sources | inputs)) for each in results if each is not None}
     drops = sources and any(each is not None and not reached[id(each)] & sources and each.any() for each in results)
-    # The gradient of a curved operation must depend on its inputs.
-    flattens = reached and not any(nodes & inputs - sources for nodes in reached.values()) and _keeps_values(node)
-    if drops or flattens:
+    # The gradient of a curved operation must depend on its inputs, and through nothing that lacks a graph.
+    keeps_inputs, keeps_results = _kept_values(node)
+    is_flat = not any(nodes & inputs - sources for nodes in reached.values())
+    if drops or (reached and (keeps_results or (is_flat and (keeps_inputs or _has_worked_ahead(node))))):
         raise RuntimeError(f"{node.name()} carries no graph. {FUSED}")
 
 

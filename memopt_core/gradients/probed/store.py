@@ -1,6 +1,6 @@
 """The store of methods that estimate the Hessian's diagonal as `z∘(H·z)`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -35,7 +35,8 @@ class ProbedStore(GradientStore):
         self._estimates: dict[Tensor, Tensor] = {}
         self._unprobed: set[Tensor] = set()  # got a gradient from a plain backward pass
         self._versions: dict[Tensor, int] = {}  # of each gradient, as our latest pass left it
-        self._probing = self._has_probed = self._settled = False
+        self._expected: Container[Tensor] = ()  # to get a gradient from our own running pass
+        self._has_probed = self._settled = False
         self._gradient_hooks, self._model_hooks = HookSet(), HookSet()
         show_to_scalers(self)
 
@@ -51,7 +52,7 @@ class ProbedStore(GradientStore):
         return "FSDP2 gives no second derivatives; use DDP, or ldadamw"
 
     def _note_gradient(self, param: Tensor) -> None:
-        if not self._probing and not torch.is_grad_enabled():
+        if param not in self._expected and not torch.is_grad_enabled():
             self._unprobed.add(param)
 
     def admit(self, members: Members) -> None:
@@ -105,20 +106,22 @@ class ProbedStore(GradientStore):
     def backward(self, loss: Tensor) -> None:
         self._follow_clearing()
         leaves = passes.leaves_of(loss)
-        self._probing, self._has_probed, self._settled = True, True, False
+        self._has_probed, self._settled = True, False
         try:
             with plain_attention():  # activation checkpointing runs the forward pass again in here
                 if {member.param for member in self._due()}.isdisjoint(leaves):
+                    self._expected = set(leaves)
                     loss.backward()
                     return
                 grads = passes.gradients_with_graph(loss, leaves)
             self._add_estimates(grads, loss)
             # An ordinary accumulation, which is what DDP listens for.
+            self._expected = grads
             torch.autograd.backward(list(grads), [grad.detach() for grad in grads.values()])
             if self.replicas is not None and self.replicas.is_wanted:
                 self.complete_averaging()
         finally:
-            self._probing = False
+            self._expected = ()
             self._versions = {param: version(param.grad) for param in self._estimates if param.grad is not None}
 
     def take_graphs(self, grads: Mapping[Tensor, Tensor]) -> None:
@@ -144,7 +147,8 @@ class ProbedStore(GradientStore):
                 self.owner.checked_member(param)
             raise RuntimeError(
                 "AdaHessian needs second derivatives, and a plain loss.backward() gives none. "
-                "Call optimizer.backward(loss) instead, for every micro-batch."
+                "Call optimizer.backward(loss) instead, for every micro-batch, and use no loss that runs backward "
+                "passes of its own, as the cached ones of sentence-transformers do."
             )
         if self.owner.replicated and world_size(self.owner.process_group) > 1:
             average_([self.estimate_of(member.param) for member in self._due()], self.owner.process_group)

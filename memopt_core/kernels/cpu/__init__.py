@@ -1,6 +1,6 @@
 """Numba kernels. Each is compiled on first use for the dtypes at hand, and cached on disk."""
 
-from memopt_core.kernels.cpu.adam import dense_adamw, move_moments, sparse_adamw
+from memopt_core.kernels.cpu.adam import adamw_many, dense_adamw, move_moments, sparse_adamw
 from memopt_core.kernels.cpu.fourier import makhoul_order, twiddled_l1_norms
 from memopt_core.kernels.cpu.hessian import fill_signs, hessian_update
 from memopt_core.kernels.cpu.lowrank import add_lowrank, project, read_sum
@@ -9,6 +9,7 @@ from memopt_core.kernels.cpu.selection import gather_add, select_blocks
 from memopt_core.kernels.cpu.window import add_combination, add_rounded, window_products
 
 __all__ = [
+    "adamw_many",
     "add_combination",
     "add_lowrank",
     "add_rounded",

@@ -1,5 +1,6 @@
-"""AdamW on all entries or on a selection."""
+"""AdamW on all entries, on a selection of them, or on some columns."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,42 @@ from numba import prange
 from torch import Tensor
 
 from memopt_core.kernels.cpu.formats import load, noise_bits, store
-from memopt_core.kernels.cpu.runtime import Array, fused, inline, launch, parallel, part_range, serial
+from memopt_core.kernels.cpu.intrinsics import array_at
+from memopt_core.kernels.cpu.runtime import (
+    MIN_WORK_PER_THREAD,
+    Array,
+    empty_array,
+    fused,
+    inline,
+    launch,
+    parallel,
+    part_range,
+    serial,
+)
 from memopt_core.kernels.interface import MAX_AGE, AdamStep, SparseMoments, gradient_limit
+from memopt_core.kernels.jobs import (
+    AGES,
+    BLOCK_SIZE,
+    CHOSEN,
+    COUNT,
+    EXP_AVG,
+    EXP_AVG_SQ,
+    FIRST_COLUMN,
+    GRAD,
+    INDICES,
+    INNER,
+    IS_DENSE_GRAD,
+    KEY,
+    NUMEL,
+    ORIGIN,
+    PER_BLOCK,
+    WEIGHTS,
+    WIDTH,
+    AdamJob,
+    integers_of,
+    reals_of,
+    written_by,
+)
 from memopt_core.kernels.layout import Selection
 from memopt_core.kernels.noise import MOMENT_STREAM
 
@@ -17,11 +52,15 @@ _BATCH_SLOTS = 2048
 _RECIPROCALS = tuple(1 / term for term in range(10, 1, -1))
 
 
+def _real(dtype: torch.dtype) -> Any:
+    return np.float64 if dtype == torch.float64 else np.float32
+
+
 def pack_scalars(step: AdamStep, dtype: torch.dtype, *more: float) -> Array:
     """In an array of the arithmetic's dtype, since Python floats would widen it all to fp64."""
     betas = (step.beta1, 1 - step.beta1, step.beta2, 1 - step.beta2)
     values = (*betas, step.eps, gradient_limit(dtype), step.lr, step.decay, *more)
-    return np.array(values, np.float64 if dtype == torch.float64 else np.float32)
+    return np.array(values, _real(dtype))
 
 
 @inline
@@ -65,21 +104,6 @@ def _dense_range(
         noise = noise_bits(key ^ MOMENT_STREAM, index)
         direction = _advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
         store(weights, index, load(weights, index) * decay - lr * direction, noise_bits(key, index))
-
-
-@parallel
-def _dense(
-    parts: int, weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, scalars: Array, key: int
-) -> None:
-    for part in prange(parts):
-        first, last = part_range(part, parts, len(weights))
-        _dense_range(first, last, weights, grad, exp_avg, exp_avg_sq, scalars, key)
-
-
-def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep) -> None:
-    scalars = pack_scalars(step, weights.dtype, *step.corrections(age))
-    arguments = (weights, grad, exp_avg, exp_avg_sq, scalars, step.noise_key)
-    launch(_dense, len(weights), *arguments, writes=(weights, exp_avg, exp_avg_sq))
 
 
 @fused
@@ -163,34 +187,119 @@ def _sparse_range(
             weights[np.uintp(positions[index])] = updated[index]
 
 
-@parallel
-def _sparse(
-    parts: int,
-    blocks: int,
-    weights: Array,
-    grad: Array,
-    offsets: Array,
-    exp_avg: Array,
-    exp_avg_sq: Array,
-    ages: Array,
-    block_size: int,
-    per_block: int,
-    scalars: Array,
-    key: int,
+@serial
+def _update_columns(
+    positions: Array, weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, scalars: Array, key: int
 ) -> None:
+    adam, lr, decay = unpack_scalars(scalars)
+    corrections = scalars[8], scalars[9]
+    for index in range(len(exp_avg)):
+        noise = noise_bits(key ^ MOMENT_STREAM, positions[index])
+        direction = _advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
+        store(weights, index, load(weights, index) * decay - lr * direction, noise_bits(key, positions[index]))
+
+
+@serial
+def _column_range(
+    first: int, last: int, weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, row: Array, scalars: Array
+) -> None:
+    """Gather, compute, scatter, as for single entries. A slot whose column is on another rank has position -1."""
+    width, chosen, inner, origin = row[WIDTH], row[CHOSEN], row[INNER], row[ORIGIN]
+    columns, dense_grad = array_at(row[INDICES], chosen, np.int32), row[IS_DENSE_GRAD] != 0
+    positions, noisy = np.empty(_BATCH_SLOTS, np.int64), np.empty(_BATCH_SLOTS, np.int64)
+    grads, gathered = np.empty(_BATCH_SLOTS, grad.dtype), np.empty(_BATCH_SLOTS, weights.dtype)
+    line, place, depth = first // (chosen * inner), first // inner % chosen, first % inner
+    for start in range(first, last, _BATCH_SLOTS):
+        size = min(_BATCH_SLOTS, last - start)
+        for index in range(size):
+            column = columns[np.uintp(place)] - row[FIRST_COLUMN]
+            positions[index] = (line * width + column) * inner + depth if 0 <= column < width else -1
+            depth += 1
+            if depth == inner:
+                depth, place = 0, place + 1
+                if place == chosen:
+                    place, line = 0, line + 1
+        for index in range(size):
+            position, noisy[index] = np.uintp(max(positions[index], 0)), positions[index] + origin
+            gathered[index] = weights[position]
+            own = grad[position if dense_grad else np.uintp(start + index)]
+            grads[index] = own if positions[index] >= 0 else grad.dtype.type(0)
+        moments = exp_avg[start : start + size], exp_avg_sq[start : start + size]
+        _update_columns(noisy, gathered, grads, *moments, scalars, row[KEY])
+        for index in range(size):
+            if positions[index] >= 0:
+                weights[np.uintp(positions[index])] = gathered[index]
+
+
+@inline
+def _tensors_of(row: Array, weights: Array, grad: Array, moments: Array) -> Any:
+    """The arguments are empty, and only give the dtypes."""
+    return (
+        array_at(row[WEIGHTS], row[NUMEL], weights.dtype),
+        array_at(row[GRAD], row[NUMEL] if row[IS_DENSE_GRAD] else row[COUNT], grad.dtype),
+        array_at(row[EXP_AVG], row[COUNT], moments.dtype),
+        array_at(row[EXP_AVG_SQ], row[COUNT], moments.dtype),
+    )
+
+
+@inline
+def _share(part: int, parts: int, job: int, pieces: int, work: int) -> Any:
+    """Every thread takes a part of a large tensor, and they take the small ones in turn."""
+    if work >= MIN_WORK_PER_THREAD:
+        return part_range(part, parts, pieces)
+    return 0, pieces if job % parts == np.int64(part) else 0
+
+
+@parallel
+def _dense(parts: int, table: Array, reals: Array, weights: Array, grad: Array, moments: Array) -> None:
     for part in prange(parts):
-        first, last = part_range(part, parts, blocks)
-        moments = exp_avg, exp_avg_sq, ages
-        _sparse_range(first, last, weights, grad, offsets, moments, block_size, per_block, scalars, key)
+        for job in range(len(table)):
+            row = table[job]
+            own, gradient, exp_avg, exp_avg_sq = _tensors_of(row, weights, grad, moments)
+            first, last = _share(part, parts, job, row[COUNT], row[COUNT])
+            _dense_range(first, last, own, gradient, exp_avg, exp_avg_sq, reals[job], row[KEY])
+
+
+@parallel
+def _sparse(parts: int, table: Array, reals: Array, weights: Array, grad: Array, moments: Array) -> None:
+    for part in prange(parts):
+        for job in range(len(table)):
+            row = table[job]
+            own, gradient, exp_avg, exp_avg_sq = _tensors_of(row, weights, grad, moments)
+            offsets, ages = array_at(row[INDICES], row[COUNT], np.int16), array_at(row[AGES], row[COUNT], np.int16)
+            size, state = row[BLOCK_SIZE], (exp_avg, exp_avg_sq, ages)
+            first, last = _share(part, parts, job, (row[NUMEL] + size - 1) // size, row[NUMEL])
+            _sparse_range(first, last, own, gradient, offsets, state, size, row[PER_BLOCK], reals[job], row[KEY])
+
+
+@parallel
+def _columns(parts: int, table: Array, reals: Array, weights: Array, grad: Array, moments: Array) -> None:
+    for part in prange(parts):
+        for job in range(len(table)):
+            row = table[job]
+            own, gradient, exp_avg, exp_avg_sq = _tensors_of(row, weights, grad, moments)
+            first, last = _share(part, parts, job, row[COUNT], row[COUNT])
+            if first < last and row[NUMEL]:
+                _column_range(first, last, own, gradient, exp_avg, exp_avg_sq, row, reals[job])
+
+
+def adamw_many(jobs: Sequence[AdamJob]) -> None:
+    first, limit = jobs[0], gradient_limit(jobs[0].weights.dtype)
+    table = np.array([integers_of(job) for job in jobs], np.int64)
+    reals = np.array([reals_of(job, limit) for job in jobs], _real(first.weights.dtype))
+    kernel = _dense if first.where is None else _sparse if isinstance(first.where, Selection) else _columns
+    dtypes = (empty_array(tensor.dtype) for tensor in first[:3])
+    launch(kernel, int(table[:, NUMEL].sum()), table, reals, *dtypes, writes=written_by(jobs))
+
+
+def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep) -> None:
+    adamw_many([AdamJob(weights, grad, exp_avg, exp_avg_sq, age, step)])
 
 
 def sparse_adamw(
     weights: Tensor, grad: Tensor, selection: Selection, moments: SparseMoments, elapsed: int, step: AdamStep
 ) -> None:
-    layout, scalars = selection.layout, pack_scalars(step, weights.dtype, *step.log_betas(), elapsed)
-    tensors = (weights, grad, selection.offsets, *moments)
-    arguments = (layout.blocks, *tensors, layout.block_size, layout.per_block, scalars, step.noise_key)
-    launch(_sparse, layout.numel, *arguments, writes=(weights, moments.exp_avg, moments.exp_avg_sq))
+    adamw_many([AdamJob(weights, grad, moments.exp_avg, moments.exp_avg_sq, elapsed, step, selection, moments.ages)])
 
 
 @serial

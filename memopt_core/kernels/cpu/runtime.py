@@ -22,7 +22,7 @@ Array = NDArray[Any]
 
 # Numba has no half types. These stand-ins tell `load` and `store` which format the bits are in.
 _STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
-_MIN_WORK_PER_THREAD = 8192
+MIN_WORK_PER_THREAD = 8192
 
 _this_thread = threading.local()
 _pool_is_inherited = False
@@ -105,6 +105,11 @@ def as_array(tensor: Tensor) -> Array:
     return (tensor if stand_in is None else tensor.view(stand_in)).numpy()
 
 
+@functools.cache
+def empty_array(dtype: torch.dtype) -> Array:
+    return as_array(torch.empty(0, dtype=dtype, device="cpu"))
+
+
 def _follow_torch_threads() -> int:
     threads = torch.get_num_threads()
     if threads == 1 or _pool_is_inherited:
@@ -119,7 +124,7 @@ def _follow_torch_threads() -> int:
 def launch(kernel: Kernel, work: int, *arguments: Any, writes: tuple[Tensor, ...] = ()) -> None:
     """Run a kernel on as many of torch's threads as `work` entries can keep busy."""
     threads = _follow_torch_threads()
-    parts = max(1, min(threads, work // _MIN_WORK_PER_THREAD))
+    parts = max(1, min(threads, work // MIN_WORK_PER_THREAD))
     compiled = kernel.threaded if threads > 1 else kernel.plain
     compiled(parts, *[as_array(value) if type(value) is Tensor else value for value in arguments])
     torch.autograd.graph.increment_version(writes)

@@ -1,6 +1,6 @@
 """Plain torch, on any device: the statement of each kernel that the others are tested against."""
 
-from memopt_core.kernels.reference.adam import dense_adamw, move_moments, sparse_adamw
+from memopt_core.kernels.reference.adam import adamw_many, dense_adamw, move_moments, sparse_adamw
 from memopt_core.kernels.reference.fourier import makhoul_order, twiddled_l1_norms
 from memopt_core.kernels.reference.hessian import fill_signs, hessian_update
 from memopt_core.kernels.reference.lowrank import add_lowrank, project, read_sum
@@ -9,6 +9,7 @@ from memopt_core.kernels.reference.selection import gather_add, select_blocks
 from memopt_core.kernels.reference.window import add_combination, add_rounded, window_products
 
 __all__ = [
+    "adamw_many",
     "add_combination",
     "add_lowrank",
     "add_rounded",

@@ -1,10 +1,13 @@
 """AdamW on all entries or on a selection."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from memopt_core.kernels.interface import MAX_AGE, AdamStep, SparseMoments, compute_dtype, gradient_limit
-from memopt_core.kernels.layout import Selection
+from memopt_core.kernels.jobs import AdamJob
+from memopt_core.kernels.layout import ColumnLayout, Selection
 from memopt_core.kernels.noise import MOMENT_STREAM
 from memopt_core.kernels.reference.chunks import chunks
 from memopt_core.kernels.reference.rounding import rounded
@@ -65,6 +68,34 @@ def sparse_adamw(
         )
         updated = weights[positions].to(dtype) - step.lr * direction
         weights[positions] = rounded(updated, weights.dtype, step.noise_key, positions)
+
+
+def _column_adamw(job: AdamJob, layout: ColumnLayout, weights: Tensor, grad: Tensor, *moments: Tensor) -> None:
+    dtype, step, chosen = compute_dtype(weights.dtype), job.step, len(layout.columns)
+    for part in chunks(layout.count if len(weights) else 0):
+        slots = torch.arange(part.start, part.stop, device=weights.device)
+        column = layout.columns[slots // layout.inner % chosen] - layout.first_column
+        is_here = (column >= 0) & (column < layout.width)
+        positions = (slots // (layout.inner * chosen) * layout.width + column) * layout.inner + slots % layout.inner
+        safe, noisy = positions.where(is_here, 0), positions + layout.origin
+        own = grad[safe if len(grad) == len(weights) else part].to(dtype).where(is_here, 0)
+        direction = _advance_moments(own, moments[0][part], moments[1][part], step.corrections(job.age), step, noisy)
+        updated = rounded(
+            weights[safe].to(dtype) * step.decay - step.lr * direction, weights.dtype, step.noise_key, noisy
+        )
+        kept = is_here if layout.is_cut else slice(None)  # a mask waits for the device
+        weights[safe[kept]] = updated[kept]
+
+
+def adamw_many(jobs: Sequence[AdamJob]) -> None:
+    for job in jobs:
+        weights, grad, *moments = (tensor.detach().view(-1) for tensor in job[:4])
+        if isinstance(job.where, ColumnLayout):
+            _column_adamw(job, job.where, weights, grad, *moments)
+        elif job.where is not None and job.ages is not None:
+            sparse_adamw(weights, grad, job.where, SparseMoments(moments[0], moments[1], job.ages), job.age, job.step)
+        else:
+            dense_adamw(weights, grad, moments[0], moments[1], job.age, job.step)
 
 
 def move_moments(moments: SparseMoments, old: Selection, new: Selection, elapsed: int) -> SparseMoments:

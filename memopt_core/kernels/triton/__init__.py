@@ -4,7 +4,7 @@ The two steps around an FFT are torch's here.
 """
 
 from memopt_core.kernels.reference.fourier import makhoul_order, twiddled_l1_norms
-from memopt_core.kernels.triton.adam import dense_adamw, move_moments, sparse_adamw
+from memopt_core.kernels.triton.adam import adamw_many, dense_adamw, move_moments, sparse_adamw
 from memopt_core.kernels.triton.hessian import fill_signs, hessian_update
 from memopt_core.kernels.triton.lowrank import add_lowrank, project, read_sum
 from memopt_core.kernels.triton.products import sampled_product, sampled_row_sums
@@ -12,6 +12,7 @@ from memopt_core.kernels.triton.selection import gather_add, select_blocks
 from memopt_core.kernels.triton.window import add_combination, add_rounded, window_products
 
 __all__ = [
+    "adamw_many",
     "add_combination",
     "add_lowrank",
     "add_rounded",

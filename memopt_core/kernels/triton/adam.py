@@ -1,17 +1,35 @@
-"""AdamW on all entries or on a selection."""
+"""AdamW on all entries, on a selection of them, or on some columns."""
+
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from memopt_core.kernels import interface, noise
-from memopt_core.kernels.interface import AdamStep, SparseMoments, gradient_limit
+from memopt_core.kernels import jobs as job_table
+from memopt_core.kernels.interface import AdamStep, SparseMoments
+from memopt_core.kernels.jobs import AdamJob, written_by
 from memopt_core.kernels.layout import Selection
 from memopt_core.kernels.triton.formats import load, noise_bits, scalar, store
 from memopt_core.kernels.triton.runtime import compute_type, launch_tiles, slot_positions, tile_indices
+from memopt_core.kernels.triton.tables import address, launch_jobs, own_job, real, type_of
 
 _MAX_AGE = tl.constexpr(interface.MAX_AGE)
 _MOMENT_STREAM = tl.constexpr(noise.MOMENT_STREAM)
+_INDICES = tl.constexpr(job_table.INDICES)
+_AGES = tl.constexpr(job_table.AGES)
+_NUMEL = tl.constexpr(job_table.NUMEL)
+_COUNT = tl.constexpr(job_table.COUNT)
+_IS_DENSE_GRAD = tl.constexpr(job_table.IS_DENSE_GRAD)
+_KEY = tl.constexpr(job_table.KEY)
+_BLOCK_SIZE = tl.constexpr(job_table.BLOCK_SIZE)
+_PER_BLOCK = tl.constexpr(job_table.PER_BLOCK)
+_WIDTH = tl.constexpr(job_table.WIDTH)
+_CHOSEN = tl.constexpr(job_table.CHOSEN)
+_INNER = tl.constexpr(job_table.INNER)
+_FIRST_COLUMN = tl.constexpr(job_table.FIRST_COLUMN)
+_ORIGIN = tl.constexpr(job_table.ORIGIN)
 
 
 @triton.jit
@@ -28,131 +46,172 @@ def _advance_moments(
     valid: tl.tensor,
     correction1: tl.tensor,
     correction2: tl.tensor,
-    beta1: tl.tensor,
-    beta2: tl.tensor,
-    eps: tl.tensor,
-    limit: tl.tensor,
+    row: tl.tensor,
     noise: tl.tensor,
     REAL: tl.constexpr,
 ) -> tl.tensor:
     """Update the moments and return Adam's direction."""
-    grad = bounded(grad, limit, REAL)
-    first = scalar(beta1, REAL) * load(exp_avg, valid, REAL) + scalar(1 - beta1, REAL) * grad
-    second = scalar(beta2, REAL) * load(exp_avg_sq, valid, REAL) + scalar(1 - beta2, REAL) * grad * grad
+    limit = real(row, 5, REAL)
+    grad = tl.minimum(tl.maximum(grad, -limit), limit) + (grad - grad)
+    first = real(row, 0, REAL) * load(exp_avg, valid, REAL) + real(row, 1, REAL) * grad
+    second = real(row, 2, REAL) * load(exp_avg_sq, valid, REAL) + real(row, 3, REAL) * grad * grad
     store(exp_avg, first, valid, noise)
     store(exp_avg_sq, second, valid, noise >> 16)
-    return first / (correction1 * (tl.sqrt(second / correction2) + scalar(eps, REAL)))
+    return first / (correction1 * (tl.sqrt(second / correction2) + real(row, 4, REAL)))
 
 
-@triton.jit(do_not_specialize=["key"])
+@triton.jit
+def _update_at(
+    row: tl.tensor,
+    positions: tl.tensor,
+    grad_positions: tl.tensor,
+    slots: tl.tensor,
+    noisy: tl.tensor,
+    valid: tl.tensor,
+    correction1: tl.tensor,
+    correction2: tl.tensor,
+    decay: tl.tensor,
+    WEIGHTS: tl.constexpr,
+    GRAD: tl.constexpr,
+    MOMENTS: tl.constexpr,
+    REAL: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
+    key, weights = tl.load(row + _KEY).to(tl.int32), address(row, 0, WEIGHTS, ALIGNED) + positions
+    direction = _advance_moments(
+        load(address(row, 1, GRAD, ALIGNED) + grad_positions, valid, REAL),
+        address(row, 2, MOMENTS, ALIGNED) + slots, address(row, 3, MOMENTS, ALIGNED) + slots,
+        valid, correction1, correction2, row, noise_bits(key ^ _MOMENT_STREAM, noisy), REAL,
+    )  # fmt: skip
+    store(weights, load(weights, valid, REAL) * decay - real(row, 6, REAL) * direction, valid, noise_bits(key, noisy))
+    return direction
+
+
+@triton.jit(do_not_specialize=["jobs"])
 def _dense(
-    weights: tl.tensor,
-    grad: tl.tensor,
-    exp_avg: tl.tensor,
-    exp_avg_sq: tl.tensor,
-    numel: tl.tensor,
-    lr: tl.float64,
-    beta1: tl.float64,
-    beta2: tl.float64,
-    eps: tl.float64,
-    decay: tl.float64,
-    key: tl.tensor,
-    limit: tl.float64,
-    correction1: tl.float64,
-    correction2: tl.float64,
+    table: tl.tensor,
+    jobs: tl.tensor,
+    WEIGHTS: tl.constexpr,
+    GRAD: tl.constexpr,
+    MOMENTS: tl.constexpr,
+    REAL: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, start = own_job(table, jobs, TILE)
+    slots, count = start + tl.arange(0, TILE), tl.load(row + _COUNT)
+    correction1, correction2, decay = real(row, 8, REAL), real(row, 9, REAL), real(row, 7, REAL)
+    if start + TILE <= count:  # with a mask that is known to be full, loads and stores are wide
+        _update_at(
+            row, slots, slots, slots, slots, tl.full((TILE,), 1, tl.int1), correction1, correction2, decay,
+            WEIGHTS, GRAD, MOMENTS, REAL, ALIGNED,
+        )  # fmt: skip
+    else:
+        _update_at(
+            row, slots, slots, slots, slots, slots < count, correction1, correction2, decay,
+            WEIGHTS, GRAD, MOMENTS, REAL, ALIGNED,
+        )  # fmt: skip
+
+
+@triton.jit
+def _decay_at(
+    row: tl.tensor, weights: tl.tensor, positions: tl.tensor, valid: tl.tensor, REAL: tl.constexpr
+) -> tl.tensor:
+    decayed = load(weights + positions, valid, REAL) * real(row, 7, REAL)
+    store(weights + positions, decayed, valid, noise_bits(tl.load(row + _KEY).to(tl.int32), positions) >> 16)
+    return decayed
+
+
+@triton.jit(do_not_specialize=["jobs"])
+def _decay(
+    table: tl.tensor,
+    jobs: tl.tensor,
+    WEIGHTS: tl.constexpr,
+    REAL: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, start = own_job(table, jobs, TILE)
+    positions, numel, weights = start + tl.arange(0, TILE), tl.load(row + _NUMEL), address(row, 0, WEIGHTS, ALIGNED)
+    if start + TILE <= numel:
+        _decay_at(row, weights, positions, tl.full((TILE,), 1, tl.int1), REAL)
+    else:
+        _decay_at(row, weights, positions, positions < numel, REAL)
+
+
+@triton.jit(do_not_specialize=["jobs"])
+def _sparse(
+    table: tl.tensor,
+    jobs: tl.tensor,
+    WEIGHTS: tl.constexpr,
+    GRAD: tl.constexpr,
+    MOMENTS: tl.constexpr,
     REAL: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    positions = tile_indices(TILE)
-    valid = positions < numel
-    direction = _advance_moments(
-        load(grad + positions, valid, REAL), exp_avg + positions, exp_avg_sq + positions, valid,
-        scalar(correction1, REAL), scalar(correction2, REAL), beta1, beta2, eps, limit,
-        noise_bits(key ^ _MOMENT_STREAM, positions), REAL,
+    row, start = own_job(table, jobs, TILE)
+    slots = start + tl.arange(0, TILE)
+    valid, offsets = slots < tl.load(row + _COUNT), address(row, _INDICES, tl.int16, False)
+    positions = slot_positions(offsets, slots, valid, tl.load(row + _BLOCK_SIZE), tl.load(row + _PER_BLOCK))
+    # In fp32, 1 - beta ** age would keep only a few digits for a newcomer.
+    ages = tl.load(address(row, _AGES, tl.int16, False) + slots, mask=valid, other=0).to(tl.int32) & _MAX_AGE
+    age = ages.to(tl.float64) + real(row, 10, tl.float64)
+    correction1 = (1 - tl.exp(age * real(row, 8, tl.float64))).to(REAL)
+    correction2 = (1 - tl.exp(age * real(row, 9, tl.float64))).to(REAL)
+    _update_at(
+        row, positions, tl.where(tl.load(row + _IS_DENSE_GRAD) != 0, positions, slots), slots, positions, valid,
+        correction1, correction2, scalar(1, REAL), WEIGHTS, GRAD, MOMENTS, REAL, False,
     )  # fmt: skip
-    updated = load(weights + positions, valid, REAL) * scalar(decay, REAL) - scalar(lr, REAL) * direction
-    store(weights + positions, updated, valid, noise_bits(key, positions))
+
+
+@triton.jit(do_not_specialize=["jobs"])
+def _columns(
+    table: tl.tensor,
+    jobs: tl.tensor,
+    WEIGHTS: tl.constexpr,
+    GRAD: tl.constexpr,
+    MOMENTS: tl.constexpr,
+    REAL: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, start = own_job(table, jobs, TILE)
+    width, chosen, inner = tl.load(row + _WIDTH), tl.load(row + _CHOSEN), tl.load(row + _INNER)
+    slots = start + tl.arange(0, TILE)
+    valid = slots < tl.load(row + _COUNT)
+    # One 64-bit division for the tile, and 32-bit ones for its entries.
+    line, length = start // (chosen * inner), (chosen * inner).to(tl.uint32)
+    within = (start - line * chosen * inner).to(tl.uint32) + tl.arange(0, TILE).to(tl.uint32)
+    place, depth = within % length // inner.to(tl.uint32), within % inner.to(tl.uint32)
+    column = tl.load(address(row, _INDICES, tl.int32, False) + place.to(tl.int32)) - tl.load(row + _FIRST_COLUMN)
+    positions = ((line + (within // length).to(tl.int64)) * width + column) * inner + depth.to(tl.int64)
+    _update_at(
+        row, positions, tl.where(tl.load(row + _IS_DENSE_GRAD) != 0, positions, slots), slots,
+        positions + tl.load(row + _ORIGIN), valid & (column >= 0) & (column < width),
+        real(row, 8, REAL), real(row, 9, REAL), real(row, 7, REAL), WEIGHTS, GRAD, MOMENTS, REAL, False,
+    )  # fmt: skip
+
+
+def adamw_many(jobs: Sequence[AdamJob]) -> None:
+    first, writes = jobs[0], written_by(jobs)
+    dtypes = {"WEIGHTS": type_of(first.weights), "REAL": compute_type(first.weights)}
+    more = {"GRAD": type_of(first.grad), "MOMENTS": type_of(first.exp_avg)}
+    if first.where is None:
+        launch_jobs(_dense, jobs, job_table.COUNT, aligned=4, writes=writes, **dtypes, **more)
+    elif isinstance(first.where, Selection):
+        launch_jobs(_decay, [job for job in jobs if job.step.decay != 1], job_table.NUMEL, aligned=1, **dtypes)
+        launch_jobs(_sparse, jobs, job_table.COUNT, writes=writes, **dtypes, **more)
+    else:
+        launch_jobs(_columns, jobs, job_table.COUNT, writes=writes, **dtypes, **more)
 
 
 def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep) -> None:
-    tensors = (weights, grad, exp_avg, exp_avg_sq)
-    scalars = (len(weights), *step, gradient_limit(weights.dtype), *step.corrections(age))
-    writes = (weights, exp_avg, exp_avg_sq)
-    launch_tiles(_dense, len(weights), *tensors, *scalars, REAL=compute_type(weights), writes=writes)
-
-
-@triton.jit(do_not_specialize=["key"])
-def _decay(
-    weights: tl.tensor,
-    numel: tl.tensor,
-    decay: tl.float64,
-    key: tl.tensor,
-    REAL: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    positions = tile_indices(TILE)
-    valid = positions < numel
-    decayed = load(weights + positions, valid, REAL) * scalar(decay, REAL)
-    store(weights + positions, decayed, valid, noise_bits(key, positions) >> 16)
-
-
-@triton.jit(do_not_specialize=["key", "elapsed", "count", "per_block"])
-def _sparse(
-    weights: tl.tensor,
-    grad: tl.tensor,
-    offsets: tl.tensor,
-    exp_avg: tl.tensor,
-    exp_avg_sq: tl.tensor,
-    ages: tl.tensor,
-    count: tl.tensor,
-    block_size: tl.tensor,
-    per_block: tl.tensor,
-    elapsed: tl.tensor,
-    lr: tl.float64,
-    beta1: tl.float64,
-    beta2: tl.float64,
-    eps: tl.float64,
-    key: tl.tensor,
-    limit: tl.float64,
-    log_beta1: tl.float64,
-    log_beta2: tl.float64,
-    DENSE_GRAD: tl.constexpr,
-    REAL: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    slots = tile_indices(TILE)
-    valid = slots < count
-    positions = slot_positions(offsets, slots, valid, block_size, per_block)
-    # In fp32, 1 - beta ** age would keep only a few digits for a newcomer.
-    age = ((tl.load(ages + slots, mask=valid, other=0).to(tl.int32) & _MAX_AGE) + elapsed).to(tl.float64)
-    correction1 = (1 - tl.exp(age * scalar(log_beta1, tl.float64))).to(REAL)
-    correction2 = (1 - tl.exp(age * scalar(log_beta2, tl.float64))).to(REAL)
-    direction = _advance_moments(
-        load(grad + (positions if DENSE_GRAD else slots), valid, REAL), exp_avg + slots, exp_avg_sq + slots,
-        valid, correction1, correction2, beta1, beta2, eps, limit,
-        noise_bits(key ^ _MOMENT_STREAM, positions), REAL,
-    )  # fmt: skip
-    updated = load(weights + positions, valid, REAL) - scalar(lr, REAL) * direction
-    store(weights + positions, updated, valid, noise_bits(key, positions))
+    adamw_many([AdamJob(weights, grad, exp_avg, exp_avg_sq, age, step)])
 
 
 def sparse_adamw(
     weights: Tensor, grad: Tensor, selection: Selection, moments: SparseMoments, elapsed: int, step: AdamStep
 ) -> None:
-    layout, real = selection.layout, compute_type(weights)
-    if step.decay != 1:
-        launch_tiles(_decay, layout.numel, weights, layout.numel, step.decay, step.noise_key, REAL=real)
-    launch_tiles(
-        _sparse,
-        layout.count,
-        *(weights, grad, selection.offsets, *moments),
-        *(layout.count, layout.block_size, layout.per_block, elapsed),
-        *(step.lr, step.beta1, step.beta2, step.eps, step.noise_key),
-        *(gradient_limit(weights.dtype), *step.log_betas()),
-        DENSE_GRAD=len(grad) == len(weights),
-        REAL=real,
-        writes=(weights, moments.exp_avg, moments.exp_avg_sq),
-    )
+    adamw_many([AdamJob(weights, grad, moments.exp_avg, moments.exp_avg_sq, elapsed, step, selection, moments.ages)])
 
 
 @triton.jit(do_not_specialize=["old_count", "old_per_block", "count", "per_block", "elapsed"])

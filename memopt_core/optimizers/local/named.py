@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from memopt_core.engine.dense import MOMENTS, declare_dense, update_densely
+from memopt_core.engine.dense import MOMENTS, declare_dense
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.engine.parts import Parts
 from memopt_core.optimizers.local.figures import GradientNorm
@@ -75,7 +75,8 @@ class LocalAdamW(_NamedLocal[LocalAdamWOptions]):
         return declare_dense(member)
 
     def update(self, bucket: Sequence[Member[LocalAdamWOptions]]) -> None:
-        update_densely(bucket)
+        for member in bucket:
+            self.launches.add_dense(member)
 
 
 @dataclass(frozen=True)

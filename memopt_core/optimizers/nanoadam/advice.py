@@ -1,6 +1,5 @@
 """Warnings for the runs in which NanoAdam would barely learn, or would not do what was meant."""
 
-import difflib
 from typing import Any
 
 import torch
@@ -44,8 +43,15 @@ def _sparse(members: Members) -> Members:
 
 class Advice(Part):
     def admit(self, members: Members) -> None:
-        self._check_rate([member for member in members if member.compressed and member.param.requires_grad])
-        self._check_fragments(members)
+        trainable = [member for member in members if member.param.requires_grad]
+        sparse = [member for member in trainable if member.compressed]
+        if sparse and any(member.role == "adapter" for member in trainable):
+            self.owner.warn(
+                f"nanoadam trains only a few weights of {_listed(sparse)}, which will barely learn at a learning rate "
+                "that suits the adapters. Name such layers in exclude_layers to train them densely."
+            )
+        else:
+            self._check_rate(sparse)
 
     def _check_rate(self, sparse: Members) -> None:
         if not sparse:
@@ -58,16 +64,6 @@ class Advice(Part):
                 f"{boost:.3g} to {1 / density:.3g} times AdamW's learning rate. If that is AdamW's, try "
                 f"lr={lr / density / 2:.2g}."
             )
-
-    def _check_fragments(self, members: Members) -> None:
-        asked = {fragment for member in members for fragment in member.options.exclude_layers}
-        asked -= set(members[0].options.spec("exclude_layers").default) if members else set()
-        names = [name.lower() for group in self.owner.param_groups for name in group["names"]] if asked else []
-        for fragment in sorted(asked):
-            if any(names) and not any(fragment in name for name in names):
-                parts = {part for name in names for part in name.split(".") if not part.isdigit()}
-                close = difflib.get_close_matches(fragment, [*parts, *names], n=1, cutoff=0)
-                self.owner.warn(f"exclude_layers={fragment!r} matches no parameter. Did you mean {close[0]!r}?")
 
     # These wait for the device, but only on two steps of a run.
 

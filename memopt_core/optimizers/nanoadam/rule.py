@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from memopt_core.engine.advice import FragmentAdvice
 from memopt_core.engine.dense import adam_step, declare_moments
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.engine.parts import Parts
@@ -18,7 +19,7 @@ from memopt_core.optimizers.nanoadam.advice import Advice
 from memopt_core.optimizers.nanoadam.observers import SelectionFigures
 from memopt_core.optimizers.nanoadam.options import NanoAdamOptions
 from memopt_core.options import Group
-from memopt_core.state import Buffer, Declaration, Scalar, State, flat, write_back
+from memopt_core.state import Buffer, Declaration, Scalar, State, flat
 from memopt_core.state.member import Member, Role
 
 NanoMember = Member[NanoAdamOptions]
@@ -41,6 +42,8 @@ def _moments(state: State) -> SparseMoments:
 
 
 class _ByMagnitude:
+    chooses_ahead = False
+
     def choose(self, member: NanoMember, step: int) -> BlockEntries:
         options, kernels = member.options, member.kernels
         if member.state.get("selected_at") and not options.selects_at(step):
@@ -51,6 +54,9 @@ class _ByMagnitude:
 
     def count(self, member: NanoMember) -> int:
         return _layout(member).count
+
+    def kept_inputs(self, member: NanoMember, side: int) -> int | None:
+        return None
 
     def compact_obstacle(self, group: Group) -> str | None:
         return "mask_criterion='gradients' ranks the whole gradient" if group["mask_criterion"] == "gradients" else None
@@ -71,7 +77,7 @@ class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
 
     method = "nanoadam"
     schema = NanoAdamOptions
-    parts = Parts(partial(SelectedStore, selector=_ByMagnitude()), (SelectionFigures, Advice))
+    parts = Parts(partial(SelectedStore, selector=_ByMagnitude()), (SelectionFigures, Advice, FragmentAdvice))
     store: SelectedStore[BlockEntries]
     group_switch = "sparse"
 
@@ -108,8 +114,7 @@ class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
             grad, selection = self.store.selected(member, state["step"])
             if selection.blocks.offsets is not state["offsets"]:
                 _adopt(member, selection.blocks)
-            weights, elapsed = flat(member.weights), state["step"] - state["selected_at"] + 1
-            selection.adamw(weights, grad, _moments(state), elapsed, adam_step(member))
-            write_back(member.weights, weights)
+            elapsed = state["step"] - state["selected_at"] + 1
+            self.launches.add(member, grad, elapsed, adam_step(member), selection.blocks, state["ages"])
             if member.options.track_updates:
                 state["update_counts"].view(-1)[selection.blocks.positions()] += 1

@@ -1,0 +1,95 @@
+"""A selection of whole columns, whose gradient is a thin ordinary product."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from memopt_core._compat import version
+from memopt_core.gradients.selection import add_each_expert
+from memopt_core.kernels.layout import ColumnLayout
+
+_ALIGNMENT = 16  # tensor cores need rows of half-precision operands to be a multiple of this long
+
+
+def padded_width(columns: int, dtype: torch.dtype) -> int:
+    return columns if dtype.itemsize > 2 else -(-columns // _ALIGNMENT) * _ALIGNMENT
+
+
+class Columns:
+    def __init__(self, layout: ColumnLayout, shape: torch.Size, axis: int) -> None:
+        self.layout, self.shape, self.count = layout, shape, layout.count
+        self._side = axis - len(shape) + 2  # of the last two dimensions; negative for a convolution
+        self._chosen, self._padded = len(layout.columns), layout.columns
+        self._made_from = version(layout.columns), layout.columns.data_ptr()
+
+    def fits(self, param: Tensor) -> bool:
+        return param.shape == self.shape and param.device == self.layout.columns.device
+
+    def is_same(self, other: Any) -> bool:
+        return isinstance(other, Columns) and other.layout.columns is self.layout.columns
+
+    def equals(self, other: Any) -> bool:
+        return self._side == other._side and torch.equal(self.layout.columns, other.layout.columns)
+
+    def is_intact(self) -> bool:
+        return self._made_from == (version(self.layout.columns), self.layout.columns.data_ptr())
+
+    def _of(self, tensor: Tensor, width: int) -> Tensor:
+        return tensor.view(self.layout.outer, width, self.layout.inner)
+
+    def gather_add(self, out: Tensor, dense: Tensor) -> None:
+        layout, columns = self.layout, self.layout.columns
+        if not layout.width:
+            return
+        own = (columns - layout.first_column).clamp(0, layout.width - 1) if layout.is_cut else columns
+        selected = dense.detach().reshape(layout.outer, layout.width, layout.inner).index_select(1, own)
+        if layout.is_cut:
+            selected.masked_fill_((own + layout.first_column != columns)[:, None], 0)
+        self._of(out, self._chosen).add_(selected)
+
+    def scatter(self, values: Tensor, dense: Tensor) -> None:
+        self._of(dense, self.layout.width)[:, self.layout.columns] = self._of(values, self._chosen).to(dense.dtype)
+
+    def narrows(self, side: int) -> bool:
+        return side == self._side
+
+    def narrowed(self, factor: Tensor, side: int) -> Tensor:
+        if side != self._side:
+            return factor
+        width = padded_width(self._chosen, factor.dtype)
+        if len(self._padded) != width:
+            self._padded = functional.pad(self.layout.columns, (0, width - self._chosen))
+        return factor.index_select(-1, self._padded)
+
+    def add_product(self, out: Tensor, left: Tensor, right: Tensor, first_row: int = 0) -> None:
+        if self._side:
+            target = out.view(-1, self._chosen)[first_row : first_row + left.shape[1]]
+        else:
+            target = out.view(-1, self._chosen, right.shape[1])[first_row // self.layout.width]
+        if left.dtype == out.dtype:
+            target.addmm_(left.T, right)
+        else:
+            target.add_((left.T @ right)[: len(target), : target.shape[1]])
+
+    def add_grouped_product(self, out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+        is_aligned = not any(factor.shape[1] * factor.itemsize % 16 for factor in (left, right))
+        if not (is_aligned and hasattr(functional, "grouped_mm")):
+            add_each_expert(self, out, left, right, ends)
+            return
+        target = out.view(len(ends), -1, self._chosen) if self._side else out.view(len(ends), self._chosen, -1)
+        product = functional.grouped_mm(left.contiguous().T, right.contiguous(), offs=ends)
+        is_used = (ends.diff(prepend=ends.new_zeros(1)) > 0)[:, None, None]  # an empty group's part may be unwritten
+        target.add_(product[:, : target.shape[1], : target.shape[2]].where(is_used, 0))
+
+    def add_embedding(self, out: Tensor, ids: Tensor, grads: Tensor, padding_idx: int | None) -> None:
+        rows, columns = self.shape[0], self.layout.columns
+        if padding_idx is not None:
+            grads = grads.masked_fill((ids == padding_idx % rows)[:, None], 0)
+        if self._side:
+            out.view(rows, -1).index_add_(0, ids, grads.index_select(1, columns).to(out.dtype))
+        else:  # tied to a layer that reads it the other way round
+            places = torch.searchsorted(columns, ids.int()).clamp_(max=self._chosen - 1)
+            chosen = grads.where((columns[places] == ids)[:, None], 0).to(out.dtype)
+            out.view(self._chosen, -1).index_add_(0, places, chosen)

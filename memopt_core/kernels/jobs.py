@@ -1,0 +1,63 @@
+"""AdamW updates of many tensors, as the table from which one launch serves them all."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+
+from memopt_core.kernels.layout import ColumnLayout, Selection
+
+if TYPE_CHECKING:
+    from memopt_core.kernels.interface import AdamStep
+
+# The places in a row of integers. The first six are addresses.
+WEIGHTS, GRAD, EXP_AVG, EXP_AVG_SQ, INDICES, AGES, NUMEL, COUNT, IS_DENSE_GRAD, KEY = range(10)
+BLOCK_SIZE, PER_BLOCK = 10, 11
+WIDTH, CHOSEN, INNER, FIRST_COLUMN, ORIGIN = range(10, 15)
+INTEGERS = 15
+# A row of reals is beta1, 1 - beta1, beta2, 1 - beta2, eps, the gradient's limit, lr and decay, and then the two
+# bias corrections or, where each slot has an age of its own, the logarithms of the betas. Last comes `age`.
+REALS = 11
+
+
+class AdamJob(NamedTuple):
+    """The tensors are contiguous, in any shape. `grad` has one entry per weight or one per slot."""
+
+    weights: Tensor
+    grad: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    age: int  # added to each slot's own, if there are `ages`
+    step: "AdamStep"
+    where: Selection | ColumnLayout | None = None
+    ages: Tensor | None = None
+
+
+def integers_of(job: AdamJob) -> tuple[int, ...]:
+    weights, grad, exp_avg, exp_avg_sq, _, step, where, ages = job
+    numel, count, given = weights.numel(), exp_avg.numel(), grad.numel()
+    if isinstance(where, Selection):
+        assert ages is not None
+        fits = numel == where.layout.numel and count == where.offsets.numel() == ages.numel() == where.layout.count
+        indices = where.offsets.data_ptr(), ages.data_ptr()
+        rest = where.layout.block_size, where.layout.per_block, 0, 0, 0
+    elif where is not None:
+        fits = numel == where.outer * where.width * where.inner and count == where.count
+        indices = where.columns.data_ptr(), 0
+        rest = where.width, where.columns.numel(), where.inner, where.first_column, where.origin
+    else:
+        fits, indices, rest = count == numel, (0, 0), (0, 0, 0, 0, 0)
+    if not (fits and count == exp_avg_sq.numel() and given in (numel, count)):
+        raise ValueError(f"{numel} weights, {given} gradients and {count} moments do not fit {type(where).__name__}.")
+    addresses = weights.data_ptr(), grad.data_ptr(), exp_avg.data_ptr(), exp_avg_sq.data_ptr()
+    return *addresses, *indices, numel, count, given == numel, step.noise_key, *rest
+
+
+def reals_of(job: AdamJob, limit: float) -> tuple[float, ...]:
+    lr, beta1, beta2, eps, decay, _ = step = job.step
+    by_age = step.corrections(job.age) if job.ages is None else step.log_betas()
+    return beta1, 1 - beta1, beta2, 1 - beta2, eps, limit, lr, decay, *by_age, job.age
+
+
+def written_by(jobs: Sequence[AdamJob]) -> tuple[Tensor, ...]:
+    return tuple(tensor for job in jobs for tensor in (job.weights, job.exp_avg, job.exp_avg_sq))

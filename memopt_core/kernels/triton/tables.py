@@ -1,0 +1,74 @@
+"""One launch for many tensors: each program finds its job in a table, and its tensors by their addresses."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from memopt_core.kernels import jobs as job_table
+from memopt_core.kernels.interface import gradient_limit
+from memopt_core.kernels.jobs import AdamJob, integers_of, reals_of
+from memopt_core.kernels.triton.runtime import TILE, launch
+
+_FAN = 32
+_MOST_JOBS = _FAN**3
+
+_INTEGERS = tl.constexpr(job_table.INTEGERS)
+_ROW = tl.constexpr(job_table.INTEGERS + job_table.REALS)
+_WAYS = tl.constexpr(_FAN)
+
+
+def type_of(tensor: Tensor) -> Any:
+    return getattr(tl, str(tensor.dtype).removeprefix("torch."))
+
+
+def launch_jobs(kernel: Any, jobs: Sequence[AdamJob], size: int, aligned: int = 0, **keywords: Any) -> None:
+    """The table holds each job's first tile, and then each job's row. `size` is the place of its number of entries.
+
+    With `aligned`, the kernel is told whether that many addresses of each row allow wide loads.
+    """
+    for start in range(0, len(jobs), _MOST_JOBS):
+        some = jobs[start : start + _MOST_JOBS]
+        device, limit = some[0].weights.device, gradient_limit(some[0].weights.dtype)
+        integers = np.array([integers_of(job) for job in some], np.int64)
+        reals = np.array([reals_of(job, limit) for job in some], np.float64).view(np.int64)
+        tiles = np.where(integers[:, job_table.NUMEL] > 0, -(-integers[:, size] // TILE), 0)
+        table = torch.from_numpy(np.concatenate([tiles.cumsum() - tiles, np.hstack([integers, reals]).ravel()]))
+        if device.type == "cuda":
+            table = table.pin_memory().to(device, non_blocking=True)
+        hint: dict[str, Any] = {"ALIGNED": not (integers[:, :aligned] % 16).any()} if aligned else {}
+        launch(kernel, int(tiles.sum()), table, len(some), TILE=TILE, **hint, **keywords)
+
+
+@triton.jit
+def _narrowed(table: tl.tensor, jobs: tl.tensor, job: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    candidates = job + tl.arange(0, _WAYS) * STRIDE
+    first_tiles = tl.load(table + candidates, mask=candidates < jobs, other=1 << 62)
+    return tl.max(tl.where(first_tiles <= tl.program_id(0), candidates, 0))
+
+
+@triton.jit
+def own_job(table: tl.tensor, jobs: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's row, and the first entry of its tile. A wide search needs only three loads in series."""
+    job = tl.full((), 0, tl.int32)
+    if jobs > _WAYS * _WAYS:
+        job = _narrowed(table, jobs, job, _WAYS * _WAYS)
+    job = _narrowed(table, jobs, _narrowed(table, jobs, job, _WAYS), 1)
+    return table + jobs + job * _ROW, (tl.program_id(0) - tl.load(table + job)) * TILE
+
+
+@triton.jit
+def address(row: tl.tensor, PLACE: tl.constexpr, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    pointer = tl.load(row + PLACE).to(tl.pointer_type(DTYPE))
+    if ALIGNED:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit
+def real(row: tl.tensor, PLACE: tl.constexpr, REAL: tl.constexpr) -> tl.tensor:
+    return tl.load(row + _INTEGERS + PLACE).to(tl.float64, bitcast=True).to(REAL)
