@@ -18,7 +18,8 @@ BatchNorm = _BatchNorm
 tree_map = _pytree.tree_map
 tree_leaves = _pytree.tree_leaves
 foreach_copy_ = torch._foreach_copy_
-assert_without_waiting = torch._assert_async
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
 functorch_is_active = torch._C._are_functorch_transforms_active
 subclasses_as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
@@ -46,6 +47,10 @@ def never_compiled(function: Function) -> Function:
 
 
 # Tensors
+
+
+def assert_without_waiting(holds: Tensor, message: str) -> None:
+    torch._assert_async(holds.cpu() if holds.is_mps else holds, message)  # MPS has only lately gained it
 
 
 def version(tensor: Tensor) -> int:

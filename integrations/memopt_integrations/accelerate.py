@@ -74,9 +74,9 @@ class MemoptCallback:
         prepared = (each for each in self.accelerator._models if any(module is model for module in each.modules()))
         binding = self._binding = bind(self.accelerator, optimizer, model, next(prepared, None), compact_grads)
         binding.log_stats(self._log)
+        binding.overrides.add(self.accelerator, "load_state", self._load_state)
         if binding.capabilities.local:
             binding.overrides.add(self.accelerator, "save_state", self._save_state)
-            binding.overrides.add(self.accelerator, "load_state", self._load_state)
             binding.overrides.add(self.accelerator, "save_model", self._save_model)
             binding.overrides.on_removal(model.register_forward_pre_hook(_EvaluationGuard(binding)).remove)
 
@@ -113,7 +113,7 @@ class MemoptCallback:
         folders: list[str] = []  # Accelerate may choose the folder itself, and tells only its hooks
         with (
             self.accelerator.register_load_state_pre_hook(lambda models, folder: folders.append(folder)),
-            self._binding.loading_own_state(folders),
+            self._binding.loading(folders),
         ):
             return original(*args, **kwargs)
 

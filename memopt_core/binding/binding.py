@@ -1,8 +1,8 @@
 """One optimizer, bound to one model for the length of a run in some framework."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -124,6 +124,18 @@ class Binding:
     def average_gradients(self) -> None:
         self.optimizer.store.complete_averaging()
 
+    @contextmanager
+    def loading(self, folders: list[str]) -> Iterator[None]:
+        """The framework reads a checkpoint from the last of `folders`, and then drops what it has read."""
+        with loading_own_state(self.optimizer, folders) if self.capabilities.local else nullcontext():
+            if self.rule is not None:
+                self.rule.takes_loaded_tensors = True
+            try:
+                yield
+            finally:
+                if self.rule is not None:
+                    self.rule.takes_loaded_tensors = False
+
     # Gradients
 
     @torch.no_grad()
@@ -161,9 +173,6 @@ class Binding:
     def save_worker(self, folder: str | os.PathLike[str]) -> None:
         if self.capabilities.local:
             save_worker(self.optimizer, folder)
-
-    def loading_own_state(self, folders: list[str]) -> AbstractContextManager[None]:
-        return loading_own_state(self.optimizer, folders) if self.capabilities.local else nullcontext()
 
     def finish(self) -> None:
         if self.capabilities.local:

@@ -33,9 +33,10 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Each has one dtype: on CUDA, older torch gives all of a `_foreach_copy_`'s destinations the first one's."""
     alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        alike[tensor.device, compute_dtype(tensor.dtype)] += _pieces(tensor.detach())
+        alike[tensor.device, tensor.dtype] += _pieces(tensor.detach())
     for pieces in alike.values():
         bucket: list[Tensor] = []
         size = 0

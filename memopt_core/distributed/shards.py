@@ -26,6 +26,10 @@ class Shard(NamedTuple):
     group: "dist.ProcessGroup | None"  # None for a shard that is only planned
     rank: int
     ranks: int
+    device_type: str | None = None  # what the group can send from; with `cpu_offload`, not where the shards are
+
+    def _sendable(self, tensor: Tensor) -> Tensor:
+        return (tensor if self.device_type in (None, tensor.device.type) else tensor.to(self.device_type)).contiguous()
 
     def longest(self, size: int) -> int:
         return -(-size // self.ranks)
@@ -43,25 +47,25 @@ class Shard(NamedTuple):
         return whole.narrow(dim, span.start, len(span))
 
     def summed(self, partial: Tensor) -> Tensor:
-        total = partial.contiguous()
+        total = self._sendable(partial)
         dist.all_reduce(total, group=self.group)
-        return total
+        return total.to(partial.device)
 
     def joined(self, piece: Tensor, size: int) -> Tensor:
         """The inverse of `cut` along the last side."""
-        padded = functional.pad(piece, (0, self.longest(size) - piece.shape[-1])).contiguous()
+        padded = self._sendable(functional.pad(piece, (0, self.longest(size) - piece.shape[-1])))
         pieces = [torch.empty_like(padded) for _ in range(self.ranks)]
         dist.all_gather(pieces, padded, group=self.group)
-        return torch.cat(pieces, -1)[..., :size].contiguous()
+        return torch.cat(pieces, -1)[..., :size].contiguous().to(piece.device)
 
     def rows_to_columns(self, rows: Tensor, height: int) -> Tensor:
         """From this rank's rows of a band to all rows of its share of the columns, padded with zero columns."""
         tall, wide = self.longest(height), self.longest(rows.shape[1])
         padded = functional.pad(rows, (0, wide * self.ranks - rows.shape[1], 0, tall - len(rows)))
-        outgoing = padded.view(tall, self.ranks, wide).transpose(0, 1).contiguous()
+        outgoing = self._sendable(padded.view(tall, self.ranks, wide).transpose(0, 1))
         incoming = torch.empty_like(outgoing)
         dist.all_to_all_single(incoming, outgoing, group=self.group)
-        return incoming.view(self.ranks * tall, wide)[:height]
+        return incoming.view(self.ranks * tall, wide)[:height].to(rows.device)
 
 
 def shard_of(param: Any) -> Shard | None:
@@ -74,7 +78,7 @@ def shard_of(param: Any) -> Shard | None:
             "without tensor parallelism."
         )
     mesh, dim = param.device_mesh, split[0][0]
-    return Shard(mesh.get_group(dim), mesh.get_local_rank(dim), mesh.size(dim))
+    return Shard(mesh.get_group(dim), mesh.get_local_rank(dim), mesh.size(dim), mesh.device_type)
 
 
 def as_row_of_ranks(piece: Tensor, width: int, param: Any) -> Tensor:

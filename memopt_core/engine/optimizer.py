@@ -36,6 +36,8 @@ class MemoptOptimizer(GradientCalls, Reporting, torch.optim.Optimizer, Generic[O
     # Whether the processes of `process_group` train one model in step, as under DDP.
     replicated: bool = True
     process_group: "torch.distributed.ProcessGroup | None" = None
+    # Whether a load may keep the tensors that it is given, which saves a second copy of the state on a GPU.
+    takes_loaded_tensors: bool = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

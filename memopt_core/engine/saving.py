@@ -25,7 +25,9 @@ def state_dict(optimizer: "MemoptOptimizer[Any]") -> dict[str, Any]:
 
 def _take(optimizer: "MemoptOptimizer[Any]", member: Member[Any], saved: State) -> None:
     checkpoint.check_shape(member.label, saved, member.param)
-    member.state = checkpoint.copied_to(sharded.local_parts(member, saved), member.param.device)
+    # Accelerate's `prepare()` loads an optimizer's own state into it.
+    share = optimizer.takes_loaded_tensors or saved is optimizer.state.get(member.param)
+    member.state = checkpoint.copied_to(sharded.local_parts(member, saved), member.param.device, share)
     if member.shard is not None:
         sharded.trim(member, optimizer._declare(member))
     if problem := StateChecks().problem(member, optimizer._declare):

@@ -125,10 +125,13 @@ def check_shape(label: str, state: State, param: Tensor) -> None:
         )
 
 
-def copied_to(state: Mapping[str, Any], device: torch.device) -> State:
-    """A copy in the same dtypes: torch's own loader would cast indices to the parameter's dtype."""
+def copied_to(state: Mapping[str, Any], device: torch.device, share: bool = False) -> State:
+    """A copy in the same dtypes: torch's own loader would cast indices to the parameter's dtype.
+
+    With `share`, a tensor that is already fit for use is taken as it is.
+    """
     return {
-        name: value.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+        name: value.detach().to(device, copy=not share, memory_format=torch.contiguous_format).contiguous()
         if isinstance(value, Tensor)
         else value
         for name, value in state.items()

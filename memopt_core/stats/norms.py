@@ -1,11 +1,13 @@
 """Norms, taken in small pieces and over all shards."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from memopt_core._compat import foreach_norm
 from memopt_core.distributed.shards import Shard, norm_over_shards
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.reference.chunks import CHUNK_ENTRIES
@@ -14,27 +16,37 @@ from memopt_core.state.member import Member
 
 def total_norm(tensors: Iterable[Tensor], norm_type: float = 2.0, device: torch.device | None = None) -> Tensor:
     """`device` is where the zero goes if there are no entries."""
-    norms = [
-        torch.linalg.vector_norm(tensor, norm_type, dtype=compute_dtype(tensor.dtype))
-        for tensor in tensors
-        if tensor.numel()
-    ]
-    if not norms:
+    alike = defaultdict(list)
+    for tensor in tensors:
+        if tensor.numel():
+            alike[tensor.device, tensor.dtype].append(tensor)
+    if not alike:
         return torch.zeros((), device=device)
-    total: Tensor = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), norm_type)
+    first, _ = next(iter(alike))
+    norms = [
+        torch.stack(foreach_norm(some, norm_type, dtype=compute_dtype(dtype))).to(first)
+        for (_, dtype), some in alike.items()
+    ]
+    total: Tensor = torch.linalg.vector_norm(norms[0] if len(norms) == 1 else torch.cat(norms), norm_type)
     return total
 
 
 def joint_norm(parts: Iterable[tuple[Member[Any], Iterable[Tensor]]], norm_type: float = 2.0) -> Tensor:
     """The norm of the tensors of all these members, on all ranks. Every rank must list the same members."""
     by_shard: dict[Shard | None, list[Tensor]] = {}
+    devices = {}
     for member, tensors in parts:
-        by_shard.setdefault(member.shard, []).append(total_norm(tensors, norm_type, member.param.device))
-    norms = {shard: total_norm(own, norm_type) for shard, own in by_shard.items()}
-    return total_norm(
-        (norm if shard is None else norm_over_shards(norm, shard, norm_type) for shard, norm in norms.items()),
-        norm_type,
-    )
+        devices[member.shard] = device = member.param.device
+        own = by_shard.setdefault(member.shard, [])
+        # What is made on the fly must not all be alive at once.
+        own += tensors if isinstance(tensors, list) else [total_norm_in_turn(tensors, norm_type, device)]
+    norms = [(shard, total_norm(own, norm_type, devices[shard])) for shard, own in by_shard.items()]
+    wholes = [norm if shard is None else norm_over_shards(norm, shard, norm_type) for shard, norm in norms]
+    return wholes[0] if len(wholes) == 1 else total_norm(wholes, norm_type)
+
+
+def total_norm_in_turn(tensors: Iterable[Tensor], norm_type: float = 2.0, device: torch.device | None = None) -> Tensor:
+    return total_norm([total_norm([tensor], norm_type) for tensor in tensors], norm_type, device)
 
 
 def pieces(tensor: Tensor) -> Iterator[Tensor]:

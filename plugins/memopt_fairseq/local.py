@@ -1,5 +1,6 @@
 """Local training in fairseq: no gradient traffic, and the average for validation and checkpoints."""
 
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -31,11 +32,17 @@ def drive_rounds(trainer: Any, ours: Any) -> None:
 
         return call
 
+    @functools.cache
+    def on_the_host() -> Any:
+        """NCCL would bring every worker's state together on the first GPU."""
+        ranks = dist.get_process_group_ranks(optimizer.process_group or dist.group.WORLD)
+        return dist.new_group(ranks, backend="gloo")
+
     def gather_workers(_: Any) -> None:
         group = optimizer.process_group
         if world_size(group) > 1 and not trainer.cfg.checkpoint.no_save_optimizer_state:
             states: list[Any] | None = [None] * world_size(group) if rank(group) == 0 else None
-            dist.gather_object(utils.move_to_cpu(ours.state_dict()), states, group=group, group_dst=0)
+            dist.gather_object(utils.move_to_cpu(ours.state_dict()), states, group=on_the_host(), group_dst=0)
             if states is not None:  # fairseq saves this in place of rank 0's own state
                 trainer._gathered_optim_state = states[0] | {"other_workers": states[1:]}
 

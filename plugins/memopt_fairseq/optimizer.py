@@ -79,6 +79,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         else:
             self._build_for(trainer, list(params), options)
         self._optimizer.store.refuse_scaling("fairseq's division of gradients by the sample size")
+        self._optimizer.takes_loaded_tensors = True  # fairseq drops the checkpoint that it has read
         self._optimizer.disable_mem_eff_fp16_loading_hack = True  # type: ignore[attr-defined]
 
     @classmethod

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import Method
-from support import ENTRIES, TARGETS
+from support import ENTRIES, GPU, TARGETS
 
 
 def _variants():
@@ -14,6 +14,10 @@ def _variants():
             yield pytest.param(Method(name, device, options), marks=marks, id=f"{name}-{backend}-{device}")
         if entry.capabilities.compact:
             yield pytest.param(Method(name, "cpu", {"compact_grads": True}), id=f"{name}-compact")
+        if entry.capabilities.compact and GPU:
+            yield pytest.param(
+                Method(name, "cuda", {"compact_grads": True, "backend": "auto"}), id=f"{name}-compact-cuda"
+            )
 
 
 @pytest.fixture(params=list(_variants()))

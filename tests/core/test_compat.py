@@ -52,6 +52,8 @@ def test_tensors():
     before = _compat.version(tensor)
     _compat.foreach_copy_([tensor], [source])
     assert (_compat.version(tensor), tensor.sum()) == (before + 1, 3)
+    _compat.foreach_mul_([tensor], torch.tensor(2.0))
+    assert _compat.foreach_norm([tensor], 1, dtype=torch.float64)[0] == 6
     assert [len(part.flatten()) for part in _compat.sparse_parts(source.to_sparse())] == [3, 3]
     assert _compat.tree_leaves(_compat.tree_map(abs, {"a": [-1, (-2,)]})) == [1, 2]
     assert _compat.written_arguments(torch.ops.aten.add.out, (source, source), {"out": tensor})[0] is tensor

@@ -23,6 +23,7 @@ from memopt_core.kernels.window import Window
 backend, architecture, warp_size = sys.argv[1:]
 TARGET = GPUTarget(backend, int(architecture) if architecture.isdigit() else architecture, int(warp_size))
 compiled = set()
+torch.version.hip = "6" if backend == "hip" else None
 
 
 def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **constants):
@@ -35,6 +36,10 @@ def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **constants):
     binary = triton.compile(source, target=TARGET, options={"num_warps": num_warps})
     assert binary.asm["cubin" if backend == "cuda" else "hsaco"]
     compiled.add(kernel)
+    if backend == "cuda" and constants.get("REAL") == triton.language.float32 and arguments[0].numel() > 1:
+        code, name = binary.asm["ptx"], kernel.fn.__name__
+        assert "mma" in code or name not in ("_project", "_add_lowrank"), f"{name} misses the tensor cores"
+        assert ".v4." in code or not constants.get("ALIGNED"), f"{name} loads one entry at a time"
 
 
 def launch_all(dtype, rows, columns, block_size):

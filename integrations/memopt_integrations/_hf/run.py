@@ -53,7 +53,7 @@ def _use_the_average(trainer: Any, binding: Binding) -> None:
 def _load_as_saved(trainer: Any, binding: Binding) -> None:
     def load(original: Original, folder: str) -> None:
         before_loading(binding, folder)
-        with binding.loading_own_state([folder]):
+        with binding.loading([folder]):
             original(folder)
 
     require(type(trainer), "_load_optimizer_and_scheduler")
@@ -118,12 +118,17 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         if args.max_grad_norm and args.max_grad_norm > 0:
             binding.refuse_scaling(f"max_grad_norm={args.max_grad_norm}")
         _load_as_saved(trainer, binding)
+        if hasattr(trainer, "_mixed_mesh_grad_norm"):  # it would pass over the accelerator, and so over the binding
+            binding.overrides.add(trainer, "_mixed_mesh_grad_norm", self._clip_on_mixed_meshes)
         for module, name in _CHUNKED_LOSSES.items():
             if function := getattr(sys.modules.get(module), name, None):
                 binding.route_chunked_loss(function)
         if binding.capabilities.local:
             _use_the_average(trainer, binding)
         return binding
+
+    def _clip_on_mixed_meshes(self, original: Original, model: Any, max_norm: float) -> Any:
+        return self._trainer.accelerator.clip_grad_norm_(model.parameters(), max_norm)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         binding = self._bind()

@@ -4,21 +4,38 @@ RMS norms and gated MLPs end in `a * b`, and autograd holds both factors for the
 that multiplies them again needs no more activation memory than a frozen one.
 """
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from memopt_core._compat import assert_without_waiting, held_operands, version
+from memopt_core._compat import after_backward, assert_without_waiting, held_operands, version
 from memopt_core.kernels.interface import SAME_SIZE_INTEGER
 
 _RESHAPING_NODES = ("AliasBackward0", "ViewBackward0")
+
+_waiting: list[tuple[Tensor, Tensor]] = []
 
 
 def _witness(inputs: Tensor) -> Tensor:
     """A checksum of each token's bits. Integers wrap round, so the order of the sum cannot matter."""
     integer = SAME_SIZE_INTEGER[inputs.element_size()]
     return inputs.detach().view(integer).sum(-1, dtype=integer)
+
+
+def _compare_all() -> None:
+    """Once for a whole pass."""
+    alike = defaultdict(list)
+    while _waiting:
+        found, expected = _waiting.pop()
+        alike[found.device, found.dtype].append((found.reshape(-1), expected.reshape(-1)))
+    for pairs in alike.values():
+        found, expected = map(torch.cat, zip(*pairs, strict=True))
+        assert_without_waiting(
+            (found == expected).all(),
+            "A layer's input was changed through .data, unseen by compact gradients. Set compact_grads=False.",
+        )
 
 
 class Check:
@@ -29,10 +46,8 @@ class Check:
 
     def multiply_again(self, first: Tensor, second: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         inputs = (first * second).to(dtype).reshape(shape)
-        assert_without_waiting(
-            (_witness(inputs) == self._expected).all(),
-            "A layer's input was changed through .data, unseen by compact gradients. Set compact_grads=False.",
-        )
+        _waiting.append((_witness(inputs), self._expected))
+        after_backward(_compare_all)
         return inputs
 
 

@@ -38,7 +38,7 @@ def _advance_moments(
 
 def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep) -> None:
     dtype = compute_dtype(weights.dtype)
-    for part in chunks(len(weights)):
+    for part in chunks(len(weights), beside=weights):
         direction = _advance_moments(
             grad[part].to(dtype), exp_avg[part], exp_avg_sq[part], step.corrections(age), step, part
         )
@@ -51,11 +51,11 @@ def sparse_adamw(
 ) -> None:
     dtype = compute_dtype(weights.dtype)
     if step.decay != 1:
-        for part in chunks(len(weights)):
+        for part in chunks(len(weights), beside=weights):
             decayed = weights[part].to(dtype) * step.decay
             weights[part] = rounded(decayed, weights.dtype, step.noise_key, part, high=True)
     log_beta1, log_beta2 = step.log_betas()
-    for slots in chunks(selection.layout.count):
+    for slots in chunks(selection.layout.count, beside=weights):
         positions = selection.positions(slots.start, slots.stop)
         ages = (moments.ages[slots].int() & MAX_AGE).to(dtype) + elapsed
         direction = _advance_moments(
@@ -72,7 +72,7 @@ def sparse_adamw(
 
 def _column_adamw(job: AdamJob, layout: ColumnLayout, weights: Tensor, grad: Tensor, *moments: Tensor) -> None:
     dtype, step, chosen = compute_dtype(weights.dtype), job.step, len(layout.columns)
-    for part in chunks(layout.count if len(weights) else 0):
+    for part in chunks(layout.count if len(weights) else 0, beside=weights):
         slots = torch.arange(part.start, part.stop, device=weights.device)
         column = layout.columns[slots // layout.inner % chosen] - layout.first_column
         is_here = (column >= 0) & (column < layout.width)
@@ -100,7 +100,7 @@ def adamw_many(jobs: Sequence[AdamJob]) -> None:
 
 def move_moments(moments: SparseMoments, old: Selection, new: Selection, elapsed: int) -> SparseMoments:
     moved = SparseMoments(*(field.new_empty(new.layout.count) for field in moments))
-    for blocks in chunks(new.layout.blocks, max(old.layout.per_block, new.layout.per_block)):
+    for blocks in chunks(new.layout.blocks, max(old.layout.per_block, new.layout.per_block), beside=new.offsets):
         first_old = blocks.start * old.layout.per_block
         slots = slice(blocks.start * new.layout.per_block, blocks.stop * new.layout.per_block)
         before = old.positions(first_old, blocks.stop * old.layout.per_block)

@@ -11,7 +11,7 @@ from memopt_core.kernels.reference.rounding import noise_bits, rounded
 
 
 def fill_signs(out: Tensor, key: int) -> None:
-    for part in chunks(len(out)):
+    for part in chunks(len(out), beside=out):
         out[part] = 1 - 2 * (noise_bits(key, torch.arange(part.start, part.stop, device=out.device)) >> 31)
 
 
@@ -20,7 +20,7 @@ def hessian_update(
 ) -> None:
     run, dtype = curvature.run, exp_avg.dtype
     correction1 = step.corrections(age)[0]
-    for runs in chunks(len(curvature.exp_avg_sq), run):
+    for runs in chunks(len(curvature.exp_avg_sq), run, beside=weights):
         part = slice(runs.start * run, min(runs.stop * run, len(weights)))
         size, second = part.stop - part.start, curvature.exp_avg_sq[runs]
         if curvature.estimate is not None:

@@ -26,7 +26,7 @@ def read_sum(matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:
 def project(matrix: MatrixSum, thin: Tensor, over_rows: bool) -> Tensor:
     height, width = matrix.like.shape
     out = thin.new_zeros(len(thin), width if over_rows else height)
-    for rows in chunks(height, width):
+    for rows in chunks(height, width, beside=thin):
         if over_rows:
             out += thin[:, rows] @ _band(matrix, rows)
         else:
@@ -48,7 +48,7 @@ def _quantised(values: Tensor, first_row: int, key: int) -> tuple[Tensor, Tensor
 def add_lowrank(matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
     assert matrix.stored is not None
     height, width = matrix.stored.shape
-    for rows in chunks(height, width):
+    for rows in chunks(height, width, beside=left):
         values = _band(matrix, rows, factor=factor).addmm_(left[:, rows].T, right)
         first_row = matrix.first_row + rows.start
         if matrix.scales is None:

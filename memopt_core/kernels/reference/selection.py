@@ -25,7 +25,7 @@ def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> Selecti
     offsets = torch.empty(layout.count, dtype=torch.int16, device=values.device)
     size, per_block = layout.block_size, layout.per_block
     full_blocks = layout.numel // size
-    for blocks in chunks(full_blocks, size):
+    for blocks in chunks(full_blocks, size, beside=values):
         rows = values[blocks.start * size : blocks.stop * size].view(-1, size)
         offsets[blocks.start * per_block : blocks.stop * per_block] = _select_in_rows(rows, per_block, largest)
     last = offsets[full_blocks * per_block :]
@@ -35,5 +35,5 @@ def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> Selecti
 
 
 def gather_add(out: Tensor, values: Tensor, selection: Selection) -> None:
-    for slots in chunks(len(out)):
+    for slots in chunks(len(out), beside=out):
         out[slots] += values[selection.positions(slots.start, slots.stop)]

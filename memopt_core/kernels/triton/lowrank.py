@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +16,7 @@ _RUN = tl.constexpr(matrices.RUN)
 _INT8_LIMIT = tl.constexpr(matrices.INT8_LIMIT)
 _RUN_NOISE_STEP = tl.constexpr(matrices.RUN_NOISE_STEP)
 _SMALLEST_SCALE = tl.constexpr(matrices.SMALLEST_SCALE)
-_ROWS = tl.constexpr(16)
+_ROWS = tl.constexpr(32)
 _RANKS = tl.constexpr(16)
 _SIDE = tl.constexpr(32)
 _DEPTH = tl.constexpr(512)  # of the summed side in one program; the partial sums are added in a fixed order
@@ -76,6 +77,11 @@ def _read(
     tl.store(out + rows * out_width + columns, values, mask=valid)
 
 
+def _precision() -> str:
+    """Three TF32 products on tensor cores are as exact as fp32. AMD's matrix cores take fp32 itself."""
+    return "ieee" if torch.version.hip else "tf32x3"
+
+
 def _tiles(tensor: Tensor) -> Any:
     return triton.cdiv(len(tensor), _ROWS.value) * runs_in(tensor.shape[1])
 
@@ -98,13 +104,15 @@ def _project(
     summed: tl.tensor,
     kept: tl.tensor,
     OVER_ROWS: tl.constexpr,
+    RANKS: tl.constexpr,
+    PRECISION: tl.constexpr,
     REAL: tl.constexpr,
 ) -> None:
-    program, stripes, rank_groups = tl.program_id(0).to(tl.int64), tl.cdiv(kept, _SIDE), tl.cdiv(rank, _RANKS)
+    program, stripes, rank_groups = tl.program_id(0).to(tl.int64), tl.cdiv(kept, _SIDE), tl.cdiv(rank, RANKS)
     outer = program % stripes * _SIDE + tl.arange(0, _SIDE)[None, :]
-    ranks = program // stripes % rank_groups * _RANKS + tl.arange(0, _RANKS)[:, None]
+    ranks = program // stripes % rank_groups * RANKS + tl.arange(0, RANKS)[:, None]
     split = program // stripes // rank_groups
-    total = tl.zeros((_RANKS, _SIDE), REAL)
+    total = tl.zeros((RANKS, _SIDE), REAL)
     for start in range(split * _DEPTH, tl.minimum((split + 1) * _DEPTH, summed), _SIDE):
         inner = start + tl.arange(0, _SIDE).to(tl.int64)
         valid = (inner[:, None] < summed) & (outer < kept)
@@ -116,16 +124,25 @@ def _project(
         if tl.float64 == REAL:
             total += tl.sum(factors[:, :, None] * tile[None, :, :], 1)
         else:
-            total += tl.dot(factors, tile, input_precision="ieee")
+            total += tl.dot(factors, tile, input_precision=PRECISION)
     tl.store(partial + (split * rank + ranks) * kept + outer, total, mask=(ranks < rank) & (outer < kept))
 
 
 def project(matrix: MatrixSum, thin: Tensor, over_rows: bool) -> Tensor:
     (rank, summed), kept = thin.shape, matrix.like.shape[over_rows]
     partial = thin.new_empty(triton.cdiv(summed, _DEPTH.value), rank, kept)
-    programs = len(partial) * triton.cdiv(rank, _RANKS.value) * triton.cdiv(kept, _SIDE.value)
+    ranks = 64 if rank > 32 and thin.itemsize == 4 else _RANKS.value  # each group of them reads the matrix again
+    programs = len(partial) * triton.cdiv(rank, ranks) * triton.cdiv(kept, _SIDE.value)
     arguments = (partial, thin.contiguous(), *matrix[:3], rank, summed, kept)
-    launch(_project, programs, *arguments, OVER_ROWS=over_rows, REAL=compute_type(thin))
+    launch(
+        _project,
+        programs,
+        *arguments,
+        OVER_ROWS=over_rows,
+        RANKS=ranks,
+        PRECISION=_precision(),
+        REAL=compute_type(thin),
+    )
     return partial.sum(0)
 
 
@@ -142,6 +159,7 @@ def _add_lowrank(
     factor: tl.float64,
     key: tl.tensor,
     first_row: tl.tensor,
+    PRECISION: tl.constexpr,
     REAL: tl.constexpr,
 ) -> None:
     """A program's tile is one run wide, so it can requantise what it has computed."""
@@ -150,10 +168,17 @@ def _add_lowrank(
     columns = run * _RUN + places
     valid = (rows < height) & (columns < width)
     values = _sum_at(grad, stored, scales, rows, columns, valid, width, factor, REAL)
-    lefts, rights = left + rows, right + columns
-    for _ in range(rank):
-        values += load(lefts, rows < height, REAL) * load(rights, columns < width, REAL)
-        lefts, rights = lefts + height, rights + width
+    if tl.float64 == REAL:
+        lefts, rights = left + rows, right + columns
+        for _ in range(rank):
+            values += load(lefts, rows < height, REAL) * load(rights, columns < width, REAL)
+            lefts, rights = lefts + height, rights + width
+    else:
+        for start in range(0, rank, _RANKS):
+            ranks = start + tl.arange(0, _RANKS).to(tl.int64)
+            tall = load(left + ranks[None, :] * height + rows, (ranks[None, :] < rank) & (rows < height), REAL)
+            wide = load(right + ranks[:, None] * width + columns, (ranks[:, None] < rank) & (columns < width), REAL)
+            values = tl.dot(tall, wide, values, input_precision=PRECISION)
     if scales is None:
         store(stored + rows * width + columns, values, valid, noise_bits(key, (first_row + rows) * width + columns))
     else:
@@ -173,4 +198,12 @@ def add_lowrank(matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, k
     arguments = (left.contiguous(), right.contiguous(), *matrix[:3], len(left), *matrix.like.shape)
     writes = tuple(part for part in (matrix.stored, matrix.scales) if part is not None)
     scalars = (float(factor), key, matrix.first_row)
-    launch(_add_lowrank, _tiles(matrix.like), *arguments, *scalars, REAL=compute_type(left), writes=writes)
+    launch(
+        _add_lowrank,
+        _tiles(matrix.like),
+        *arguments,
+        *scalars,
+        PRECISION=_precision(),
+        REAL=compute_type(left),
+        writes=writes,
+    )

@@ -1,7 +1,7 @@
 """Products with a window of sparse vectors, in float64.
 
-Each program keeps one block dense in a scratch row of its own. A sparse row's offsets are distinct and rows
-are taken in turn, so nothing needs atomics and every run sums in the same order.
+Each program keeps one block dense in scratch rows of its own. A sparse row's offsets are distinct and no two
+rows share a scratch row at once, so nothing needs atomics and every run sums in the same order.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ from memopt_core.kernels.window import Window
 _ENTRIES = tl.constexpr(64)
 _ROWS = tl.constexpr(16)
 _WEIGHTS = tl.constexpr(256)
-_SCRATCH_ENTRIES = 1 << 22
+_SCRATCH_ENTRIES = 1 << 24
 
 
 @triton.jit
@@ -92,10 +92,10 @@ def _products(
         scatter_add(dense, values + first, offsets + first, size, False, 0.0)
 
 
-def _arguments(window: Window) -> tuple[Any, ...]:
+def _arguments(window: Window, lanes: int = 1) -> tuple[Any, ...]:
     layout = window.layout
-    programs = min(layout.blocks, _SCRATCH_ENTRIES // layout.block_size, 1024)
-    scratch = window.values.new_zeros(programs, layout.block_size, dtype=torch.float64)
+    programs = min(layout.blocks, _SCRATCH_ENTRIES // (lanes * layout.block_size), 1024)
+    scratch = window.values.new_zeros(programs, lanes * layout.block_size, dtype=torch.float64)
     sizes = (window.rows, layout.count, layout.per_block, layout.blocks, layout.block_size)
     return scratch, window.values, window.offsets, window.starts, *sizes
 
@@ -125,30 +125,50 @@ def _combine(
     used: tl.tensor,
     decay: tl.float64,
     key: tl.tensor,
+    LANES: tl.constexpr,
     REAL: tl.constexpr,
 ) -> None:
-    program = tl.program_id(0).to(tl.int64)
-    dense = scratch + program * block_size
+    """Each lane sums every `LANES`-th row into a scratch row of its own, so rows run side by side."""
+    program, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES).to(tl.int64)
+    dense = scratch + (program * LANES + lanes[:, None]) * block_size
     for block in range(program, blocks, tl.num_programs(0)):
-        for index in range(used):
-            first, size = _span(starts, rows, count, per_block, blocks, block, first_row.to(tl.int64) + index)
-            scatter_add(dense, values + first, offsets + first, size, True, tl.load(factors + index))
+        for first_index in range(0, used, LANES):
+            indices = tl.minimum(first_index + lanes, used - 1)
+            firsts, sizes = _span(starts, rows, count, per_block, blocks, block, first_row + indices)
+            sizes, factor = tl.where(first_index + lanes < used, sizes, 0), tl.load(factors + indices)[:, None]
+            for first_entry in range(0, tl.max(sizes), _ENTRIES):
+                entries = first_entry + tl.arange(0, _ENTRIES)[None, :]
+                sources, present = firsts[:, None] + entries, entries < sizes[:, None]
+                targets = dense + tl.load(offsets + sources, mask=present, other=0).to(tl.int32)
+                term = factor * load(values + sources, present, tl.float64)
+                tl.store(targets, load(targets, present, tl.float64) + term, mask=present)
+            tl.debug_barrier()
         for start in range(0, block_size, _WEIGHTS):
             places = start + tl.arange(0, _WEIGHTS)
             positions = block * block_size + places
             valid = (places < block_size) & (positions < numel)
             decayed = load(weights + positions, valid, tl.float64) * scalar(decay, tl.float64)
-            updated = decayed + load(dense + places, valid, tl.float64)
+            updated = decayed + tl.sum(load(dense + places[None, :], valid[None, :], tl.float64), 0)
             store(weights + positions, updated.to(REAL), valid, noise_bits(key, positions))
             tl.debug_barrier()
-            tl.store(dense + places, 0.0, mask=valid)
+            tl.store(dense + places[None, :], 0.0, mask=valid[None, :])
         tl.debug_barrier()
 
 
 def add_combination(weights: Tensor, window: Window, first_row: int, factors: Tensor, decay: float, key: int) -> None:
-    arguments = _arguments(window)
+    lanes = min(_ROWS.value, triton.next_power_of_2(max(2, window.rows // 4)))
+    arguments = _arguments(window, lanes)
     update = (weights, len(weights), factors, first_row, len(factors), float(decay), key)
-    launch(_combine, len(arguments[0]), *arguments, *update, REAL=compute_type(weights), num_warps=2, writes=(weights,))
+    launch(
+        _combine,
+        len(arguments[0]),
+        *arguments,
+        *update,
+        LANES=lanes,
+        REAL=compute_type(weights),
+        num_warps=8,
+        writes=(weights,),
+    )
 
 
 @triton.jit(do_not_specialize=["key"])

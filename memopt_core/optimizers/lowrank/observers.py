@@ -27,7 +27,7 @@ class LowRankFigures(ErrorFeedback):
     def errors(self, member: Member[Any]) -> Iterator[Tensor]:
         width, scales = geometry_of(member).columns, member.state.get("error_scales")
         error = MatrixSum(None, member.state["error"].view(-1, width), scales)
-        for rows in chunks(len(error.like), width):
+        for rows in chunks(len(error.like), width, beside=error.like):
             yield member.kernels.read_sum(error, rows, slice(None))
 
     def updates(self, members: Members) -> Pieces:

@@ -49,12 +49,27 @@ def _random_vectors(batch: Batch, count: int) -> Tensor:
     return torch.randn(count, batch.geometry.basis_side, generator=generator, device=batch.device, dtype=batch.dtype)
 
 
+def cholesky_qr(rows: Tensor) -> Tensor:
+    """Orthonormal rows with the same nested spans, by batched products: a GPU's QR takes one matrix at a time.
+
+    Shifted CholeskyQR3, after Fukaya, Kannan, Nakatsukasa, Yamamoto and Yanagisawa. The shift, kept in every round,
+    lets rows that are nearly dependent through.
+    """
+    vectors, (count, length) = rows.double(), rows.shape[-2:]
+    for _ in range(3):
+        gram = vectors @ vectors.mT
+        diagonal = gram.diagonal(dim1=-2, dim2=-1)
+        diagonal += diagonal.sum(-1, keepdim=True) * (count + length) * torch.finfo(torch.float64).eps
+        vectors = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, vectors, upper=False)
+    return vectors.to(rows.dtype)
+
+
 def power_iteration(blend: Blend, basis: Tensor) -> Tensor:
     """The Q of `QR(B·Bᵀ·P)`."""
     stretched = _unit_scaled(blend.up(_unit_scaled(blend.down(basis))))
     # Invisible beside any signal. Without one, QR would pick axes that the gradient may never touch.
     stretched.add_(_random_vectors(blend.batch, basis.shape[1]), alpha=1e-12)
-    orthonormal: Tensor = torch.linalg.qr(stretched.mT).Q.mT
+    orthonormal: Tensor = cholesky_qr(stretched) if stretched.is_cuda else torch.linalg.qr(stretched.mT).Q.mT
     return orthonormal
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from memopt_core.kernels.layout import BlockLayout
 from memopt_core.state import flat
@@ -32,9 +33,9 @@ def _selects_zeros(member: Member[Any]) -> bool:
     return bool(2 * torch.count_nonzero(weights[selection.positions()]) < selection.layout.count)
 
 
-def _is_starved(member: Member[Any]) -> bool:
+def _is_due(member: Member[Any]) -> bool:
     is_pruned = member.name.endswith("_orig")  # torch's pruning keeps the weights, and masks their gradients
-    return member.steps_taken == (1 if is_pruned else _PATIENCE) and not member.state["exp_avg_sq"].any()
+    return member.steps_taken == (1 if is_pruned else _PATIENCE)
 
 
 def _sparse(members: Members) -> Members:
@@ -42,6 +43,8 @@ def _sparse(members: Members) -> Members:
 
 
 class Advice(Part):
+    _asked: tuple[Members, Tensor, Any] | None = None  # an answer that is on its way from a GPU
+
     def admit(self, members: Members) -> None:
         trainable = [member for member in members if member.param.requires_grad]
         sparse = [member for member in trainable if member.compressed]
@@ -65,9 +68,8 @@ class Advice(Part):
                 f"lr={lr / density / 2:.2g}."
             )
 
-    # These wait for the device, but only on two steps of a run.
-
     def begin(self, members: Members) -> None:
+        """It waits for the device, on a parameter's first step only."""
         if zeros := [member for member in _sparse(members) if member.steps_taken == 1 and _selects_zeros(member)]:
             self.owner.warn(
                 f"nanoadam selects mostly zeros in {_listed(zeros)}, as in a pruned or zero-initialised matrix, "
@@ -75,7 +77,14 @@ class Advice(Part):
             )
 
     def end(self, members: Members) -> None:
-        if starved := [member for member in _sparse(members) if _is_starved(member)]:
+        if due := [member for member in _sparse(members) if _is_due(member)]:
+            flags = torch.stack([member.state["exp_avg_sq"].any().to(due[0].param.device) for member in due])
+            copied = flags.to("cpu", non_blocking=flags.is_cuda)
+            self._asked = due, copied, torch.cuda.current_stream(flags.device).record_event() if flags.is_cuda else None
+        if self._asked is None or not (self._asked[2] is None or self._asked[2].query()):
+            return
+        (due, copied, _), self._asked = self._asked, None
+        if starved := [member for member, has_gradient in zip(due, copied.tolist(), strict=True) if not has_gradient]:
             self.owner.warn(
                 f"No weight that nanoadam selects in {_listed(starved)} has had a gradient, as in a pruned matrix, "
                 f"which will not learn. {_REMEDY}"

@@ -9,7 +9,7 @@ from torch import Tensor
 from memopt_core.kernels.interface import MAX_AGE
 from memopt_core.kernels.reference.chunks import CHUNK_ENTRIES
 from memopt_core.state.member import Member
-from memopt_core.stats.norms import corrected_moments, total_norm
+from memopt_core.stats.norms import corrected_moments, total_norm, total_norm_in_turn
 from memopt_core.stats.recording import Observer, Record
 
 
@@ -22,8 +22,8 @@ def _moments(members: Sequence[Member[Any]]) -> Iterator[tuple[Tensor, Tensor]]:
 
 def _record_updates(members: Sequence[Member[Any]], record: Record) -> None:
     # A plain mean of the rates would be that of the entries that never had a gradient: lr / eps.
-    update = total_norm(moment * rate for moment, rate in _moments(members))
-    record.add_share("effective_lr", update, total_norm(moment for moment, _ in _moments(members)))
+    update = total_norm_in_turn(moment * rate for moment, rate in _moments(members))
+    record.add_share("effective_lr", update, total_norm_in_turn(moment for moment, _ in _moments(members)))
     largest = []
     for member in members:
         for counts in member.state["update_counts"].view(-1).split(CHUNK_ENTRIES) if member.weights.numel() else ():

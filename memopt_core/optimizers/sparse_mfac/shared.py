@@ -46,6 +46,8 @@ def _in_window(members: Members) -> Members:
 
 
 def _refuse_what_cannot_fit(members: Members) -> None:
+    if any(member.param.is_mps for member in members):
+        raise OptionError("Sparse M-FAC needs float64, which MPS lacks. Train on the CPU, or use ldadamw.")
     if members and members[0].options.strategy == "global":
         kinds = {(member.param.device, value_dtype(member)) for member in members}
         padded = sum(windows.layout_of(member).blocks * member.options.block_size for member in members)
