@@ -75,7 +75,7 @@ def _title(model: nn.Module, shards: int) -> str:
 
 def estimate(args: argparse.Namespace) -> str:
     options = _options_by_method([name for name in args.optim or REGISTRY if name != "adamw"], args.optim_args)
-    from memopt_integrations.cli.meta_model import meta_model  # slow to import, so the options are checked first
+    from memopt_integrations._meta.model import meta_model  # slow to import, so the options are checked first
 
     model = meta_model(args.model, args.dtype and getattr(torch, args.dtype), args.trust_remote_code)
     footprints = {"adamw": adamw_footprint(model, args.shards)}

@@ -40,6 +40,26 @@ def _estimate(args: argparse.Namespace) -> str:
     return estimate(args)
 
 
+def _deltas(args: argparse.Namespace) -> str:
+    from memopt_integrations.cli import deltas
+
+    return deltas.diff(args) if "tuned" in args else deltas.apply(args)
+
+
+def _add_delta_commands(diff: argparse.ArgumentParser, apply: argparse.ArgumentParser) -> None:
+    for parser in (diff, apply):
+        parser.add_argument("base", metavar="BASE", help="the model before training: a folder, or a name on the hub")
+        parser.set_defaults(run=_deltas)
+    add = diff.add_argument
+    add("tuned", metavar="TUNED", help="the model after training: a folder, or a name on the hub")
+    add("--output", "-o", required=True, metavar="DELTA", help="a new file, or for peft a new folder")
+    add("--format", choices=["memopt", "peft"], default="memopt", help="an exact delta, or an adapter")
+    add("--no-merge", action="store_true", help="peft: smaller if embeddings are tied, but must never be merged")
+    add("--trust-remote-code", action="store_true", help="peft: run the model's own code, if it has any")
+    apply.add_argument("delta", metavar="DELTA", help="the file that `memopt diff` wrote")
+    apply.add_argument("--output", "-o", required=True, metavar="FOLDER", help="a new folder for the tuned model")
+
+
 def _add_estimate_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder with config.json")
@@ -61,6 +81,10 @@ def _parser() -> argparse.ArgumentParser:
     estimate = commands.add_parser("estimate", help="show the memory that each method would take on a model")
     _add_estimate_arguments(estimate)
     estimate.set_defaults(run=_estimate)
+    _add_delta_commands(
+        commands.add_parser("diff", help="write only what a fine-tune changed"),
+        commands.add_parser("apply", help="rebuild a fine-tune from its base and its delta"),
+    )
     enable = commands.add_parser("enable", help="make fairseq and Transformers in this environment accept our names")
     enable.set_defaults(run=lambda _: switch.enable())
     commands.add_parser("disable", help="undo `enable`").set_defaults(run=lambda _: switch.disable())

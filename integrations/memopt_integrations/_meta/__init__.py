@@ -1,0 +1,1 @@
+"""Models and tensors that have shapes and no memory."""

@@ -1,0 +1,66 @@
+"""A Transformers model on the meta device, from its configuration alone."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from memopt_core import OptionError
+from memopt_integrations._extras import needs_extra
+
+with needs_extra("hf"):
+    import transformers
+
+# For a configuration that names no class. Those that keep an encoder or a vision tower come first.
+_USUAL_HEADS = [
+    f"AutoModel{task}"
+    for task in ("ForSeq2SeqLM", "ForSpeechSeq2Seq", "ForImageTextToText", "ForMaskedLM", "ForCausalLM", "")
+]
+
+
+def read_config(name: str, trust_remote_code: bool) -> Any:
+    path = Path(name).expanduser()
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise OptionError(f"{name} has no config.json. Give a model's folder, or its name on the Hugging Face hub.")
+    if not path.exists() and (path.is_absolute() or name.startswith((".", "~"))):
+        raise OptionError(f"There is no folder {name}.")
+    try:
+        return transformers.AutoConfig.from_pretrained(
+            path if path.exists() else name, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:  # Transformers has no one type for a configuration that it cannot read
+        if "trust_remote_code" in str(error):
+            raise OptionError(f"{name} needs its own code. If you trust it, add --trust-remote-code.") from error
+        cause = error.__context__ if isinstance(error.__context__, ValueError) else ""  # where the JSON is wrong
+        raise OptionError(" ".join(f"Cannot read the configuration of {name}: {error} {cause}".split())) from error
+
+
+def _build(config: Any, trust_remote_code: bool, **settings: Any) -> Any:
+    own_code = getattr(config, "auto_map", {}) if trust_remote_code else {}
+    for architecture in () if own_code else config.architectures or ():
+        kind: Any = getattr(transformers, architecture, None)
+        if transformers.PreTrainedModel in getattr(kind, "__mro__", ()):
+            return kind._from_config(config, **settings)
+    for head in _USUAL_HEADS:
+        auto = getattr(transformers, head)
+        if head in own_code or (not own_code and type(config) in auto._model_mapping):
+            return auto.from_config(config, trust_remote_code=trust_remote_code, **settings)
+    raise ValueError("its class is unknown, so add `architectures` to config.json")
+
+
+def meta_model(name: str, dtype: torch.dtype | None, trust_remote_code: bool) -> nn.Module:
+    """`name` is a folder or a name on the hub. Without a `dtype`, the configuration's is used, or else fp32."""
+    config = read_config(name, trust_remote_code)
+    dtype = dtype or config.dtype or torch.float32
+    # A configuration may name an attention that is not installed, or one that would be fetched from the hub.
+    with torch.device("meta"):
+        model: nn.Module
+        try:
+            try:
+                model = _build(config, trust_remote_code, dtype=dtype, attn_implementation="sdpa")
+            except ValueError:  # as in Transformers, which takes SDPA wherever the model has it
+                model = _build(config, trust_remote_code, dtype=dtype, attn_implementation="eager")
+        except Exception as error:  # whatever the model's constructor makes of a wrong configuration
+            raise OptionError(f"Cannot build {name} in {dtype}: {error}") from error
+    return model

@@ -1,0 +1,106 @@
+"""Writing without overwriting, and safetensors files a tensor at a time."""
+
+import json
+import math
+import os
+import struct
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save, save_file
+from torch import Tensor
+
+PathLike = str | os.PathLike[str]
+Outline = tuple[torch.dtype, tuple[int, ...]]
+
+
+class DeltaError(ValueError):
+    """A delta cannot be made or applied. Nothing has been changed."""
+
+
+def _refuse_existing(path: Path, is_folder: bool) -> None:
+    is_empty_folder = path.is_dir() and not path.is_symlink() and not any(path.iterdir())
+    if os.path.lexists(path) and not (is_folder and is_empty_folder):
+        raise DeltaError(f"{path} exists, and memopt overwrites nothing. Choose another output, or remove it.")
+
+
+@contextmanager
+def staged(output: PathLike, is_folder: bool) -> Iterator[Path]:
+    """A path to write to, which becomes `output` only if all goes well. Its parent is free for scratch files."""
+    final = Path(output).expanduser().absolute()
+    _refuse_existing(final, is_folder)
+    try:
+        final.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".memopt-", dir=final.parent) as scratch:
+            draft = Path(scratch, "draft")
+            if is_folder:
+                draft.mkdir()
+            yield draft
+            _refuse_existing(final, is_folder)
+            draft.rename(final)
+    except OSError as error:
+        raise DeltaError(f"Cannot write {output}: {error}") from error
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[safe_open]:
+    """Open it anew for each tensor: the pages of a file that stays mapped would stay resident."""
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise DeltaError(f"{path} is damaged, or is no safetensors file: {error}. Fetch it again.") from error
+
+
+def read_tensor(path: Path, name: str) -> Tensor:
+    with opened(path) as file:
+        tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def _code(dtype: torch.dtype) -> str:
+    return str(json.loads(save({"probe": torch.empty(0, dtype=dtype)})[8:])["probe"]["dtype"])
+
+
+def write_tensors(
+    path: Path, outlines: Mapping[str, Outline], make: Callable[[str], Tensor], metadata: Mapping[str, str]
+) -> None:
+    """As `save_file`, which would need all the tensors in memory at once."""
+    names = sorted(outlines, key=lambda name: (-outlines[name][0].itemsize, name))  # so that each is aligned
+    header: dict[str, object] = {"__metadata__": dict(metadata)}
+    end = 0
+    for name in names:
+        dtype, shape = outlines[name]
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _code(dtype), "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("xb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for name in names:
+            file.write(raw_bytes(make(name)))
+
+
+class Spool:
+    """Tensors whose sizes are not known in advance wait on disk until a header can be written."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._outlines: dict[str, Outline] = {}
+        self._paths: dict[str, Path] = {}
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        self._outlines[name] = tensor.dtype, tuple(tensor.shape)
+        self._paths[name] = self._scratch / f"{len(self._paths)}.safetensors"
+        save_file({name: tensor.contiguous()}, self._paths[name])
+
+    def write(self, path: Path, metadata: Mapping[str, str]) -> None:
+        write_tensors(path, self._outlines, lambda name: read_tensor(self._paths[name], name), metadata)

@@ -1,0 +1,92 @@
+"""From two models' files to a delta, and back."""
+
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from memopt_integrations.deltas.checkpoint import Checkpoint, matcher
+from memopt_integrations.deltas.delta_file import Delta, DeltaWriter, Record, dtype_name
+from memopt_integrations.deltas.files import PathLike, staged, write_tensors
+from memopt_integrations.deltas.forms import Change, digest, encode, patch_
+from memopt_integrations.deltas.pairs import HALVES, are_comparable, sources, trained_in
+from memopt_integrations.deltas.report import NEW, Report, cause_of_size
+
+
+def _compare(record: Record, source: str, old: Tensor, new: Tensor, is_namesake: bool) -> tuple[Change, str] | None:
+    """Fills in where `record` starts from. None if it is better off without the base."""
+    record.kept = [min(sizes) for sizes in zip(old.shape, new.shape, strict=True)]
+    start = record.start(old)
+    if half := trained_in(start, new):
+        record.rounded_to, start = dtype_name(half), start.copy_(start.to(half))
+    change = encode(start, new)
+    if change.form == "whole" and not (is_namesake and old.shape == new.shape):
+        return None
+    halves = HALVES if new.is_floating_point() and new.element_size() > 2 else ()
+    record.source = source
+    record.start_digests = {dtype_name(dtype): digest(start.to(dtype)) for dtype in (new.dtype, *halves)}
+    return change, cause_of_size(start, new)
+
+
+def diff(base: PathLike, tuned: PathLike, output: PathLike) -> Report:
+    """Write what `tuned` changed in `base` to the new file `output`. Each model is a folder or a name on the hub."""
+    report = Report(Path(output))
+    with staged(output, is_folder=False) as draft:
+        before, after, writer = Checkpoint(base), Checkpoint(tuned), DeltaWriter(draft)
+        origins, namesake = sources(before, after), matcher(list(before.shapes))
+
+        def add(name: str) -> None:
+            new, source, compared = after.read(name), origins.get(name), None
+            record = Record(after.file_of(name), dtype_name(new.dtype), list(new.shape), digest(new))
+            if source and are_comparable(old := before.read(source), new):
+                compared = _compare(record, source, old, new, namesake(name) is not None)
+            change, cause = compared or (Change("whole", {"values": new}, count=new.numel()), NEW)
+            report.causes[cause] += writer.add(name, record, change)
+            report.forms[change.form] += 1
+            report.model_bytes += new.nbytes
+            report.weights += new.numel()
+            report.changed_weights += change.count
+
+        for name in after.shapes:
+            add(name)
+        carried, left_out = after.other_files()
+        writer.finish(before.name, after.metadata, carried)
+        report.nbytes = draft.stat().st_size
+    if left_out:
+        report.notes.append(f"Not in the delta: {', '.join(left_out)}.")
+    return report
+
+
+def _rebuilt(base: Checkpoint, delta: Delta, origins: dict[str, str], name: str) -> Tensor:
+    record, change = delta.records[name], delta.change(name)
+    if record.source is None:
+        tensor = change.parts["values"]
+    else:
+        if not record.can_start_from(old := base.read(origins[name])):
+            raise delta.wrong_base(base.name, f"its {origins[name]} has the shape {tuple(old.shape)}")
+        if digest(start := record.start(old)) != record.start_digests[record.dtype_name]:
+            raise delta.wrong_base(base.name, f"its {origins[name]}, in {dtype_name(old.dtype)}, has other values")
+        tensor = patch_(start, change)
+    if digest(tensor) != record.digest:
+        raise delta.damaged(f"it does not give the tuned {name}")
+    return tensor
+
+
+def apply(base: PathLike, delta: PathLike, output: PathLike) -> Path:
+    """Write the tuned model to the new folder `output`."""
+    with staged(output, is_folder=True) as draft:
+        changes, before = Delta(delta), Checkpoint(base)
+        find, origins = matcher(list(before.shapes)), {}
+        for name, record in changes.records.items():
+            if record.source is not None:
+                if (source := find(record.source)) is None:
+                    raise changes.wrong_base(before.name, f"it has no {record.source}")
+                origins[name] = source
+        for file in changes.files:
+            (draft / file).write_bytes(changes.unpacked(f"file/{file}"))
+        for file, metadata in changes.metadata.items():
+            outlines = {
+                name: (each.dtype, (*each.shape,)) for name, each in changes.records.items() if each.file == file
+            }
+            write_tensors(draft / file, outlines, partial(_rebuilt, before, changes, origins), metadata)
+    return Path(output)

@@ -1,0 +1,115 @@
+"""The change from one tensor to another, in its smallest form. New values are stored, since sums would round."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from memopt_integrations.deltas.files import raw_bytes
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CHUNK = 1 << 20  # positions take 8 bytes each, so they are never all in memory
+
+
+class Change(NamedTuple):
+    form: str  # same, entries, columns or whole
+    parts: dict[str, Tensor]
+    dim: int = 0  # along which columns are numbered
+    count: int = 0  # of the entries that differ
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+
+def digest(*tensors: Tensor) -> str:
+    hashed = hashlib.sha256()
+    for tensor in tensors:
+        hashed.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        hashed.update(raw_bytes(tensor))
+    return hashed.hexdigest()[:32]
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """As integers, a NaN equals itself and -0.0 differs from 0.0."""
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def lines_with(changed: Tensor, dim: int) -> Tensor:
+    """The indices along `dim` at which anything is set."""
+    others = [other for other in range(changed.dim()) if other != dim]
+    return (changed.view(torch.uint8).amax(others) if others else changed).nonzero().view(-1)
+
+
+def _gaps(changed: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+    """The entries skipped before each changed one. The dtype's largest value skips that many, and marks none."""
+    most, last = torch.iinfo(dtype).max, -1
+    for start in range(0, len(changed), _CHUNK):
+        positions = changed[start : start + _CHUNK].nonzero().view(-1) + start
+        if len(positions):
+            gaps = positions.diff(prepend=positions.new_tensor([last])) - 1
+            ends = (gaps // most + 1).cumsum(0)
+            codes = positions.new_full((int(ends[-1]),), most, dtype=dtype)
+            codes[ends - 1] = (gaps % most).to(dtype)
+            last = int(positions[-1])
+            yield codes
+
+
+def _positions(gaps: Tensor) -> Iterator[Tensor]:
+    last = -1
+    for codes in gaps.split(_CHUNK):
+        marks = codes != torch.iinfo(gaps.dtype).max
+        reached = (codes.long() + marks).cumsum(0) + last
+        last = int(reached[-1])
+        yield reached[marks]
+
+
+def _entries(changed: Tensor, new: Tensor, count: int, to_beat: int) -> Change | None:
+    best, room = None, to_beat - count * new.element_size()
+    for dtype in (torch.uint8, torch.int16, torch.int32):
+        if count * dtype.itemsize < room and (gaps := torch.cat(list(_gaps(changed, dtype)))).nbytes < room:
+            best, room = gaps, gaps.nbytes
+    if best is None:
+        return None
+    values = torch.cat([bits(new)[positions] for positions in _positions(best)])
+    return Change("entries", {"gaps": best, "values": values.view(new.dtype)}, count=count)
+
+
+def encode(old: Tensor, new: Tensor) -> Change:
+    """Both have one shape and dtype."""
+    changed = (bits(old) != bits(new)).contiguous()
+    if not (count := int(changed.count_nonzero())):
+        return Change("same", {})
+    best = Change("whole", {"values": new}, count=count)
+    for dim in range(new.dim()):
+        indices = lines_with(changed, dim)
+        if len(indices) * (new.nbytes // new.shape[dim] + 4) < best.nbytes:
+            values = bits(new).index_select(dim, indices).view(new.dtype)
+            best = Change("columns", {"indices": indices.int(), "values": values}, dim, count)
+    return _entries(changed.view(-1), new.reshape(-1), count, best.nbytes) or best
+
+
+def patch_(tensor: Tensor, change: Change) -> Tensor:
+    """`tensor` is contiguous."""
+    if change.form == "same":
+        return tensor
+    parts = {name: part.to(tensor.device) for name, part in change.parts.items()}
+    target, values = bits(tensor), bits(parts["values"])
+    if change.form == "whole":
+        target.copy_(values)
+    elif change.form == "columns":
+        target.index_copy_(change.dim, parts["indices"].long(), values)
+    else:
+        for positions in _positions(parts["gaps"]):
+            target.view(-1)[positions], values = values[: len(positions)], values[len(positions) :]
+    return tensor
+
+
+def fitted(base: Tensor, kept: Sequence[int], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A new tensor of the tuned shape and dtype, with the base's first `kept` entries along each dimension."""
+    corner = tuple(map(slice, kept))
+    result = base.new_zeros(tuple(shape), dtype=dtype)
+    result[corner] = base[corner]
+    return result

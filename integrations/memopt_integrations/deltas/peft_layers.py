@@ -1,0 +1,77 @@
+"""A layer's change as peft's LoRA or SHiRA holds it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from memopt_integrations.deltas.forms import lines_with
+
+# A subclass may scale or shift what it computes, which peft's wrapper would miss.
+ADAPTABLE = (nn.Linear, nn.Embedding, Conv1D)
+_SHIRA_ENTRY_BYTES = 12  # a value, a row and a column
+
+
+class Extent(NamedTuple):
+    """How much of a matrix changed."""
+
+    shape: tuple[int, ...]
+    nbytes: int
+    count: int
+    rank: int
+
+    @classmethod
+    def of(cls, changed: Tensor, nbytes: int) -> "Extent":
+        rank = min(len(lines_with(changed, dim)) for dim in (0, 1))
+        return cls(tuple(changed.shape), nbytes, int(changed.count_nonzero()), max(1, rank))
+
+    @property
+    def lora_bytes(self) -> int:
+        return 4 * self.rank * sum(self.shape)
+
+    @property
+    def shira_rank(self) -> int:
+        return -(-self.count // sum(self.shape))
+
+    def shira_bytes(self, rank: int) -> int:
+        return _SHIRA_ENTRY_BYTES * rank * sum(self.shape)
+
+
+def lora_tensors(layer: nn.Module, change: Tensor) -> dict[str, Tensor]:
+    """One factor picks the changed columns, or rows if they are fewer, and the other holds their change."""
+    change = change if type(layer) is nn.Linear else change.T  # outputs by inputs
+    changed = change != 0
+    rows, columns = lines_with(changed, 0), lines_with(changed, 1)
+    by_rows = len(rows) < len(columns)
+    change, picked = (change.T, rows) if by_rows else (change, columns)
+    picked = picked if len(picked) else picked.new_zeros(1)
+    one_hot, values = change.new_zeros(len(picked), change.shape[1]).scatter_(1, picked[:, None], 1), change[:, picked]
+    first, second = (values.T, one_hot.T) if by_rows else (one_hot, values)
+    if type(layer) is nn.Embedding:
+        return {"lora_embedding_A": first, "lora_embedding_B": second}
+    return {"lora_A.weight": first, "lora_B.weight": second}
+
+
+def lora_config(ranks: dict[str, int], has_conv1d: bool, has_biases: bool) -> dict[str, Any]:
+    """Alpha equals the rank, layer by layer and overall, so the scale is 1 for a reader of either."""
+    most = max(ranks.values())
+    pattern = {f"^{name}": rank for name, rank in ranks.items() if rank != most}
+    return {
+        "peft_type": "LORA",
+        "r": most,
+        "lora_alpha": most,
+        "rank_pattern": pattern,
+        "alpha_pattern": pattern,
+        "fan_in_fan_out": has_conv1d,
+        "bias": "lora_only" if has_biases else "none",
+    }
+
+
+def shira_tensors(change: Tensor, rank: int) -> dict[str, Tensor]:
+    """peft wants exactly `rank · (rows + columns)` entries, so the first one is repeated with no change."""
+    indices = change.nonzero().T
+    padding = (0, rank * sum(change.shape) - indices.shape[1])
+    values = change[indices[0], indices[1]]
+    pad = torch.nn.functional.pad
+    return {"shira_weight": pad(values, padding), "shira_indices": pad(indices.int(), padding)}

@@ -1,0 +1,121 @@
+"""`memopt diff --format peft`, judged by peft itself."""
+
+import copy
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+from transformers.pytorch_utils import Conv1D
+
+import models
+from memopt_integrations.cli import main
+from memopt_integrations.deltas import DeltaError, export_peft
+from tuning import WIDE, saved, trained
+
+
+@torch.no_grad()
+def with_new_columns(base):
+    """As ColumnAdam leaves a model, and with another number of columns in each layer."""
+    model = copy.deepcopy(base)
+    transposed = {module.weight for module in model.modules() if isinstance(module, Conv1D)}
+    for index, param in enumerate(model.parameters()):
+        part = param if param.dim() < 2 else (param.T if param in transposed else param)[:, : 1 + index % 3]
+        part += 0.1 * torch.randn_like(part)
+    return model
+
+
+def logits(model):
+    ids = models.batch(5)["input_ids"]
+    return model.eval()(input_ids=ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})).logits
+
+
+def check(folder, tuned, merges=True, prepare=None, **loading):
+    base = type(tuned).from_pretrained(folder / "base", **loading)
+    if prepare:
+        prepare(base)
+    expected = logits(tuned)
+    assert not torch.allclose(logits(base), expected, atol=1e-3)
+    model = peft.PeftModel.from_pretrained(base, folder / "adapter")
+    torch.testing.assert_close(logits(model), expected)
+    if merges:
+        torch.testing.assert_close(logits(model.merge_and_unload()), expected)
+    return json.loads((folder / "adapter" / "adapter_config.json").read_text())
+
+
+def deberta():  # its encoder reads the relative embeddings' weight without calling them
+    config = {"num_hidden_layers": 1, "num_attention_heads": 2, "pos_att_type": ["c2p"], "relative_attention": True}
+    config |= {"vocab_size": models.VOCABULARY, "max_position_embeddings": 32, "initializer_range": 0.2}
+    return transformers.DebertaV2ForTokenClassification(transformers.DebertaV2Config(**WIDE, **config))
+
+
+@pytest.mark.parametrize("make", [models.llama, models.gpt2, models.bert, models.t5, deberta])
+def test_changed_columns_are_a_lora_adapter(make, tmp_path):
+    base = models.seeded(make)
+    tuned = with_new_columns(base)
+    export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter")
+    config = check(tmp_path, tuned)
+    assert config["peft_type"] == "LORA"
+    assert 2 <= config["r"] <= 3
+
+
+def test_tied_embeddings_need_no_copy_if_never_merged(tmp_path, capsys):
+    base = models.llama(tie_word_embeddings=True)
+    tuned = with_new_columns(base)
+    folders = saved(tmp_path, base, tuned)
+    assert "--no-merge" in str(export_peft(*folders, tmp_path / "mergeable"))
+    main(["diff", *map(str, folders), "--format", "peft", "--no-merge", "-o", str(tmp_path / "adapter")])
+    assert "Do not merge" in capsys.readouterr().out
+    assert all("norm" in name for name in check(tmp_path, tuned, merges=False)["modules_to_save"])
+    torch.testing.assert_close(
+        logits(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")), logits(tuned)
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "kind"),
+    [
+        (lambda: models.llama(**WIDE), {"k_init": 0.03}, "SHIRA"),
+        (models.gpt2, {"k_init": 0.1}, "LORA"),
+        (models.llama, {"weight_decay": 0.1}, "LORA"),
+    ],
+)
+def test_scattered_and_dense_changes_are_carried_too(make, options, kind, tmp_path):
+    base = models.seeded(make)
+    tuned = trained(base, **options)
+    export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter")
+    assert check(tmp_path, tuned)["peft_type"] == kind
+
+
+def test_a_new_head_whose_name_ends_another(tmp_path):
+    config = transformers.DistilBertConfig(vocab_size=models.VOCABULARY, dim=16, hidden_dim=24, n_layers=1, n_heads=2)
+    base = transformers.DistilBertForSequenceClassification(config)
+    base.save_pretrained(tmp_path / "base")
+    loading = {"num_labels": 3, "ignore_mismatched_sizes": True}
+    tuned = with_new_columns(type(base).from_pretrained(tmp_path / "base", **loading))
+    assert "id2label" in str(export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter"))
+    assert {"classifier", "pre_classifier"} < set(check(tmp_path, tuned, **loading)["modules_to_save"])
+
+
+def test_resized_embeddings(tmp_path):
+    def resize(model):
+        model.resize_token_embeddings(70, mean_resizing=False)
+
+    base = models.gpt2()
+    resize(tuned := with_new_columns(base))
+    assert "resize_token_embeddings(70)" in str(export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter"))
+    check(tmp_path, tuned, prepare=resize)
+
+
+def test_what_an_adapter_cannot_hold_is_named(tmp_path):
+    base = models.llama()
+    tuned = with_new_columns(base)
+    tuned.config.rms_norm_eps = 0.1
+    with pytest.raises(DeltaError, match="rms_norm_eps"):
+        export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter")
+    tuned = with_new_columns(base)
+    tuned.value_head = torch.nn.Linear(16, 1)
+    with pytest.raises(DeltaError, match="value_head"):
+        export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter")
+    assert not (tmp_path / "adapter").exists()
