@@ -1,8 +1,11 @@
 """Running a model on torch's fake tensors, and counting the memory that real ones would take."""
 
 import copy
+import logging
+import warnings
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +25,19 @@ def _is_cheap(tensor: Tensor) -> bool:
     return tensor.numel() <= (1 if tensor.is_floating_point() else _MOST_REAL_ENTRIES)
 
 
+@contextmanager
+def silently() -> Iterator[None]:
+    """What torch and Transformers say during a trace is about a batch that is not the user's."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
 class Faking(TorchDispatchMode):
     """Ids, positions and masks stay real, since a model reads them to choose its attention. The rest is fake.
 
@@ -29,7 +45,7 @@ class Faking(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._counted: dict[int, int] = {}
         self._in_use = 0

@@ -1,26 +1,27 @@
 """`memopt estimate`."""
 
 import argparse
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from memopt_core import REGISTRY, OptionError
 from memopt_core.binding import (
-    Footprint,
-    adamw_footprint,
-    footprint,
-    format_bytes,
     lookup,
     parse_value,
     split_options,
     suggestion,
 )
+from memopt_integrations._extras import needs_extra
 
-_COLUMNS = {"Weights": "weight_bytes", "Gradients": "grad_bytes", "State": "state_bytes", "Total": "total_bytes"}
+with needs_extra("hf"):
+    from memopt_integrations._meta.model import meta_model
+    from memopt_integrations._sizing.advice import recommend
+    from memopt_integrations._sizing.peers import PEERS
+    from memopt_integrations._sizing.rows import Sizer
+    from memopt_integrations._sizing.workload import Workload, checked_length
+    from memopt_integrations.cli.estimate_output import as_json, as_text
 
 
 def _options_by_method(names: Sequence[str], texts: Sequence[str]) -> dict[str, dict[str, Any]]:
@@ -36,51 +37,27 @@ def _options_by_method(names: Sequence[str], texts: Sequence[str]) -> dict[str, 
     }
 
 
-def _as_json(footprints: dict[str, Footprint], memory: int | None) -> str:
-    def fields(each: Footprint) -> dict[str, Any]:
-        fits = {} if memory is None else {"fits": each.total_bytes <= memory}
-        return each._asdict() | {"total_bytes": each.total_bytes} | fits
-
-    return json.dumps({name: fields(each) for name, each in footprints.items()}, indent=2)
-
-
-def _table(footprints: dict[str, Footprint], memory: int | None) -> list[str]:
-    rows = [["Optimizer", *_COLUMNS, "" if memory is None else f"Fits in {format_bytes(memory)}"]]
-    for name, each in footprints.items():
-        room = None if memory is None else memory - each.total_bytes
-        verdict = "" if room is None else "no" if room < 0 else f"yes, leaving {format_bytes(room)}"
-        rows.append([name, *(format_bytes(getattr(each, field)) for field in _COLUMNS.values()), verdict])
-    return ["{:12}{:>12}{:>12}{:>12}{:>12}   {}".format(*row).rstrip() for row in rows]
-
-
-def _notes(model: Any, footprints: dict[str, Footprint], shards: int) -> list[str]:
-    notes = ["Activations come on top, and grow with the batch and the sequence length."]
-    if shards > 1:
-        notes.append("So do the layers that FSDP2 has gathered at the time.")
-    if getattr(model.config, "quantization_config", None):
-        notes.append("The model is counted unquantised, since all of its weights would be trained.")
-    for name, each in footprints.items():
-        if each.extra_bytes:
-            notes.append(f"{name}'s total includes {format_bytes(each.extra_bytes)} for its Hessian probes.")
-        if each.unsharded_because:
-            notes.append(f"{name} is shown unsharded: {each.unsharded_because}.")
-    return notes
-
-
-def _title(model: nn.Module, shards: int) -> str:
-    weights, dtype = sum(param.numel() for param in model.parameters()), str(model.dtype).removeprefix("torch.")
-    where = f"; for each of {shards} shards" if shards > 1 else ""
-    return f"{type(model).__name__}, {weights:,} weights in {dtype}{where}"
+def _workload(model: Any, args: argparse.Namespace) -> Workload | None:
+    if not any((args.batch_size, args.sequence_length, args.gradient_checkpointing, args.autocast, args.device)):
+        return None
+    if args.gradient_checkpointing and not model.supports_gradient_checkpointing:
+        raise OptionError(f"{type(model).__name__} has no gradient checkpointing. Leave out that flag.")
+    return Workload(
+        args.batch_size or 1,
+        checked_length(model, args.sequence_length),
+        args.gradient_checkpointing,
+        args.autocast and getattr(torch, args.autocast),
+        args.device or ("cuda" if torch.cuda.is_available() else "cpu"),
+    )
 
 
 def estimate(args: argparse.Namespace) -> str:
-    options = _options_by_method([name for name in args.optim or REGISTRY if name != "adamw"], args.optim_args)
-    from memopt_integrations._meta.model import meta_model  # slow to import, so the options are checked first
-
+    ours = [name for name in args.optim or REGISTRY if name not in ("adamw", *PEERS)]
+    methods = _options_by_method(ours, args.optim_args)
     model = meta_model(args.model, args.dtype and getattr(torch, args.dtype), args.trust_remote_code)
-    footprints = {"adamw": adamw_footprint(model, args.shards)}
-    footprints |= {name: footprint(name, model, args.shards, **own) for name, own in options.items()}
-    if args.json:
-        return _as_json(footprints, args.memory)
-    table, notes = _table(footprints, args.memory), _notes(model, footprints, args.shards)
-    return "\n".join([_title(model, args.shards), "", *table, "", *notes])
+    sizer, workload = Sizer(model, args.shards), _workload(model, args)
+    # A script written for the earlier JSON may take each of its keys for an optimizer's name.
+    peers = [name for name in PEERS if (name in args.optim if args.optim else workload or not args.json)]
+    rows = {name: sizer.row(name, methods.get(name, {}), workload) for name in ("adamw", *methods, *peers)}
+    advice = None if args.memory is None else recommend(sizer, methods, workload, args.memory)
+    return as_json(rows, args.memory, advice) if args.json else as_text(sizer, workload, rows, args.memory, advice)

@@ -68,6 +68,12 @@ def _add_estimate_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shards", type=_count, default=1, help="devices that FSDP2 spreads the model over")
     add("--optim", action="append", metavar="NAME", help="show only this method beside AdamW; may be repeated")
     add("--optim-args", "--optim_args", action="append", default=[], help="such as 'rank=8,k_init=0.02'")
+    add("--batch-size", type=_count, help="for each device and pass; this flag or the next four add activations")
+    add("--sequence-length", type=_count, help="in tokens; by default 512, or the model's limit")
+    add("--gradient-checkpointing", action="store_true", help="recompute each layer's activations")
+    halves = ["bfloat16", "float16"]
+    add("--autocast", nargs="?", const=halves[0], type=_dtype, choices=halves, help="mixed precision, by default bf16")
+    add("--device", choices=["cpu", "cuda"], help="whose kernels to assume; by default cuda, if this machine has it")
     add("--json", action="store_true", help="print an object with the bytes of each optimizer")
     add("--trust-remote-code", action="store_true", help="run the model's own code, if it has any")
 

@@ -40,12 +40,12 @@ def diff(base: PathLike, tuned: PathLike, output: PathLike) -> Report:
             record = Record(after.file_of(name), dtype_name(new.dtype), list(new.shape), digest(new))
             if source and are_comparable(old := before.read(source), new):
                 compared = _compare(record, source, old, new, namesake(name) is not None)
-            change, cause = compared or (Change("whole", {"values": new}, count=new.numel()), NEW)
+            change, cause = compared or (Change("whole", {"values": new}, differing=new.numel()), NEW)
             report.causes[cause] += writer.add(name, record, change)
             report.forms[change.form] += 1
             report.model_bytes += new.nbytes
             report.weights += new.numel()
-            report.changed_weights += change.count
+            report.changed_weights += change.differing
 
         for name in after.shapes:
             add(name)

@@ -17,7 +17,7 @@ class Change(NamedTuple):
     form: str  # same, entries, columns or whole
     parts: dict[str, Tensor]
     dim: int = 0  # along which columns are numbered
-    count: int = 0  # of the entries that differ
+    differing: int = 0  # entries
 
     @property
     def nbytes(self) -> int:
@@ -74,7 +74,7 @@ def _entries(changed: Tensor, new: Tensor, count: int, to_beat: int) -> Change |
     if best is None:
         return None
     values = torch.cat([bits(new)[positions] for positions in _positions(best)])
-    return Change("entries", {"gaps": best, "values": values.view(new.dtype)}, count=count)
+    return Change("entries", {"gaps": best, "values": values.view(new.dtype)}, differing=count)
 
 
 def encode(old: Tensor, new: Tensor) -> Change:
@@ -82,7 +82,7 @@ def encode(old: Tensor, new: Tensor) -> Change:
     changed = (bits(old) != bits(new)).contiguous()
     if not (count := int(changed.count_nonzero())):
         return Change("same", {})
-    best = Change("whole", {"values": new}, count=count)
+    best = Change("whole", {"values": new}, differing=count)
     for dim in range(new.dim()):
         indices = lines_with(changed, dim)
         if len(indices) * (new.nbytes // new.shape[dim] + 4) < best.nbytes:

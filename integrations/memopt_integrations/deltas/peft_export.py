@@ -167,7 +167,7 @@ def export_peft(
         wrapped_keys = {models.keys[name] for name in weights}
         for name in planner.held_whole(plan):
             key, extent = models.keys[name], extents.get(name)
-            is_sparse = extent is not None and extent.count < 0.02 * extent.shape[0] * extent.shape[1]
+            is_sparse = extent is not None and extent.differing < 0.02 * extent.shape[0] * extent.shape[1]
             cause = _TIED if key in wrapped_keys and not plan.shira_rank else _SCATTERED if is_sparse else causes[name]
             add(name, "whole", cause, {name.rpartition(".")[2]: after.read(key)})
         spool.write(draft / "adapter_model.safetensors", {"format": "pt"})

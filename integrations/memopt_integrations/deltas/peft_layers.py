@@ -18,7 +18,7 @@ class Extent(NamedTuple):
 
     shape: tuple[int, ...]
     nbytes: int
-    count: int
+    differing: int
     rank: int
 
     @classmethod
@@ -32,7 +32,7 @@ class Extent(NamedTuple):
 
     @property
     def shira_rank(self) -> int:
-        return -(-self.count // sum(self.shape))
+        return -(-self.differing // sum(self.shape))
 
     def shira_bytes(self, rank: int) -> int:
         return _SHIRA_ENTRY_BYTES * rank * sum(self.shape)

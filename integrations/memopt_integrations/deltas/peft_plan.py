@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from memopt_integrations._meta.tensors import Faking
+from memopt_integrations._meta.tensors import Faking, silently
 from memopt_integrations.deltas.files import DeltaError
 from memopt_integrations.deltas.peft_layers import ADAPTABLE, Extent
 
@@ -29,7 +29,7 @@ def called_layers(model: nn.Module) -> set[str] | None:
         module.register_forward_pre_hook(lambda *_, name=name: called.add(name))
     config, ids = fake.config, torch.ones(1, 8, dtype=torch.long)
     try:
-        with faking, torch.no_grad():
+        with silently(), faking, torch.no_grad():
             if fake.main_input_name == "pixel_values":
                 fake(torch.zeros(1, config.num_channels, config.image_size, config.image_size))
             else:
@@ -89,7 +89,9 @@ class Planner:
 
     def best(self, merges: bool) -> Plan:
         touched = {
-            layer: extent for layer, extent in self._extents.items() if extent.count or f"{layer}.bias" in self._changed
+            layer: extent
+            for layer, extent in self._extents.items()
+            if extent.differing or f"{layer}.bias" in self._changed
         }
         thin = {layer: each.lora_bytes for layer, each in touched.items() if each.lora_bytes < each.nbytes}
         lora, shira = self._plan(thin, merges), self._shira(touched, merges)

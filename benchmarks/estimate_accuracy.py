@@ -1,0 +1,102 @@
+"""`memopt estimate`'s peaks against those of real training steps on a CPU.
+
+The measure is the most resident memory in two steps, above what the process held before it built the model. A tiny
+model trains first, so that libraries and compiled kernels, which are no tensors, are in that baseline.
+"""
+
+import argparse
+import contextlib
+import gc
+import io
+import itertools
+import json
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+
+from memopt_core import REGISTRY, create_optimizer
+from memopt_integrations.cli import main as memopt
+from memory import _resident_bytes, in_new_process
+from timing import machine
+
+SHAPE = {"num_hidden_layers": 6, "hidden_size": 512, "num_attention_heads": 8, "vocab_size": 8192}
+TINY = {"num_hidden_layers": 1, "hidden_size": 64, "vocab_size": 512}
+MODELS = {
+    "llama": (transformers.LlamaForCausalLM, {"intermediate_size": 1408, "num_key_value_heads": 2}),
+    "gpt2": (transformers.GPT2LMHeadModel, {"bos_token_id": 0, "eos_token_id": 0}),
+    "bert": (transformers.BertForMaskedLM, {"intermediate_size": 2048}),
+}
+
+
+def config_of(name: str, **changes: int) -> transformers.PretrainedConfig:
+    kind, own = MODELS[name]
+    return kind.config_class(**SHAPE | own | changes, architectures=[kind.__name__], use_cache=False)
+
+
+def train(name: str, method: str, shape: tuple[int, int], checkpointing: bool, autocast: bool, **changes: int) -> None:
+    model = MODELS[name][0](config_of(name, **changes)).train()
+    if checkpointing:
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    if method in REGISTRY:
+        compact = {"compact_grads": True} if REGISTRY[method].capabilities.compact else {}
+        optimizer = create_optimizer(method, model, **compact)
+    else:
+        if method == "lora":
+            model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", fan_in_fan_out=name == "gpt2"))
+        optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], fused=True)
+    ids = torch.randint(1, model.config.vocab_size, shape)
+    for _ in range(2):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = model(input_ids=ids, labels=ids).loss
+        getattr(optimizer, "backward", torch.Tensor.backward)(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def measured(name: str, method: str, shape: tuple[int, int], checkpointing: bool, autocast: bool) -> int:
+    train(name, method, (1, 16), checkpointing, autocast, **TINY)
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    baseline = _resident_bytes("VmRSS")
+    train(name, method, shape, checkpointing, autocast)
+    return _resident_bytes("VmHWM") - baseline
+
+
+def predicted(name: str, method: str, shape: tuple[int, int], checkpointing: bool, autocast: bool) -> int:
+    flags = [f"--batch-size={shape[0]}", f"--sequence-length={shape[1]}", "--device=cpu", f"--optim={method}", "--json"]
+    flags += ["--gradient-checkpointing"] * checkpointing + ["--autocast"] * autocast
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as output:
+        config_of(name).save_pretrained(folder)
+        memopt(["estimate", folder, *flags])
+    return json.loads(output.getvalue())[method]["peak_bytes"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
+    parser.add_argument("--methods", nargs="+", default=["adamw", "nanoadam"], choices=["adamw", "lora", *REGISTRY])
+    parser.add_argument("--lengths", nargs="+", type=int, default=[128, 512])
+    parser.add_argument("--batch-size", type=int, default=2)
+    parser.add_argument("--autocast", action="store_true")
+    args = parser.parse_args()
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that glibc gives freed tensors back
+    print(machine("cpu"))
+    for name, method, length, checkpointing in itertools.product(
+        args.models, args.methods, args.lengths, (False, True)
+    ):
+        case = name, method, (args.batch_size, length), checkpointing, args.autocast
+        real, guess = in_new_process(partial(measured, *case)), predicted(*case)
+        print(
+            f"{name:6}{method:12}{length:5} tokens {'checkpointing' if checkpointing else '':14}"
+            f"measured {real / 2**20:6.0f} MiB, predicted {guess / 2**20:6.0f} MiB  {guess / real - 1:+.1%}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Where CUDA keeps other tensors than a CPU does. A CPU build of torch cannot trace fake CUDA tensors."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def _attention(plain: Callable[..., Tensor], query: Tensor, key: Tensor, *args: Any, **options: Any) -> Tensor:
+    """CUDA's fused kernels do dropout themselves, but share key heads only in half precision."""
+    is_half = query.element_size() == 2 or torch.is_autocast_enabled("cpu")
+    if options.get("enable_gqa") and query.shape[-3] != key.shape[-3] and not is_half:
+        with sdpa_kernel(SDPBackend.MATH):
+            return plain(query, key, *args, **options)
+    if torch.backends.cuda.flash_sdp_enabled():  # a method that needs second derivatives turns it off
+        options.pop("dropout_p", None)
+    return plain(query, key, *args, **options)
+
+
+def _dropout(
+    plain: Callable[..., Tensor], input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """CUDA keeps a mask of bytes, and a CPU one of floats."""
+    is_fused = training and 0 < p < 1 and not inplace
+    return torch.native_dropout(input, p, True)[0] if is_fused else plain(input, p, training, inplace)
+
+
+def _widened(plain: Callable[..., Tensor], input: Any, *args: Any, **options: Any) -> Tensor:
+    """CUDA's autocast runs these in fp32."""
+    if not torch.is_autocast_enabled("cpu"):
+        return plain(input, *args, **options)
+    wide = [each.float() if torch.is_tensor(each) and each.is_floating_point() else each for each in (input, *args)]
+    return plain(*wide, **options)
+
+
+@contextmanager
+def like_cuda() -> Iterator[None]:
+    """Patches, because a torch function mode is off while checkpointing recomputes a layer."""
+    changes: list[tuple[Any, str, Callable[..., Tensor]]] = [
+        (functional, "scaled_dot_product_attention", _attention),
+        (functional, "dropout", _dropout),
+        (functional, "layer_norm", _widened),
+        (functional, "softmax", _widened),
+        (torch, "pow", _widened),
+    ]
+    with ExitStack() as stack:
+        for home, name, change in changes:
+            stack.enter_context(mock.patch.object(home, name, partial(change, getattr(home, name))))
+        yield

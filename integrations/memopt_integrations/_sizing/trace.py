@@ -1,0 +1,60 @@
+"""The most memory that a forward and backward pass allocates, beside the weights and the optimizer's state."""
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+from torch import Tensor, nn
+
+from memopt_core import OptionError
+from memopt_integrations._meta.tensors import Faking, silently
+from memopt_integrations._sizing.cuda import like_cuda
+from memopt_integrations._sizing.depth import shortened, stack_of
+from memopt_integrations._sizing.workload import Workload, loss_of
+
+# Prepares a fake model for a method, and gives its backward pass.
+Method = Callable[[nn.Module], AbstractContextManager[Callable[[Tensor], Any]]]
+
+
+def _peaks(model: nn.Module, workload: Workload, method: Method, gradient_share: float) -> dict[Hashable, int]:
+    faking = Faking()
+    fake: Any = faking.copy_of(model).train()
+    config = fake.config.get_text_config()
+    config.use_cache = False
+    config.pad_token_id = getattr(config, "pad_token_id", None) or 0  # a decoder that classifies insists on one
+    if workload.checkpointing:
+        fake.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    if gradient_share < 1:
+        for param in (param for param in fake.parameters() if param.requires_grad):
+            param.register_post_accumulate_grad_hook(lambda param: faking.count_only(gradient_share, param.grad))
+    with method(fake) as backward, like_cuda() if workload.device == "cuda" else nullcontext(), faking:
+        backward(loss_of(fake, workload))
+    return faking.peaks
+
+
+def _extrapolated(model: nn.Module, trace: Callable[[], dict[Hashable, int]]) -> int:
+    """Each kind of operation apart, since the peak of a deep model may lie elsewhere in the pass."""
+    stack, traces = stack_of(model), []
+    with suppress(IndexError):  # the model counts its layers by its configuration
+        for depth in stack.shallow_depths:
+            with shortened(model, stack, depth):
+                traces.append(trace())
+    if len(traces) < 2:
+        return max(trace().values())
+    (fewer, more), (before, after) = stack.shallow_depths, traces
+    repeats = (stack.depth - more) // (more - fewer)
+    return max(peak + repeats * (peak - before.get(kind, peak)) for kind, peak in after.items())
+
+
+def pass_bytes(model: nn.Module, workload: Workload, method: Method, gradient_share: float = 1.0) -> int:
+    """Gradients are included. Only `gradient_share` of each stays once it is complete."""
+    try:
+        with silently():
+            return _extrapolated(model, lambda: _peaks(model, workload, method, gradient_share))
+    except Exception as error:  # whatever the model's code makes of tensors without values
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        hint = "Its experts need --dtype bf16. " if "BF16" in cause else ""
+        raise OptionError(
+            f"Cannot trace {type(model).__name__} ({cause}). {hint}Without --batch-size, --sequence-length, "
+            "--gradient-checkpointing, --autocast and --device, it is estimated without activations."
+        ) from error

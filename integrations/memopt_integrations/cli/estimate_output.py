@@ -1,0 +1,79 @@
+"""What `memopt estimate` prints."""
+
+import json
+from typing import Any
+
+from memopt_core.binding import format_bytes
+from memopt_integrations._sizing.advice import Advice
+from memopt_integrations._sizing.peers import PEERS
+from memopt_integrations._sizing.rows import Row, Sizer
+from memopt_integrations._sizing.workload import Workload
+
+_COLUMNS = {"Weights": "weight_bytes", "Gradients": "grad_bytes", "State": "state_bytes", "Total": "total_bytes"}
+
+
+def as_json(rows: dict[str, Row], memory: int | None, advice: Advice | None) -> str:
+    def fields(name: str, row: Row) -> dict[str, Any]:
+        optional = {
+            "peak_bytes": row.peak_bytes,
+            "fits": None if memory is None else row.needed_bytes <= memory,
+            "others_method": PEERS.get(name),
+            "recommended": advice.arguments if advice and advice.name == name else None,
+        }
+        always = row.footprint._asdict() | {"total_bytes": row.footprint.total_bytes}
+        return always | {key: value for key, value in optional.items() if value is not None}
+
+    return json.dumps({name: fields(name, row) for name, row in rows.items()}, indent=2)
+
+
+def _table(rows: dict[str, Row], memory: int | None, traced: bool) -> list[str]:
+    heads = [*_COLUMNS, "Peak"] if traced else list(_COLUMNS)
+    lines = [["Optimizer", *heads, "" if memory is None else f"Fits in {format_bytes(memory)}"]]
+    for name, row in rows.items():
+        room = None if memory is None else memory - row.needed_bytes
+        verdict = "" if room is None else "no" if room < 0 else f"yes, leaving {format_bytes(room)}"
+        sizes = [*(getattr(row.footprint, field) for field in _COLUMNS.values()), row.needed_bytes][: len(heads)]
+        lines.append([f"{name} *" if name in PEERS else name, *map(format_bytes, sizes), verdict])
+    return [("{:12}" + "{:>12}" * len(heads) + "   {}").format(*line).rstrip() for line in lines]
+
+
+def _notes(sizer: Sizer, workload: Workload | None, rows: dict[str, Row]) -> list[str]:
+    notes = [f"* {name} is not memopt's: {PEERS[name]}." for name in rows if name in PEERS]
+    if workload is None:
+        notes.append("Activations come on top, and often decide. Give --batch-size and --sequence-length to add them.")
+        if sizer.shards > 1:
+            notes.append("So do the layers that FSDP2 has gathered at the time.")
+    else:
+        notes.append("The peak includes activations, logits and temporaries. Accumulation adds up to the gradients.")
+        if workload.device == "cuda":
+            notes.append("CUDA's kernels are imitated. Its context and the allocator's gaps come on top.")
+    if getattr(sizer.model.config, "quantization_config", None):
+        notes.append("The model is counted unquantised, since all of its weights would be trained.")
+    for name, (each, _) in rows.items():
+        if each.extra_bytes:
+            notes.append(f"{name}'s total includes {format_bytes(each.extra_bytes)} for its Hessian probes.")
+        if each.unsharded_because:
+            notes.append(f"{name} is shown unsharded: {each.unsharded_because}.")
+    return notes
+
+
+def _title(sizer: Sizer, workload: Workload | None) -> list[str]:
+    model: Any = sizer.model
+    weights = sum(param.numel() for param in model.parameters())
+    where = f"; for each of {sizer.shards} shards" if sizer.shards > 1 else ""
+    lines = [f"{type(model).__name__}, {weights:,} weights in {model.dtype}{where}"]
+    if workload:
+        length = "" if model.main_input_name == "pixel_values" else f" of {workload.sequence_length:,} tokens"
+        lines.append(
+            f"Batch size {workload.batch_size}{length}, on {workload.device}"
+            + (", with gradient checkpointing" if workload.checkpointing else "")
+            + (f", under autocast to {workload.autocast}" if workload.autocast else "")
+        )
+    return [line.replace("torch.", "") for line in lines]
+
+
+def as_text(
+    sizer: Sizer, workload: Workload | None, rows: dict[str, Row], memory: int | None, advice: Advice | None
+) -> str:
+    table, ending = _table(rows, memory, workload is not None), ["", advice.text] if advice else []
+    return "\n".join([*_title(sizer, workload), "", *table, "", *_notes(sizer, workload, rows), *ending])

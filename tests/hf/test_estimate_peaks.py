@@ -1,0 +1,152 @@
+"""`memopt estimate` with activations, others' methods and advice."""
+
+import json
+from contextlib import nullcontext
+from functools import partial
+
+import peft
+import pytest
+import torch
+import transformers
+
+import models
+from memopt_core import REGISTRY, create_optimizer, state_bytes
+from memopt_core.binding import parse_options
+from memopt_core.binding.sizes import rehearsal
+from memopt_integrations._meta.tensors import Faking
+from memopt_integrations._sizing import depth, peers, trace
+from memopt_integrations._sizing.workload import Workload, loss_of
+from test_estimate import LLAMA_3_70B, folder_with, memopt  # noqa: F401
+
+LLAMA_3_8B = LLAMA_3_70B | {
+    "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
+}  # fmt: skip
+
+
+def on_meta(make, **options):
+    with torch.device("meta"):
+        return make(**options)
+
+
+def plainly(_):
+    return nullcontext(torch.Tensor.backward)
+
+
+def saved_for_backward(model):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda x: x):
+        loss_of(model, Workload(2, 16))
+    return sizes
+
+
+def test_memory_counts_from_allocation_to_release():
+    with (faking := Faking()):
+        first = torch.ones(1000, 1000)
+        view = first.mul_(2).view(-1)
+        del first
+        second = view + 1
+        del view
+        second.half()
+    assert sorted(faking.peaks.values()) == [4_000_000, 6_000_000, 8_000_000]
+
+
+@pytest.mark.parametrize("make", [models.llama, models.gpt2])
+@pytest.mark.parametrize("name", [name for name, entry in REGISTRY.items() if entry.capabilities.compact])
+def test_a_rehearsal_saves_what_a_real_pass_does(name, make):
+    """Under the hooks that count, products are not recomputed, in either."""
+    real, faking = make(), Faking()
+    optimizer = create_optimizer(name, real, compact_grads=True, backend="torch")
+    fake = faking.copy_of(on_meta(make))
+    with rehearsal(name, fake), faking:
+        rehearsed = saved_for_backward(fake)
+    assert rehearsed == saved_for_backward(real)
+    optimizer.remove_hooks()
+    assert rehearsed != saved_for_backward(real)
+
+
+@pytest.mark.parametrize(
+    ("workload", "method"),
+    [(Workload(4, 32), plainly), (Workload(1, 2, checkpointing=True), plainly), (Workload(2, 8), peers.with_lora)],
+)
+def test_two_shallow_models_predict_a_deep_one(workload, method, monkeypatch):
+    model = on_meta(models.llama, num_hidden_layers=7)
+    assert depth.stack_of(model).shallow_depths == (2, 3)
+    extrapolated = trace.pass_bytes(model, workload, method)
+    monkeypatch.setattr(trace, "stack_of", lambda _: depth.Stack("", 0, ()))
+    assert extrapolated == pytest.approx(trace.pass_bytes(model, workload, method), rel=0.01)
+
+
+def test_layers_that_alternate_are_shortened_by_whole_periods():
+    model = on_meta(
+        models.llama,
+        num_hidden_layers=13,
+        layer_types=["sliding_attention", "full_attention"] * 6 + ["sliding_attention"],
+    )
+    assert depth.stack_of(model).shallow_depths == (3, 5)
+
+
+def test_each_flag_moves_the_peak(memopt, tmp_path):  # noqa: F811
+    transformers.GPT2Config(n_layer=2, vocab_size=100).save_pretrained(tmp_path)
+
+    def peak(*flags):
+        usual = "--batch-size", 4, "--sequence-length", 1024, "--device", "cpu"
+        return memopt("estimate", tmp_path, "--json", "--optim", "adamw", *usual, *flags)["adamw"]["peak_bytes"]
+
+    whole = peak()
+    for flags in (["--batch-size", 2], ["--sequence-length", 512], ["--gradient-checkpointing"], ["--device", "cuda"]):
+        assert peak(*flags) < 0.8 * whole, flags
+    assert peak("--autocast") < whole
+    with pytest.raises(SystemExit, match="1024 positions"):
+        peak("--sequence-length", 1025)
+
+
+def test_every_row_gets_a_peak_and_others_are_marked(memopt, tmp_path):  # noqa: F811
+    models.bert(transformers.BertForSequenceClassification, num_hidden_layers=1).save_pretrained(tmp_path)
+    rows = memopt("estimate", tmp_path, "--json", "--batch-size", 8, "--memory", "1GiB")
+    assert list(rows) == ["adamw", *REGISTRY, *peers.PEERS]
+    assert all(row["peak_bytes"] > row["total_bytes"] for row in rows.values())
+    assert [name for name, row in rows.items() if "others_method" in row] == list(peers.PEERS)
+    assert [name for name, row in rows.items() if "recommended" in row] == ["adamw"]
+
+
+@pytest.mark.parametrize("head", ["ForCausalLM", "ForSequenceClassification"])
+def test_lora_is_counted_as_peft_builds_it(head):
+    make = partial(models.llama, getattr(transformers, f"Llama{head}"))
+    task = "SEQ_CLS" if "Class" in head else None
+    model = peft.get_peft_model(make(), peft.LoraConfig(r=16, target_modules="all-linear", task_type=task))
+    counted = peers.peer_footprint("lora", on_meta(make), 1)
+    assert counted.weight_bytes == sum(param.nbytes for param in model.parameters())
+    assert counted.grad_bytes == sum(param.nbytes for param in model.parameters() if param.requires_grad)
+
+
+def test_quantised_sizes_are_those_of_bitsandbytes():
+    bnb = pytest.importorskip("bitsandbytes")
+    model = models.llama(hidden_size=128, intermediate_size=320)
+    saved = 0
+    for layer in (each for each in model.model.modules() if isinstance(each, torch.nn.Linear)):
+        packed, state = bnb.functional.quantize_4bit(layer.weight.data, compress_statistics=True, quant_type="nf4")
+        saved += layer.weight.nbytes - packed.nbytes - state.absmax.nbytes - state.state2.absmax.nbytes
+    lora, qlora, adamw = (peers.peer_footprint(name, model, 1) for name in ("lora", "qlora", "adamw_8bit"))
+    assert lora.weight_bytes - qlora.weight_bytes == saved
+    model(**models.batch(0)).loss.backward()
+    (optimizer := bnb.optim.AdamW8bit(model.parameters())).step()
+    assert adamw.state_bytes == pytest.approx(state_bytes(optimizer), rel=0.01)  # it also holds two small tables
+
+
+def test_the_advice_fits_and_can_be_pasted(memopt, tmp_path):  # noqa: F811
+    command = "estimate", folder_with(tmp_path, LLAMA_3_8B), "--optim", "nanoadam"
+    text = memopt(*command, "--memory", "24GiB")
+    assert text.endswith('TrainingArguments(optim="nanoadam", optim_args="compress_heads=true")\n')
+    assert "Only QLoRA fits" in memopt(*command, "--memory", "8GiB")
+    assert "Nothing fits" in memopt(*command, "--memory", "4GiB")
+    command += "--memory", "24GiB", "--sequence-length", 2048, "--json", "--optim-args", "exclude_layers=(gate.0,)"
+    row = memopt(*command, "--batch-size", 2)["nanoadam"]
+    advised = row["recommended"]
+    assert not row["fits"]
+    assert advised["per_device_train_batch_size"] * advised.get("gradient_accumulation_steps", 1) == 2
+    options = parse_options(REGISTRY["nanoadam"].schema, advised["optim_args"])
+    assert json.dumps(options) == '{"exclude_layers": ["gate.0"], "compress_heads": true}'
+    flags = "--batch-size", advised["per_device_train_batch_size"], "--optim-args", "compress_heads=true"
+    assert memopt(*command, *flags, *["--gradient-checkpointing"] * advised["gradient_checkpointing"])["nanoadam"][
+        "fits"
+    ]
