@@ -79,7 +79,7 @@ def predicted(name: str, method: str, shape: tuple[int, int], checkpointing: boo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
-    parser.add_argument("--methods", nargs="+", default=["adamw", "nanoadam"], choices=["adamw", "lora", *REGISTRY])
+    parser.add_argument("--methods", nargs="+", default=["adamw", "column_adam"], choices=["adamw", "lora", *REGISTRY])
     parser.add_argument("--lengths", nargs="+", type=int, default=[128, 512])
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--autocast", action="store_true")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from memopt_core.binding.binding import refuse_if_requested, take_compact_request
 from memopt_core.distributed.shards import Shard
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.gradients.compact import layers
+from memopt_core.gradients.compact import experts, layers
 from memopt_core.gradients.compact.store import SHARDED
 from memopt_core.gradients.store import GradientStore
 from memopt_core.kernels.layout import BlockLayout, Selection
@@ -119,6 +119,7 @@ def rehearsal(name: str, model: nn.Module, shards: int = 1, **options: Any) -> I
         if lookup(name).capabilities.compact and _is_compact(optimizer.store, shards, requested):
             # A fake tensor cannot carry the mark that routes a layer's product, so every product is offered.
             stack.enter_context(mock.patch.object(layers, "_mark_input", _idle))
+            stack.enter_context(mock.patch.object(experts, "_mark_weights", _idle))  # a layer's then count as dense
             optimizer.store.use_compact_grads(model)
             for home, function in ((nn.functional, "linear"), (torch, "addmm"), (nn.functional, "embedding")):
                 plain = getattr(home, function)

@@ -60,6 +60,16 @@ def test_changed_columns_are_a_lora_adapter(make, tmp_path):
     assert 2 <= config["r"] <= 3
 
 
+@pytest.mark.parametrize("make", [models.llama, models.gpt2])
+def test_a_column_adam_fine_tune_has_the_rank_of_its_rounds(make, tmp_path):
+    base = models.seeded(make)
+    tuned = trained(base, "column_adam", density=0.04, interval=1, lr_scale=2.0, weight_decay=0.1)
+    export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter")
+    config = check(tmp_path, tuned)
+    assert config["peft_type"] == "LORA"
+    assert min(config["r"], *config["rank_pattern"].values(), 99) == 2
+
+
 def test_tied_embeddings_need_no_copy_if_never_merged(tmp_path, capsys):
     base = models.llama(tie_word_embeddings=True)
     tuned = with_new_columns(base)

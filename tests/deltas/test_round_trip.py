@@ -137,7 +137,7 @@ def test_a_new_head_on_a_base_without_a_prefix(tmp_path):
 def test_a_head_that_was_untied_starts_from_the_embedding(tmp_path):
     base, untied = models.llama(tie_word_embeddings=True), models.llama()
     untied.load_state_dict(base.state_dict())
-    report = deltas.diff(*saved(tmp_path, base, trained(untied, exclude_layers=("x",), steps=0)), tmp_path / "same")
+    report = deltas.diff(*saved(tmp_path, base, untied), tmp_path / "same")
     assert report.changed_weights == 0
     deltas.diff(*saved(tmp_path, base, trained(untied)), tmp_path / "delta")
     with pytest.raises(DeltaError, match="ties"):

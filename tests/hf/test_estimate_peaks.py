@@ -13,6 +13,7 @@ import models
 from memopt_core import REGISTRY, create_optimizer, state_bytes
 from memopt_core.binding import parse_options
 from memopt_core.binding.sizes import rehearsal
+from memopt_core.gradients.probed.graphs import nodes_behind
 from memopt_integrations._meta.tensors import Faking
 from memopt_integrations._sizing import depth, peers, trace
 from memopt_integrations._sizing.workload import Workload, loss_of
@@ -32,11 +33,11 @@ def plainly(_):
     return nullcontext(torch.Tensor.backward)
 
 
-def saved_for_backward(model):
-    sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.nbytes) or tensor, lambda x: x):
-        loss_of(model, Workload(2, 16))
-    return sizes
+def graph_of(model):
+    """The backward pass's operations, and the shapes that ours have saved."""
+    nodes = nodes_behind([loss_of(model, Workload(2, 16))])
+    saved = [(node.name(), [tuple(each.shape) for each in getattr(node, "saved_tensors", ())]) for node in nodes]
+    return sorted(each for each in saved if "Alias" not in each[0] and "View" not in each[0])  # these hold nothing
 
 
 def test_memory_counts_from_allocation_to_release():
@@ -53,15 +54,14 @@ def test_memory_counts_from_allocation_to_release():
 @pytest.mark.parametrize("make", [models.llama, models.gpt2])
 @pytest.mark.parametrize("name", [name for name, entry in REGISTRY.items() if entry.capabilities.compact])
 def test_a_rehearsal_saves_what_a_real_pass_does(name, make):
-    """Under the hooks that count, products are not recomputed, in either."""
     real, faking = make(), Faking()
     optimizer = create_optimizer(name, real, compact_grads=True, backend="torch")
     fake = faking.copy_of(on_meta(make))
     with rehearsal(name, fake), faking:
-        rehearsed = saved_for_backward(fake)
-    assert rehearsed == saved_for_backward(real)
+        rehearsed = graph_of(fake)
+    assert rehearsed == graph_of(real)
     optimizer.remove_hooks()
-    assert rehearsed != saved_for_backward(real)
+    assert rehearsed != graph_of(real)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_rehearsal_saves_what_a_real_pass_does(name, make):
     [(Workload(4, 32), plainly), (Workload(1, 2, checkpointing=True), plainly), (Workload(2, 8), peers.with_lora)],
 )
 def test_two_shallow_models_predict_a_deep_one(workload, method, monkeypatch):
-    model = on_meta(models.llama, num_hidden_layers=7)
+    model = on_meta(models.llama, num_hidden_layers=5)
     assert depth.stack_of(model).shallow_depths == (2, 3)
     extrapolated = trace.pass_bytes(model, workload, method)
     monkeypatch.setattr(trace, "stack_of", lambda _: depth.Stack("", 0, ()))

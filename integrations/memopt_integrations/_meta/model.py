@@ -54,11 +54,10 @@ def meta_model(name: str, dtype: torch.dtype | None, trust_remote_code: bool) ->
     config = read_config(name, trust_remote_code)
     dtype = dtype or config.dtype or torch.float32
     # A configuration may name an attention that is not installed, or one that would be fetched from the hub.
-    model: nn.Module
     with torch.device("meta"):
         try:
             try:
-                model = _build(config, trust_remote_code, dtype=dtype, attn_implementation="sdpa")
+                model: nn.Module = _build(config, trust_remote_code, dtype=dtype, attn_implementation="sdpa")
             except ValueError:  # as in Transformers, which takes SDPA wherever the model has it
                 model = _build(config, trust_remote_code, dtype=dtype, attn_implementation="eager")
         except Exception as error:  # whatever the model's constructor makes of a wrong configuration

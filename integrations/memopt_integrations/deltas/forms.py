@@ -82,13 +82,16 @@ def encode(old: Tensor, new: Tensor) -> Change:
     changed = (bits(old) != bits(new)).contiguous()
     if not (count := int(changed.count_nonzero())):
         return Change("same", {})
-    best = Change("whole", {"values": new}, differing=count)
-    for dim in range(new.dim()):
-        indices = lines_with(changed, dim)
-        if len(indices) * (new.nbytes // new.shape[dim] + 4) < best.nbytes:
-            values = bits(new).index_select(dim, indices).view(new.dtype)
-            best = Change("columns", {"indices": indices.int(), "values": values}, dim, count)
-    return _entries(changed.view(-1), new.reshape(-1), count, best.nbytes) or best
+    lines = [lines_with(changed, dim) for dim in range(new.dim())]
+    sizes = [len(indices) * (new.nbytes // length + 4) for indices, length in zip(lines, new.shape, strict=True)]
+    smallest = min([new.nbytes, *sizes])
+    if entries := _entries(changed.view(-1), new.reshape(-1), count, smallest):
+        return entries
+    if smallest == new.nbytes:
+        return Change("whole", {"values": new}, differing=count)
+    dim = sizes.index(smallest)
+    values = bits(new).index_select(dim, lines[dim]).view(new.dtype)
+    return Change("columns", {"indices": lines[dim].int(), "values": values}, dim, count)
 
 
 def patch_(tensor: Tensor, change: Change) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from memopt_core.binding import format_bytes
 from memopt_integrations.deltas.forms import bits
 
-_LARGE = 0.05  # of the model
+_LARGE = 0.08  # of the model
 _SAMPLE = 1 << 16
 
 NEW = "tensors that the base lacks, or has in another shape"
