@@ -59,6 +59,10 @@ class Binding:
         if self.rule is not None:
             self.rule.store.refuse_scaling(cause)
 
+    def refuse_accumulation(self, steps: int, setting: str) -> None:
+        if self.rule is not None and steps > 1:
+            self.rule.store.refuse_accumulation(f"{setting}={steps}")
+
     def start(
         self, wrapped: nn.Module | None, compact_grads: bool | None, obstacle: str | None = None, shards: bool = False
     ) -> None:

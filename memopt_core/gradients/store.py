@@ -65,6 +65,9 @@ class GradientStore(Part):
         """The gradient entries that the next step will use."""
         return member.grad
 
+    def refuse_accumulation(self, cause: str) -> None:
+        """The framework will run several backward passes for one step, for this reason."""
+
     # Scaling
 
     def scaling_obstacle(self) -> str | None:

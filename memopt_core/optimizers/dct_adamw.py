@@ -16,8 +16,8 @@ from memopt_core.kernels.interface import compute_dtype
 from memopt_core.optimizers.lowrank import layout
 from memopt_core.optimizers.lowrank.batch import Batch
 from memopt_core.optimizers.lowrank.fixed_basis import FixedBasis, tables_for
-from memopt_core.optimizers.lowrank.layout import LowRankOptions
 from memopt_core.optimizers.lowrank.observers import LowRankFigures
+from memopt_core.optimizers.lowrank.options import LowRankOptions
 from memopt_core.options import OptionError, option
 from memopt_core.state import Buffer, Declaration
 from memopt_core.state.member import Member, Role

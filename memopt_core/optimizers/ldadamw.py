@@ -14,8 +14,8 @@ from memopt_core.gradients.in_error import InErrorStore
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.optimizers.lowrank import layout
 from memopt_core.optimizers.lowrank.batch import Batch
-from memopt_core.optimizers.lowrank.layout import LowRankOptions
 from memopt_core.optimizers.lowrank.observers import LowRankFigures
+from memopt_core.optimizers.lowrank.options import LowRankOptions
 from memopt_core.optimizers.lowrank.subspace import Blend, exact_leading, power_iteration, randomised_leading
 from memopt_core.options import Betas, Group, option
 from memopt_core.state import Buffer, Declaration

@@ -69,6 +69,7 @@ def bind(
         refuse_unsupported_mode(accelerator, optimizer.method, binding.capabilities)
         if accelerator.scaler is not None:
             binding.refuse_scaling("fp16's loss scaling")
+        binding.refuse_accumulation(accelerator.gradient_accumulation_steps, "gradient_accumulation_steps")
         binding.start(wrapped, compact_grads, obstacle, _shards(accelerator))
     except Exception:
         binding.remove()

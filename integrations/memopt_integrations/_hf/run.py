@@ -117,6 +117,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         self._overrides.on_removal(binding.remove)
         if args.max_grad_norm and args.max_grad_norm > 0:
             binding.refuse_scaling(f"max_grad_norm={args.max_grad_norm}")
+        binding.refuse_accumulation(args.gradient_accumulation_steps, "gradient_accumulation_steps")
         _load_as_saved(trainer, binding)
         if hasattr(trainer, "_mixed_mesh_grad_norm"):  # it would pass over the accelerator, and so over the binding
             binding.overrides.add(trainer, "_mixed_mesh_grad_norm", self._clip_on_mixed_meshes)

@@ -3,8 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,28 +13,14 @@ from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.matrices import runs_in
 from memopt_core.optimizers.lowrank.batch import Batch
 from memopt_core.optimizers.lowrank.geometry import Geometry, as_matrices
+from memopt_core.optimizers.lowrank.options import SubspaceOptions
 from memopt_core.optimizers.lowrank.sharded_batch import ShardedBatch
-from memopt_core.options import AdamOptions, OptionError, option
+from memopt_core.options import OptionError
 from memopt_core.state import Buffer, Declaration
 from memopt_core.state.member import Member, Role
 from memopt_core.state.part import Members
 
 _BATCH_ENTRIES = 1 << 20  # in one stacked thin tensor
-
-
-@dataclass(frozen=True)
-class LowRankOptions(AdamOptions):
-    rank: int = option(16, "Size of each matrix's subspace", at_least=1, fixed=True)
-    error_feedback: bool = option(True, "Carry what the projection drops into the next step")
-    error_storage: Literal["int8", "full", "grad"] = option("int8", "How the error is held", fixed=True)
-    compress_heads: bool = option(False, "Compress embeddings and heads too")
-
-    @property
-    def error_in_grad(self) -> bool:
-        return self.error_feedback and self.error_storage == "grad"
-
-    def basis_is_left(self, rows: int, columns: int) -> bool:
-        raise NotImplementedError
 
 
 def geometry_of(member: Member[Any]) -> Geometry:
@@ -45,7 +30,7 @@ def geometry_of(member: Member[Any]) -> Geometry:
     return Geometry(len(member.weights) if stacked else count, rows, columns, left, split)
 
 
-def compresses(param: Tensor, role: Role, options: LowRankOptions) -> bool:
+def compresses(param: Tensor, role: Role, options: SubspaceOptions) -> bool:
     wanted = role == "other" or (options.compress_heads and role not in ("norm", "adapter"))
     return wanted and min(as_matrices(param.shape, options.rank)[1:]) > options.rank
 
@@ -68,11 +53,13 @@ def declare(member: Member[Any], geometry: Geometry, **basis: Buffer) -> Declara
         if member.shard is not None and geometry.split:
             thin = thin._replace(shape=(*thin.shape[:-1], len(member.shard.span(thin.shape[-1]))))
         declaration[name] = thin
-    if options.error_feedback and options.error_storage == "int8":
+    if not getattr(options, "error_feedback", False):
+        return declaration
+    if options.error_storage == "int8":
         declaration["error"] = Buffer(tuple(weights.shape), torch.int8)
         runs = (weights.numel() // geometry.columns, runs_in(geometry.columns))
         declaration["error_scales"] = Buffer(runs, torch.float32)
-    elif options.error_feedback:
+    else:
         declaration["error"] = Buffer(tuple(weights.shape), weights.dtype)
     return declaration
 
