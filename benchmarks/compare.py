@@ -1,37 +1,39 @@
-"""Our methods beside their peers: quality on Banking77 and WikiText-2, state, peak memory and step time.
+"""Our methods beside their peers: quality on four tasks, state, peak memory and step time.
 
-DATA holds banking77/{train,test}.csv and wikitext2/{valid,test}.txt. Results go into --output as they come, and
-running the command again goes on from there. A peer that is not installed is left out.
+DATA holds banking77, multi30k and wikitext2. Results go into --output as they come, and running the command again goes
+on from there. A peer that is not installed is left out.
 """
 
 import argparse
-import json
 import sys
-import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from importlib.metadata import version
 from importlib.util import find_spec
+from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
 
 import torch
+import transformers
 
-from comparison import costs, report, search
+from comparison import costs, plots, report, search
 from comparison.methods import METHODS
-from comparison.quality import run_trials
-from comparison.tasks import TASKS, Setting
+from comparison.quality import Study
+from comparison.records import Records
+from comparison.tasks import TASKS
+from comparison.training import Scores, Setting, Trial, run_trial
 from timing import machine
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, metavar="DATA")
-    parser.add_argument("--output", type=Path, default=Path("runs/comparison.json"))
-    parser.add_argument("--plot", type=Path, help="draw Banking77's accuracy against peak memory, as this PNG")
+    parser.add_argument("--output", type=Path, default=Path("runs/comparison.jsonl"))
+    parser.add_argument("--plots", type=Path, help="a folder for the plots of loss against memory and against time")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--methods", nargs="+", default=list(METHODS), choices=list(METHODS))
     parser.add_argument("--tasks", nargs="*", default=list(TASKS), choices=list(TASKS), help="to measure quality on")
-    parser.add_argument("--models", nargs="*", default=list(costs.MODELS), choices=list(costs.MODELS), help="for costs")
-    parser.add_argument("--seeds", type=int, default=1, help="runs at each method's best rate")
+    parser.add_argument("--no-costs", action="store_true", help="leave out memory and time, which need an idle machine")
+    parser.add_argument("--seeds", type=int, default=2, help="runs at each reported learning rate")
     parser.add_argument("--rates", type=int, default=search.MOST_RATES, help="the most that a search may try")
     parser.add_argument("--size", type=float, default=1.0, help="the share of each task's data to use")
     parser.add_argument("--jobs", type=int, help="training runs at once; by default one per thread, or one on a GPU")
@@ -41,11 +43,12 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--seeds, --rates and --jobs must be at least 1, and --size above 0 and at most 1")
     if args.device != "cpu" and not (args.device.startswith("cuda") and torch.cuda.is_available()):
         parser.error(f"there is no {args.device} device here; use --device cpu")
-    if args.plot and not ("banking77" in args.tasks and "minilm" in args.models and find_spec("matplotlib")):
-        parser.error("--plot needs the task banking77, the model minilm, and `pip install matplotlib`")
-    for path in (args.data / task / name for task in args.tasks for name in TASKS[task].files):
-        if not path.is_file():
-            parser.error(f"{path} is missing; docs/comparison.md says where the data comes from")
+    if args.plots and (costs.TASK not in args.tasks or args.no_costs or not find_spec("matplotlib")):
+        parser.error(f"--plots needs the task {costs.TASK}, the costs, and `pip install matplotlib`")
+    for task in [*args.tasks, *[costs.TASK] * (not args.no_costs)]:
+        for path in (args.data / name for name in TASKS[task].files):
+            if not path.is_file():
+                parser.error(f"{path} is missing; docs/comparison.md says where the data comes from")
     return args
 
 
@@ -60,46 +63,53 @@ def installed(methods: list[str]) -> list[str]:
     return found
 
 
-def earlier_results(args: argparse.Namespace) -> dict[str, Any]:
-    settings = {"machine": machine(args.device), "device": args.device, "size": args.size}
-    if not args.output.exists():
-        return {"settings": settings, "versions": {}, "trials": {}, "costs": {}}
-    results: dict[str, Any] = json.loads(args.output.read_text())
-    if results["settings"] != settings:
-        sys.exit(f"error: {args.output} holds a run with {results['settings']}, not {settings}. Choose a new --output.")
-    return results
+def opened(args: argparse.Namespace, methods: list[str]) -> Records:
+    records, settings = Records(args.output), {"kind": "settings", "device": args.device, "size": args.size}
+    if (earlier := records.find(kind="settings")) is None:
+        records.add(**settings)
+    elif earlier != settings:
+        sys.exit(f"error: {args.output} holds a run with {earlier}, not {settings}. Choose a new --output.")
+    for package in dict.fromkeys(["torch", "transformers", *filter(None, (METHODS[name].package for name in methods))]):
+        if records.find(**(row := {"kind": "package", "name": package, "version": version(package)})) is None:
+            records.add(**row)
+    return records
+
+
+def _start_worker(threads: int) -> None:
+    torch.set_num_threads(threads)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def measure_quality(args: argparse.Namespace, methods: list[str], records: Records) -> report.Quality:
+    setting, threads = Setting(args.data, args.device, args.size), max(1, torch.get_num_threads() // args.jobs)
+    workers = ProcessPoolExecutor(args.jobs, get_context("spawn"), _start_worker, (threads,))
+
+    def run(trial: Trial, to_beat: float) -> Scores:
+        scores = records.scores(trial)
+        if scores is None or scores.lacks_test(trial, to_beat):
+            scores = workers.submit(run_trial, trial, setting, to_beat).result()
+            records.add(kind="trial", **trial._asdict(), **scores._asdict())
+        return scores
+
+    studies = [Study(task, run, args.seeds, args.rates) for task in args.tasks]
+    with workers, ThreadPoolExecutor(args.jobs) as searches:
+        list(searches.map(Study.baseline, studies))
+        return report.outcomes(studies, methods, searches.map)
 
 
 def main() -> None:
-    args, started = parse_arguments(), time.monotonic()
-    results, methods = earlier_results(args), installed(args.methods)
-    packages = ["transformers", *filter(None, (METHODS[name].package for name in methods))]
-    results["versions"] |= {package: version(package) for package in packages}
-
-    def save(progress: str) -> None:
-        args.output.parent.mkdir(parents=True, exist_ok=True)
-        draft = args.output.with_suffix(".part")
-        draft.write_text(json.dumps(results | {"quality": report.quality(results)}, indent=1) + "\n")
-        draft.replace(args.output)
-        print(f"[{(time.monotonic() - started) / 60:5.1f} min] {progress}", file=sys.stderr, flush=True)
-
-    trials = {
-        (task, method): results["trials"].setdefault(task, {}).setdefault(method, [])
-        for task in args.tasks
-        for method in methods
-    }
-    setting = Setting(args.data, args.device, args.size)
-    for task, method, trial, complete in run_trials(trials, setting, args.rates, args.seeds, args.jobs):
-        score = "diverged" if trial["choosing"] is None else f"{trial['choosing']:.4f}"
-        save(f"{complete}/{len(trials)} searches done; {task}, {method}, lr {trial['lr']:g}: {score}")
-    pairs = [(model, method) for model in args.models for method in methods]
-    for done, (model, method) in enumerate(pairs, 1):
-        if method not in results["costs"].setdefault(model, {}):
-            results["costs"][model][method] = costs.measure(model, method, args.device)
-            save(f"{done}/{len(pairs)} costs done; {model}, {method}")
-    print(report.tables(results))
-    if args.plot:
-        report.plot(results, args.plot)
+    args = parse_arguments()
+    methods = installed(args.methods)
+    records = opened(args, methods)
+    quality = measure_quality(args, methods, records)
+    for method in [] if args.no_costs else methods:
+        if records.find(kind="cost", method=method) is None:
+            measured = costs.measure(method, Setting(args.data, args.device, args.size))
+            records.add(kind="cost", method=method, machine=machine(args.device), **measured)
+    print("\n\n".join(report.tables(quality, records)))
+    if args.plots:
+        plots.draw(quality, records, args.plots)
 
 
 if __name__ == "__main__":

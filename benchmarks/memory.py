@@ -24,6 +24,14 @@ def _resident_bytes(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def forget_peak(device: str) -> None:
+    """For a job whose set-up holds more than it keeps."""
+    if device == "cpu":
+        Path("/proc/self/clear_refs").write_text("5")
+    else:
+        torch.cuda.reset_peak_memory_stats(device)
+
+
 def _peak_here(job: Callable[[], object], device: str) -> int:
     if device != "cpu":
         job()

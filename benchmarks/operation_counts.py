@@ -49,7 +49,8 @@ class Counting(TorchDispatchMode):
         name = operation.overloadpacket.__name__
         is_free = operation.is_view or "empty" in name or name == "_unsafe_view" or operation.namespace != "aten"
         counts.update(operations=not is_free, waits=name in WAITS)
-        return operation(*args, **kwargs or {})
+        result = operation(*args, **kwargs or {})
+        return result.zero_() if "empty" in name else result  # no kernel will fill it, and it may hold indices
 
 
 def act_as_on_a_gpu() -> None:

@@ -7,6 +7,7 @@ from memopt_core.binding.ddp import wrap_ddp
 from memopt_core.binding.layouts import use_saved_layout
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.optimizers.adahessian import AdaHessian
+from memopt_core.optimizers.apollo import Apollo
 from memopt_core.optimizers.column_adam import ColumnAdam
 from memopt_core.optimizers.dct_adamw import DCTAdamW
 from memopt_core.optimizers.ldadamw import LDAdamW
@@ -22,12 +23,15 @@ from memopt_core.state import state_bytes
 from memopt_core.state.checkpoint import CheckpointError
 from memopt_core.transforms import dct2, dct3_matrix, hadamard_transform
 
+__version__ = "0.2.0"
+
 _moved.install()
 __getattr__ = functools.partial(_moved.attribute, __name__)
 
 __all__ = [
     "REGISTRY",
     "AdaHessian",
+    "Apollo",
     "CheckpointError",
     "ColumnAdam",
     "DCTAdamW",

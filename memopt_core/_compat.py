@@ -26,13 +26,15 @@ NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 
 _aten = torch.ops.aten
 FOREACH_NORM = _aten._foreach_norm.Scalar
+FOREACH_CLAMP_MIN, FOREACH_CLAMP_MAX = _aten._foreach_clamp_min_.Scalar, _aten._foreach_clamp_max_.Scalar
+FOREACH_ZERO = _aten._foreach_zero_.default
 # What clipping, `zero_grad` and `GradScaler` do to a list of gradients, with scalars as the other arguments.
 FOREACH_IN_PLACE = (
     _aten._foreach_mul_.Tensor,
     _aten._foreach_mul_.Scalar,
-    _aten._foreach_clamp_min_.Scalar,
-    _aten._foreach_clamp_max_.Scalar,
-    _aten._foreach_zero_.default,
+    FOREACH_CLAMP_MIN,
+    FOREACH_CLAMP_MAX,
+    FOREACH_ZERO,
     _aten._amp_foreach_non_finite_check_and_unscale_.default,
 )
 

@@ -33,7 +33,7 @@ _CORE = {
     "local.files": ["binding.worker_files"],
     "lowrank": ["optimizers.lowrank"],
     "lowrank.grad_storage": ["gradients.in_error"],
-    "lowrank.optimizer": ["optimizers.lowrank.layout"],
+    "lowrank.optimizer": ["optimizers.lowrank.layout", "optimizers.lowrank.options"],
     "member": ["state.member", "engine.checks"],
     "mfac": ["optimizers.sparse_mfac"],
     "norms": ["stats.norms"],

@@ -9,6 +9,7 @@ from torch import nn
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.engine.roles import model_groups
 from memopt_core.optimizers.adahessian import AdaHessian
+from memopt_core.optimizers.apollo import Apollo
 from memopt_core.optimizers.column_adam import ColumnAdam
 from memopt_core.optimizers.dct_adamw import DCTAdamW
 from memopt_core.optimizers.ldadamw import LDAdamW
@@ -79,6 +80,7 @@ _LOCAL = Capabilities(shards=False, local=True)
 _ENTRIES = (
     Entry(ColumnAdam, "Fine-tuning at AdamW's learning rate, a few columns at a time", "column-trained", _COMPACT),
     Entry(NanoAdam, "Fine-tuning in the least memory: trains only the smallest weights", "sparse", _COMPACT),
+    Entry(Apollo, "Training all weights, each channel scaled by Adam on a random projection", "low-rank"),
     Entry(LDAdamW, "Training or fine-tuning all weights, with Adam's moments in a moving subspace", "low-rank"),
     Entry(DCTAdamW, "As ldadamw, with the subspace picked from a fixed transform", "low-rank"),
     Entry(SparseMFAC, "Full-matrix preconditioning for small models, in more memory than AdamW", "preconditioned"),

@@ -11,7 +11,7 @@ trap 'rm -r "$results"' EXIT
 
 chosen="cuda or gpu or several_devices"
 if [[ " $* " == *" --dry-run "* ]]; then
-    chosen="test_it_descends and torch"
+    chosen="test_it_descends and torch-cpu"
 elif ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
     echo "torch finds no GPU here. Add --dry-run to try the script on the CPU." >&2
     exit 1
@@ -21,6 +21,7 @@ fi
 status=0
 timeout --signal=INT --kill-after=10 300 "$python" -m pytest -q -k "$chosen" --junitxml "$results/tests.xml" \
     "$root"/tests/kernels/test_{adam,selection,products,thin_products}.py "$root/tests/contract" \
+    "$root"/tests/optimizers/test_{apollo,grad_storage}.py \
     --ignore "$root/tests/contract/test_properties.py" || status=$?
 timeout 280 "$python" "$root/benchmarks/gpu_report.py" --tests "$results/tests.xml" "$@"
 exit $status

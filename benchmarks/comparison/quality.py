@@ -1,59 +1,64 @@
-"""Running every method's search, and then its further seeds, on several processes at once."""
+"""The order of the runs on one task. docs/comparison.md states it in words."""
 
 import math
-from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from multiprocessing import get_context
-from typing import Any
-
-import torch
-import transformers
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from comparison import search
 from comparison.methods import METHODS
-from comparison.tasks import TASKS, Setting, merit, run_trial
+from comparison.tasks import TASKS
+from comparison.training import Scores, Trial, merit
 
-Trial = dict[str, Any]
+FIRST_RATES = {"german": 3e-4, "english": 3e-4, "banking77": 3e-4, "scratch": 3e-3}
 
-
-def search_merits(task: str, trials: Sequence[Trial]) -> dict[float, float]:
-    return {trial["lr"]: merit(task, trial["choosing"]) for trial in trials if trial["seed"] == 0}
-
-
-def next_trial(task: str, method: str, trials: Sequence[Trial], rates: int, seeds: int) -> tuple[float, int] | None:
-    merits = search_merits(task, trials)
-    if rate := search.next_rate(merits, METHODS[method].first_rates[not TASKS[task].pretrained], rates):
-        return rate, 0
-    best = search.best_rate(merits)
-    done = {trial["seed"] for trial in trials if trial["lr"] == best}
-    return next(((best, seed) for seed in range(seeds) if seed not in done), None)
+# From a trial, and the merit that it must reach for its test score to be wanted.
+Runner = Callable[[Trial, float], Scores]
 
 
-def _start_worker(threads: int) -> None:
-    torch.set_num_threads(threads)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+@dataclass
+class Outcome:
+    trial: Trial
+    bracketed: bool = True
+    tests: list[float | None] = field(default_factory=list)  # by seed
 
 
-def run_trials(
-    trials: dict[tuple[str, str], list[Trial]], setting: Setting, rates: int, seeds: int, jobs: int
-) -> Iterator[tuple[str, str, Trial, int]]:
-    """Add to each (task, method)'s list what it lacks. Yields each new trial, and how many lists are complete."""
-    waiting, complete = list(trials), 0
-    running: dict[Future[Trial], tuple[str, str]] = {}
-    threads = max(1, torch.get_num_threads() // jobs)
-    with ProcessPoolExecutor(jobs, get_context("spawn"), _start_worker, (threads,)) as pool:
-        while waiting or running:
-            if waiting and len(running) < jobs:
-                pair = task, method = waiting.pop(0)
-                if (chosen := next_trial(task, method, trials[pair], rates, seeds)) is None:
-                    complete += 1
-                    continue
-                rivals = search_merits(task, trials[pair]).values() if chosen[1] == 0 else ()
-                running[pool.submit(run_trial, task, method, *chosen, setting, max(rivals, default=-math.inf))] = pair
-                continue
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                pair = running.pop(future)
-                trials[pair].append(future.result())
-                waiting.insert(0, pair)
-                yield *pair, trials[pair][-1], complete
+@dataclass
+class Study:
+    task: str
+    run: Runner
+    seeds: int
+    most_rates: int = search.MOST_RATES
+
+    def _searched(self, start: Trial, key: str) -> Outcome:
+        merits: dict[float, float] = {}
+        while rate := search.next_rate(merits, getattr(start, key), self.most_rates):
+            scores = self.run(start._replace(**{key: rate}), max(merits.values(), default=-math.inf))
+            merits[rate] = merit(TASKS[self.task], scores.choosing)
+        return Outcome(start._replace(**{key: search.best_rate(merits)}), not search.untried_neighbours(merits))
+
+    def _over_seeds(self, outcome: Outcome, seeds: int) -> Outcome:
+        outcome.tests = [self.run(outcome.trial._replace(seed=seed), -math.inf).test for seed in range(seeds)]
+        return outcome
+
+    def plain_adamw(self) -> Trial:
+        """With one learning rate for all parameters: what the user has before changing anything."""
+        return self._searched(Trial(self.task, "adamw", FIRST_RATES[self.task], None), "lr").trial
+
+    def baseline(self) -> Trial:
+        """AdamW, with the best learning rate for the parameters that every method trains densely."""
+        plain = self.plain_adamw()
+        return self._searched(plain._replace(shared_lr=plain.lr), "shared_lr").trial
+
+    def tuned(self, method: str) -> Outcome | None:
+        multiple = METHODS[method].multiples[not TASKS[self.task].pretrained]
+        if multiple is None:
+            return None
+        baseline = self.baseline()
+        start = baseline._replace(method=method, lr=search.nearest(baseline.lr * multiple))
+        return self._over_seeds(self._searched(start, "lr"), self.seeds)
+
+    def renamed(self, method: str) -> Outcome | None:
+        """Only the optimizer's name is changed."""
+        if METHODS[method].by_name is None or METHODS[method].multiples[not TASKS[self.task].pretrained] is None:
+            return None
+        return self._over_seeds(Outcome(self.plain_adamw()._replace(method=method)), self.seeds)

@@ -14,6 +14,10 @@ def _neighbour(rate: float, direction: int) -> float:
     return float(f"{(1, 3)[place % 2]}e{place // 2}")
 
 
+def nearest(rate: float) -> float:
+    return _neighbour(rate, 0)
+
+
 def best_rate(merits: Mapping[float, float]) -> float:
     """Of equals the lowest, so that a search in which everything diverges moves down."""
     return max(sorted(merits), key=merits.__getitem__)

@@ -1,10 +1,8 @@
 """What the methods train. Each task chooses the rate on one split and reports on another."""
 
 import csv
-import functools
 import math
 import random
-import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,18 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     LlamaConfig,
     LlamaForCausalLM,
-    get_linear_schedule_with_warmup,
 )
-
-from comparison.methods import backward, optimizers_for
 
 Batch = dict[str, Tensor]
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+LANGUAGE_MODEL = "distilbert/distilgpt2"
 BATCH, LENGTH = 16, 32
 
 
@@ -32,17 +30,43 @@ class Splits(NamedTuple):
     train: list[Batch]
     choosing: list[Batch]
     test: list[Batch]
+    vocabulary: Tensor | None = None  # the model's tokens that the batches number from zero
+
+
+def _shuffled(count: int, seed: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+
+
+def _renumbered(*parts: list[Batch]) -> Splits:
+    """Cutting the vocabulary to the tokens in use saves most of the embedding's and the head's time."""
+    batches = [batch for part in parts for batch in part]
+    vocabulary = torch.cat([batch["input_ids"].ravel() for batch in batches]).unique()
+    for batch in batches:
+        ids = batch["input_ids"]
+        batch |= {key: torch.searchsorted(vocabulary, ids) for key in batch if batch[key] is ids}
+    return Splits(*parts, vocabulary)
+
+
+def _cut(model: Any, splits: Splits) -> nn.Module:
+    rows = model.get_input_embeddings().weight[splits.vocabulary].detach()
+    model.get_input_embeddings().padding_idx = None
+    model.resize_token_embeddings(len(rows), mean_resizing=False).weight.data.copy_(rows)
+    head = model.get_output_embeddings()
+    assert head is None or head.weight is model.get_input_embeddings().weight, "the head must be tied"
+    return model
 
 
 class Banking77:
     """Fine-tuning. The score is accuracy."""
 
-    files = ("train.csv", "test.csv")
+    title, files = "MiniLM on Banking77: accuracy", ("banking77/train.csv", "banking77/test.csv")
     pretrained, higher_is_better = True, True
     steps, choosing_rows, classes = 200, 1000, 77
 
-    def model(self) -> nn.Module:
-        return AutoModelForSequenceClassification.from_pretrained(ENCODER, num_labels=self.classes)
+    def model(self, splits: Splits) -> nn.Module:
+        dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+        model = AutoModelForSequenceClassification.from_pretrained(ENCODER, num_labels=self.classes, **dropout)
+        return _cut(model, splits)
 
     def splits(self, folder: Path, size: float, seed: int) -> Splits:
         tables = []
@@ -70,7 +94,7 @@ class Banking77:
         shuffle(rest)
         training = batches(rest[: self.steps * BATCH], pool=25 * BATCH)
         shuffle(training)
-        return Splits(training, batches(choosing, len(choosing)), batches(test, len(test)))
+        return _renumbered(training, batches(choosing, len(choosing)), batches(test, len(test)))
 
     def score_sum(self, output: Any, batch: Batch) -> float:
         return float((output.logits.argmax(-1) == batch["labels"]).sum())
@@ -79,11 +103,11 @@ class Banking77:
 class WikiText2:
     """From scratch, on `valid.txt`. The score is the loss per word, on samples from each half of `test.txt`."""
 
-    files = ("valid.txt", "test.txt")
+    title, files = "A small Llama from scratch: loss", ("wikitext2/valid.txt", "wikitext2/test.txt")
     pretrained, higher_is_better = False, False
     steps, scored_batches, words = 300, 40, 2000
 
-    def model(self) -> nn.Module:
+    def model(self, splits: Splits) -> nn.Module:
         sizes = {"hidden_size": 128, "intermediate_size": 344, "num_hidden_layers": 2, "num_attention_heads": 4}
         return LlamaForCausalLM(LlamaConfig(vocab_size=self.words, tie_word_embeddings=True, use_cache=False, **sizes))
 
@@ -93,8 +117,7 @@ class WikiText2:
 
         def batches(text: list[str], count: int, seed: int) -> list[Batch]:
             ids = torch.tensor([index.get(word, 0) for word in text[: len(text) // LENGTH * LENGTH]]).view(-1, LENGTH)
-            order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(seed))
-            chosen = order.split(BATCH)[: math.ceil(count * size)]
+            chosen = _shuffled(len(ids), seed).split(BATCH)[: math.ceil(count * size)]
             return [{"input_ids": ids[rows], "labels": ids[rows]} for rows in chosen]
 
         halves = test[: len(test) // 2], test[len(test) // 2 :]
@@ -104,52 +127,44 @@ class WikiText2:
         return float(output.loss) * len(batch["labels"])
 
 
-TASKS = {"banking77": Banking77(), "wikitext2": WikiText2()}
+class FineTuning:
+    """A pretrained language model. The score is the loss per token, among the tokens that the run uses."""
+
+    pretrained, higher_is_better = True, False
+    rows, length, scored_batches = 4, 64, 16
+
+    def __init__(self, title: str, *files: str, name: str = LANGUAGE_MODEL, steps: int = 64) -> None:
+        self.title, self.files, self.name, self.steps = title, files, name, steps
+
+    def model(self, splits: Splits) -> nn.Module:
+        config = AutoConfig.from_pretrained(self.name, use_cache=False)
+        if config.model_type == "gpt2":  # no dropout, as in today's models, and the same activation in one operation
+            config.update(dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0))
+            config.activation_function = "gelu_pytorch_tanh"
+        return _cut(AutoModelForCausalLM.from_pretrained(self.name, config=config, dtype=torch.float32), splits)
+
+    def splits(self, folder: Path, size: float, seed: int) -> Splits:
+        """Every seed has the same rows, and so the same vocabulary, in another order."""
+        tokenizer, parts = AutoTokenizer.from_pretrained(self.name), []
+        counts = [math.ceil(count * size) for count in (self.steps, self.scored_batches)]
+        for name, count in zip(self.files, (counts[0], 2 * counts[1]), strict=True):
+            text = (folder / name).read_text(encoding="utf-8-sig")[:600_000]
+            ids = torch.tensor(tokenizer(text, verbose=False).input_ids)
+            rows = ids[: len(ids) // self.length * self.length].view(-1, self.length)
+            parts.append(rows[_shuffled(len(rows), 0)[: count * self.rows]])
+        parts = [parts[0][_shuffled(len(parts[0]), seed)], *parts[1].chunk(2)]
+        batches = ([{"input_ids": ids, "labels": ids} for ids in part.split(self.rows)] for part in parts)
+        return _renumbered(*batches)
+
+    def score_sum(self, output: Any, batch: Batch) -> float:
+        return float(output.loss) * len(batch["labels"])
 
 
-class Setting(NamedTuple):
-    data: Path
-    device: str
-    size: float
+Task = Banking77 | WikiText2 | FineTuning
 
-
-@functools.lru_cache(maxsize=len(TASKS))
-def _splits(task: str, setting: Setting, seed: int) -> Splits:
-    splits = TASKS[task].splits(setting.data / task, setting.size, seed)
-    return Splits(*([{key: ids.to(setting.device) for key, ids in batch.items()} for batch in part] for part in splits))
-
-
-def merit(task: str, score: float | None) -> float:
-    """Higher is better, and a run that diverged is the worst."""
-    return -math.inf if score is None else score if TASKS[task].higher_is_better else -score
-
-
-@torch.no_grad()
-def _score(task: str, model: nn.Module, batches: list[Batch]) -> float | None:
-    total = sum(TASKS[task].score_sum(model(**batch), batch) for batch in batches)
-    return total / sum(len(batch["labels"]) for batch in batches) if math.isfinite(total) else None
-
-
-def run_trial(task: str, method: str, lr: float, seed: int, setting: Setting, to_beat: float) -> dict[str, Any]:
-    """One training run. The test split is scored only if the run is good enough to be the one reported."""
-    splits = _splits(task, setting, seed)
-    torch.manual_seed(seed)
-    model = TASKS[task].model().to(setting.device).train()
-    optimizers, steps = optimizers_for(method, model, lr, TASKS[task].pretrained), len(splits.train)
-    schedules = [get_linear_schedule_with_warmup(optimizer, steps // 10, steps) for optimizer in optimizers]
-    trial = {"lr": lr, "seed": seed, "choosing": None, "test": None, "train_seconds": None}
-    started = time.perf_counter()
-    for batch in splits.train:
-        loss = model(**batch).loss
-        if not loss.isfinite():
-            return trial
-        backward(optimizers[0], loss)
-        for optimizer, schedule in zip(optimizers, schedules, strict=True):
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-    trial["train_seconds"] = time.perf_counter() - started
-    trial["choosing"] = _score(task, model.eval(), splits.choosing)
-    if merit(task, trial["choosing"]) >= to_beat:
-        trial["test"] = _score(task, model, splits.test)
-    return trial
+TASKS: dict[str, Task] = {
+    "german": FineTuning("distilgpt2 on German: loss", "multi30k/train.de", "multi30k/valid.de"),
+    "english": FineTuning("distilgpt2 on English: loss", *WikiText2.files),
+    "banking77": Banking77(),
+    "scratch": WikiText2(),
+}

@@ -47,7 +47,8 @@ class Binding:
         self.overrides = Overrides()
         optimizer.attach(model)
         if self.rule is not None:
-            self.overrides.on_removal(self.rule.store.discard_held_gradients)
+            self.rule.store.begin_run()
+            self.overrides.on_removal(self.rule.store.end_run)
 
     def remove(self) -> None:
         self.overrides.remove()

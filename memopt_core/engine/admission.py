@@ -9,6 +9,7 @@ from memopt_core._logs import logger
 from memopt_core.distributed.averaging import rank
 from memopt_core.engine.checks import check_trainable
 from memopt_core.engine.groups import normalised_group
+from memopt_core.gradients.freed.hooked import take_over
 from memopt_core.kernels import require_backend
 from memopt_core.options import Group, OptionError, Options
 from memopt_core.state import checkpoint
@@ -46,6 +47,7 @@ def append_group(optimizer: "MemoptOptimizer[Any]", given: Group) -> None:
         optimizer._compresses(param, name, role, options) if forced is None else forced
         for param, name, role in zip(group["params"], group["names"], group["roles"], strict=True)
     ]
+    schema.drop_unused(group)
     groups.append(group)
 
 
@@ -71,6 +73,7 @@ def admit(optimizer: "MemoptOptimizer[Any]", first_group: int) -> None:
                 check_new(optimizer, member)
                 if not torch.cuda.is_available():  # otherwise the model may yet be moved
                     require_backend(member.group.get("backend", "auto"), "cpu")
+        take_over(members, optimizer.store)
         for part in reversed(optimizer._parts):  # the store comes last, since it puts hooks on the model
             part.admit(members)
     except Exception:

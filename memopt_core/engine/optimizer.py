@@ -46,9 +46,10 @@ class MemoptOptimizer(GradientCalls, Reporting, torch.optim.Optimizer, Generic[O
 
     def __init__(self, params: Params, lr: float | None = None, **options: Any) -> None:
         given = options if lr is None else options | {"lr": lr}
+        self.defaults = dataclasses.asdict(self.schema.validated(given))  # an option may choose the store
         self._start_process_state()
         self._is_built = False
-        super().__init__(params, dataclasses.asdict(self.schema.validated(given)))
+        super().__init__(params, self.defaults)
         admission.admit(self, first_group=0)
         self._is_built = True
 
@@ -162,6 +163,10 @@ class MemoptOptimizer(GradientCalls, Reporting, torch.optim.Optimizer, Generic[O
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         return self._run_step(closure)
 
+    def step_alone(self, member: Member[OptionsT]) -> None:
+        """For a store that applies a gradient during the backward pass. `step()` still follows."""
+        step.step_alone(self, member)
+
     @never_compiled
     def _run_step(self, closure: Callable[[], Any] | None) -> Any:
         with torch.enable_grad():
@@ -198,6 +203,8 @@ class MemoptOptimizer(GradientCalls, Reporting, torch.optim.Optimizer, Generic[O
         """Runs for a copy, and during a load."""
         super().__setstate__(state)
         self.defaults.pop("differentiable")  # torch adds it, and it is no option of ours
+        for group in self.param_groups:
+            self.schema.drop_unused(group)
         if "store" not in vars(self):
             self._start_process_state()
         self._checks, self._interruptions, self.launches = checks.StateChecks(), Interruptions(), Launches()

@@ -1,11 +1,13 @@
 """A step: all that can be refused, then a beginning, an update for each bucket, and an end."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from memopt_core._compat import is_called_by_checkpointer
+from memopt_core.state.member import Member
 from memopt_core.state.part import Members
 from memopt_core.stats.recording import Observer, Record
 
@@ -37,14 +39,28 @@ def _prepared(optimizer: "MemoptOptimizer[Any]") -> Members:
     return members
 
 
-def take_step(optimizer: "MemoptOptimizer[Any]") -> None:
+@contextmanager
+def _plain_arithmetic() -> Iterator[None]:
     with torch.no_grad(), ExitStack() as stack:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu", "mps")):
             stack.enter_context(torch.autocast(device, enabled=False))
-        _take_step(optimizer)
+        yield
 
 
-def _take_step(optimizer: "MemoptOptimizer[Any]") -> None:
+@_plain_arithmetic()
+def step_alone(optimizer: "MemoptOptimizer[Any]", member: Member[Any]) -> None:
+    """The parts hear of it when the step is completed."""
+    optimizer._interruptions.refuse_if_broken()
+    if not member.state:
+        member.state = optimizer.state[member.param] = optimizer._new_state(member)
+    with optimizer._interruptions.whole_step():
+        member.state["step"] += 1
+        optimizer._update([member] if member.param.numel() else [])
+        optimizer._checks.trust(member, optimizer._declare)
+
+
+@_plain_arithmetic()
+def take_step(optimizer: "MemoptOptimizer[Any]") -> None:
     optimizer._interruptions.refuse_if_broken()
     if _is_checkpointers_dummy(optimizer):
         _prepared(optimizer)
@@ -53,21 +69,21 @@ def _take_step(optimizer: "MemoptOptimizer[Any]") -> None:
     if not (members := _prepared(optimizer)):
         return
     with optimizer._interruptions.whole_step():
-        for member in members:
+        waiting = [member for member in members if not optimizer.store.has_stepped(member.param)]
+        for member in waiting:
             member.state["step"] += 1
         for part in optimizer._parts:
             part.begin(members)
         step, log_every = optimizer.steps_taken, optimizer.defaults["log_every"]
         record = Record(member.param.device for member in members) if log_every and step % log_every == 0 else None
-        filled = [member for member in members if member.param.numel()]
-        optimizer._update(filled)
+        optimizer._update([member for member in waiting if member.param.numel()])
         for part in optimizer._parts:
             part.end(members)
         for member in members:
             optimizer._checks.trust(member, optimizer._declare)
     if record is not None:
         record.finish(step)
-        optimizer._measure(filled, record)
+        optimizer._measure([member for member in members if member.param.numel()], record)
         optimizer.latest_record = record
 
 

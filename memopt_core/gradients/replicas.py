@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from memopt_core._compat import accumulates_into_all, after_backward, tree_leaves
-from memopt_core.distributed.averaging import average_
 from memopt_core.gradients.store import GradientStore
 
 
@@ -62,7 +61,7 @@ class Replicas:
             unused = params[0].new_zeros(len(params), dtype=torch.float32)
             for place in compress(range(len(params)), missing):
                 unused[place] = 1
-            average_([unused, *map(store.travelling, params)], store.owner.process_group)
+            store.average(unused, params)
             if any(missing):  # only then does the host need the answer
                 for param in compress(params, (unused == 1).tolist()):
                     param.grad = None

@@ -1,11 +1,12 @@
 """The gradient store, and its plainest kind: an ordinary `.grad`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from memopt_core.distributed.averaging import average_
 from memopt_core.distributed.shards import local
 from memopt_core.gradients.clipping import scale_
 from memopt_core.options import OptionError
@@ -29,6 +30,13 @@ class GradientStore(Part):
     def remove_hooks(self) -> None:
         """Leave the model as it was before."""
 
+    def begin_run(self) -> None:
+        """A framework begins to drive the optimizer."""
+
+    def end_run(self) -> None:
+        """It has finished, and any further backward pass is none of the optimizer's business."""
+        self.discard_held_gradients()
+
     def declared_gradient_bytes(self, member: Member[Any]) -> int:
         """What a dense gradient takes beside the state."""
         return member.weights.nbytes
@@ -44,6 +52,10 @@ class GradientStore(Part):
     def collect(self) -> None:
         """Complete the gradients for the step, or refuse it. Every rank calls this."""
         self.complete_averaging()
+
+    def has_stepped(self, param: Tensor) -> bool:
+        """Whether the backward pass has already applied this parameter's gradient."""
+        return False
 
     def end(self, members: Members) -> None:
         if self.replicas is not None:
@@ -121,6 +133,9 @@ class GradientStore(Part):
     def complete_averaging(self) -> None:
         if self.replicas is not None:
             self.replicas.complete()
+
+    def average(self, flags: Tensor, params: Sequence[Tensor]) -> None:
+        average_([flags, *map(self.travelling, params)], self.owner.process_group)
 
     def travelling(self, param: Tensor) -> Tensor:
         """The tensor that stands for this gradient between replicas: zeros, if there was none."""

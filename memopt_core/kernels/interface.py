@@ -105,11 +105,22 @@ class Kernels(Protocol):
     def read_sum(self, matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:
         """A new tensor that holds this part of the sum."""
 
-    def project(self, matrix: MatrixSum, thin: Tensor, over_rows: bool) -> Tensor:
-        """`thin·A` if `over_rows`, else `thin·Aᵀ`. `thin` and the result may have any strides."""
+    def project(self, matrix: MatrixSum, thin: Tensor, over_rows: bool, with_squares: bool = False) -> Tensor:
+        """`thin·A` if `over_rows`, else `thin·Aᵀ`. `thin` and the result may have any strides.
+
+        `with_squares` adds a last row: the sums of the squares of `A`, along the same side.
+        """
 
     def add_lowrank(self, matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
         """`stored ← grad + factor·stored + leftᵀ·right`, rounded or quantised stochastically."""
+
+    def add_scaled(
+        self, weights: Tensor, matrix: MatrixSum, factors: Tensor, by_row: bool, decay: float, key: int
+    ) -> None:
+        """`weights ← decay·weights + factors∘A`, with a factor for each row or column, rounded stochastically."""
+
+    def dct_l1_norms(self, matrix: MatrixSum, over_rows: bool) -> Tensor | None:
+        """Each DCT vector's summed coefficient magnitudes. None where torch's FFT and the next two must do it."""
 
     def makhoul_order(self, rows: Tensor) -> Tensor:
         """Each row's even entries, then its odd ones reversed. `rows` is a matrix with any strides."""

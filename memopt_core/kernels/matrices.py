@@ -19,6 +19,12 @@ class MatrixSum(NamedTuple):
     stored: Tensor | None  # floats, or int8 codes that `scales` multiplies
     scales: Tensor | None = None
     first_row: int = 0  # where these rows sit in their parameter, which sets their rounding noise
+    grad_scales: Tensor | None = None  # for a gradient of int8 codes
+    is_float64: bool = False  # whether the codes stand for such a gradient
+
+    @property
+    def parts(self) -> tuple[Tensor | None, ...]:
+        return self.grad, self.stored, self.scales, self.grad_scales
 
     @property
     def like(self) -> Tensor:
@@ -29,7 +35,7 @@ class MatrixSum(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the arithmetic."""
-        return torch.promote_types(self.like.dtype, torch.float32)
+        return torch.float64 if self.is_float64 else torch.promote_types(self.like.dtype, torch.float32)
 
 
 def runs_in(columns: int) -> int:

@@ -18,6 +18,7 @@ from memopt_core.optimizers.lowrank.batch import Batch
 from memopt_core.optimizers.lowrank.fixed_basis import FixedBasis, tables_for
 from memopt_core.optimizers.lowrank.observers import LowRankFigures
 from memopt_core.optimizers.lowrank.options import LowRankOptions
+from memopt_core.optimizers.lowrank.stores import FixedStorage, store_for
 from memopt_core.options import OptionError, option
 from memopt_core.state import Buffer, Declaration
 from memopt_core.state.member import Member, Role
@@ -27,6 +28,8 @@ from memopt_core.transforms import Table
 # The longest side that `auto` transforms by a matrix. docs/low-rank.md gives the grounds.
 _MATRIX_UP_TO = {"cpu": 128}
 _MATRIX_UP_TO_ELSEWHERE = 512
+
+_HARMLESS_GAP = 1
 
 TableKey = tuple[Table, int, torch.dtype, torch.device]
 
@@ -38,6 +41,7 @@ class DCTAdamWOptions(LowRankOptions):
     sim_type: Literal["auto", "matmul", "makhoul"] = option("auto", "Transform by a matrix or by an FFT")
 
     def check_combination(self) -> None:
+        super().check_combination()
         if self.sim_type == "makhoul" and self.proj != "dct":
             raise OptionError("sim_type='makhoul' computes a DCT. Use proj='dct' or sim_type='auto'.")
 
@@ -89,7 +93,9 @@ def _update_batch(batch: Batch) -> None:
     transform = _fixed_basis(batch)
     indices, exp_avg, exp_avg_sq = (batch.load(name) for name in ("indices", "exp_avg", "exp_avg_sq"))
     if batch.step == 1 or batch.step % options.update_proj_gap == 0:
-        ranking = batch.summed_over_lines(transform.l1_norms).argsort(descending=True, stable=True)
+        norms = batch.dct_l1_norms() if "twiddles" in transform.tables else None
+        norms = batch.summed_over_lines(transform.l1_norms) if norms is None else norms
+        ranking = norms.argsort(descending=True, stable=True)
         previous, indices = indices, ranking[:, : options.rank]
         stays, source = (indices[:, :, None] == previous[:, None, :]).max(-1, keepdim=True)
         exp_avg, exp_avg_sq = (old.gather(1, source.expand_as(old)).mul_(stays) for old in (exp_avg, exp_avg_sq))
@@ -106,7 +112,9 @@ class DCTAdamW(MemoptOptimizer[DCTAdamWOptions]):
 
     method = "dct_adamw"
     schema = DCTAdamWOptions
-    parts = Parts(InErrorStore, (_Tables, partial(LowRankFigures, basis_of=_basis)))
+    parts = Parts(
+        partial(store_for, dense=InErrorStore), (FixedStorage, _Tables, partial(LowRankFigures, basis_of=_basis))
+    )
     group_switch = "enable_lowrank"
 
     def compresses(self, param: Tensor, name: str, role: Role, options: DCTAdamWOptions) -> bool:
@@ -114,6 +122,12 @@ class DCTAdamW(MemoptOptimizer[DCTAdamWOptions]):
 
     def check(self, member: Member[DCTAdamWOptions]) -> None:
         layout.check_rank(member)
+        if member.options.error_feedback and (gap := member.options.update_proj_gap) > _HARMLESS_GAP:
+            self.warn(
+                f"With update_proj_gap={gap} and error feedback, each newly chosen vector receives many steps' error "
+                "at once and follows it until the next choice, which trains worse. Use update_proj_gap=1, or "
+                "error_feedback=false."
+            )
 
     def declare(self, member: Member[DCTAdamWOptions]) -> Declaration:
         geometry = layout.geometry_of(member)

@@ -16,6 +16,7 @@ from memopt_core.optimizers.lowrank import layout
 from memopt_core.optimizers.lowrank.batch import Batch
 from memopt_core.optimizers.lowrank.observers import LowRankFigures
 from memopt_core.optimizers.lowrank.options import LowRankOptions
+from memopt_core.optimizers.lowrank.stores import FixedStorage, store_for
 from memopt_core.optimizers.lowrank.subspace import Blend, exact_leading, power_iteration, randomised_leading
 from memopt_core.options import Betas, Group, option
 from memopt_core.state import Buffer, Declaration
@@ -94,7 +95,13 @@ class LDAdamW(MemoptOptimizer[LDAdamWOptions]):
 
     method = "ldadamw"
     schema = LDAdamWOptions
-    parts = Parts(InErrorStore, (partial(LowRankFigures, basis_of=lambda batch: batch.load("basis")),))
+    parts = Parts(
+        partial(store_for, dense=InErrorStore),
+        (
+            FixedStorage,
+            partial(LowRankFigures, basis_of=lambda batch: batch.load("basis")),
+        ),
+    )
     group_switch = "enable_lowrank"
 
     def compresses(self, param: Tensor, name: str, role: Role, options: LDAdamWOptions) -> bool:

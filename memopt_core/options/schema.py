@@ -48,14 +48,21 @@ class Options:
     @classmethod
     def of_group(cls: type[OptionsT], group: Mapping[str, Any]) -> OptionsT:
         """A group's options as they are now, after whatever a scheduler or the user has written."""
-        values = {name: group[name] for name in cls.specs() if name != "lr"}
+        values = {name: group[name] for name, spec in cls.specs().items() if name in group or not spec.added}
+        lr = values.pop("lr")
         key = cls, repr(values)
         if key not in _checked:
             if len(_checked) >= _REMEMBERED:
                 _checked.clear()
             options = cls.validated(values)
             _checked[key] = {name: getattr(options, name) for name in values}
-        return cls(lr=float(group["lr"]), **_checked[key])
+        return cls(lr=float(lr), **_checked[key])
+
+    @classmethod
+    def drop_unused(cls, group: Group) -> None:
+        for name, spec in cls.specs().items():
+            if spec.added and group.get(name) == spec.default:
+                del group[name]
 
     @classmethod
     def respelled(cls, group: Group, defaults: Mapping[str, Any]) -> Group:

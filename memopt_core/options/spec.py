@@ -33,14 +33,23 @@ class OptionError(ValueError):
 
 
 def option(
-    default: T, help: str, *, per_group: bool = True, saved: bool = True, fixed: bool = False, **bounds: float
+    default: T,
+    help: str,
+    *,
+    per_group: bool = True,
+    saved: bool = True,
+    fixed: bool = False,
+    added: bool = False,
+    **bounds: float,
 ) -> T:
     """Declare an option. `bounds` are any of `above`, `at_least`, `below` and `at_most`.
 
     An option that is not `saved` says how this process runs, so loading a checkpoint leaves it alone.
     A `fixed` one says how the state is read, so it cannot change once there is state.
+    One `added` to a released method is absent from a group while it has its default, because
+    `torch.distributed.checkpoint` refuses a checkpoint that lacks any of a group's keys.
     """
-    metadata = {"help": help, "per_group": per_group, "saved": saved, "fixed": fixed, "bounds": bounds}
+    metadata = {"help": help, "per_group": per_group, "saved": saved, "fixed": fixed, "added": added, "bounds": bounds}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -55,6 +64,7 @@ class OptionSpec:
     saved: bool
     bounds: Mapping[str, float]
     fixed: bool = False
+    added: bool = False
 
     @property
     def accepts(self) -> str:

@@ -102,15 +102,15 @@ def resumed_groups(saved: Sequence[Group], current: Sequence[Group], schema: typ
     """The saved options win, as in torch, except for those that say how this process runs."""
     specs = schema.specs()
     replaced = {
-        f"{name}={old[name]!r} (not {new[name]!r})"
+        f"{name}={old[name]!r} (not {new.get(name, spec.default)!r})"
         for old, new in zip(saved, current, strict=True)
         for name, spec in specs.items()
-        if spec.saved and name not in _SCHEDULED and old[name] != new[name]
+        if spec.saved and name not in _SCHEDULED and old[name] != new.get(name, spec.default)
     }
     if replaced:
         logger.warning("Resuming with the checkpoint's options: %s.", ", ".join(sorted(replaced)))
     return [
-        old | {name: new[name] for name, spec in specs.items() if not spec.saved}
+        old | {name: new.get(name, spec.default) for name, spec in specs.items() if not spec.saved}
         for old, new in zip(saved, current, strict=True)
     ]
 

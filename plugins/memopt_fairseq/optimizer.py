@@ -99,18 +99,21 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         options = config.options_from(
             cls.entry, merge_with_parent(getattr(cls, "__dataclass")(), trainer.cfg.optimizer)
         )
-        if not cls.entry.capabilities.compact or options.get("compact_grads") is False or _obstacle(trainer):
+        frees = options.get("grad_storage", "dense") != "dense"
+        if not (frees or cls.entry.capabilities.compact) or options.get("compact_grads") is False or _obstacle(trainer):
             return []
         params = [*trainer.get_model().parameters(), *trainer.get_criterion().parameters()]
         with quietly():
             optimizer = cls._plain(trainer, [param for param in params if param.requires_grad], options)
         sparse = [member.param for member in optimizer.members() if member.compressed]
-        return [] if optimizer.store.compact_obstacle() else sparse
+        return sparse if frees or not optimizer.store.compact_obstacle() else []
 
     def _build_for(self, trainer: Any, params: list[Tensor], options: dict[str, Any]) -> None:
         self._schedule = {
             name: count for name, count in _schedule(self.entry, trainer.cfg).items() if name not in options
         }
+        if options.get("grad_storage", "dense") != "dense" and (obstacle := _obstacle(trainer)):
+            raise OptionError(f"--grad-storage {options['grad_storage']} cannot be right here: {obstacle}.")
         optimizer = self._optimizer = self._plain(trainer, params, options)
         announce_summary(optimizer)
         binding = self._binding = Binding(optimizer, trainer.get_model())

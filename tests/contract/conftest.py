@@ -14,6 +14,8 @@ def _variants():
             yield pytest.param(Method(name, device, options), marks=marks, id=f"{name}-{backend}-{device}")
         if entry.capabilities.compact:
             yield pytest.param(Method(name, "cpu", {"compact_grads": True}), id=f"{name}-compact")
+        if name == "apollo":  # the store is the same under the other methods that take it
+            yield pytest.param(Method(name, "cpu", {"grad_storage": "int8"}), id=f"{name}-int8")
         if entry.capabilities.compact and GPU:
             yield pytest.param(
                 Method(name, "cuda", {"compact_grads": True, "backend": "auto"}), id=f"{name}-compact-cuda"

@@ -175,3 +175,12 @@ def test_the_checkpointers_dummy_step_is_told_from_a_real_one_or_refused(monkeyp
     monkeypatch.delattr(sys.modules[checkpointer.__name__], "_init_optim_state")
     with pytest.raises(RuntimeError, match="cannot tell a first step"):
         real_step()
+
+
+def test_the_named_foreach_operations_are_those_that_torch_uses():
+    grads = [torch.tensor([-2.0, 2.0])]
+    _compat.FOREACH_CLAMP_MIN(grads, -1)
+    _compat.FOREACH_CLAMP_MAX(grads, 1)
+    assert grads[0].tolist() == [-1, 1]
+    _compat.FOREACH_ZERO(grads)
+    assert not grads[0].any()

@@ -65,6 +65,10 @@ def launch_all(dtype, rows, columns, block_size):
         kernels.read_sum(summed, slice(None), slice(None))
     kernels.project(quantised, thin, True)
     kernels.project(MatrixSum(matrix, None), thin, False)
+    codes = MatrixSum(quantised.stored, None, grad_scales=quantised.scales)
+    for by_row in (True, False):
+        kernels.project(codes, thin, by_row, with_squares=True)
+        kernels.add_scaled(matrix, codes, thin.view(-1), by_row, 0.99, 5)
     kernels.add_rounded(weights, weights, 5)
     starts = torch.zeros(2, 2, dtype=torch.int64) if dtype == torch.bfloat16 else None
     window = Window(moments.exp_avg, selection.offsets, rows, selection.layout, starts)

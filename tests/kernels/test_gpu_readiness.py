@@ -41,8 +41,10 @@ def test_a_step_takes_few_launches_and_no_more_operations_than_loras():
 @needs_triton
 def test_no_later_step_compiles_or_waits():
     methods = [name for name, entry in REGISTRY.items() if not entry.second_order]
-    for name, phases in counts_of(*methods, layers=1).items():
+    counts = counts_of("adamw", *methods, layers=1)
+    for name, phases in ((name, counts[name]) for name in methods):
         assert phases["step"]["launches"] > 0
+        phases["forward"]["waits"] -= counts["adamw"]["forward"]["waits"]  # Transformers' own
         assert [(each["compilations"], each["waits"]) for each in phases.values()] == [(0, 0)] * 5, name
 
 

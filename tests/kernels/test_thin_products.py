@@ -1,6 +1,7 @@
 """Thin products and low-rank updates, against whole matrices in float64."""
 
 import pytest
+import scipy.fft
 import torch
 
 from memopt_core.kernels import kernels_for, reference
@@ -16,6 +17,7 @@ CASES = pytest.mark.parametrize(
         ((21, 130), 2, torch.bfloat16, "int8"),
         ((21, 130), 3, torch.bfloat16, "alone"),
         ((21, 130), 3, torch.float16, "full"),
+        ((21, 300), 2, torch.float32, "int8 twice"),
         ((9, 5), 4, torch.float64, "int8"),
         ((1, 1), 1, torch.float32, "alone"),
     ],
@@ -29,6 +31,8 @@ def matrix_sum(shape, dtype, storage, device="cpu"):
     held = stored.double() * (1 if scales is None else scales.repeat_interleave(128, 1)[:, : shape[1]])
     parts = (None if "alone" in storage else grad, stored, scales)
     on_device = MatrixSum(*(part if part is None else part.to(device) for part in parts), first_row=3)
+    if "twice" in storage:
+        return on_device._replace(grad=on_device.stored.neg(), grad_scales=on_device.scales / 4), -held / 4, held
     return on_device, 0 if "alone" in storage else grad.double(), held
 
 
@@ -45,6 +49,29 @@ def test_reading_and_projecting(backend, device, shape, rank, dtype, storage):
     for over_rows, whole in ((True, grad + held), (False, (grad + held).T)):
         thin = randn(len(whole), rank, seed=3, dtype=matrix.dtype).T
         torch.testing.assert_close(kernels.project(matrix, thin.to(device), over_rows), thin.double() @ whole, **close)
+        squares = kernels.project(matrix, thin.to(device), over_rows, with_squares=True)[rank]
+        torch.testing.assert_close(squares, whole.square().sum(0), **close | {"rtol": 1e-5})
+
+
+@every_backend
+@CASES
+@pytest.mark.parametrize("by_row", [True, False])
+def test_a_scaled_update(backend, device, shape, rank, dtype, storage, by_row):
+    matrix, grad, held = matrix_sum(shape, dtype, storage, device)
+    weights, factors = randn(*shape, seed=5, dtype=dtype), randn(shape[not by_row], seed=6, dtype=matrix.dtype)
+    expected = weights.double() / 2 + (grad + held) * (factors[:, None] if by_row else factors)
+    weights = weights.to(device)
+    kernels_for(backend, torch.device(device)).add_scaled(weights, matrix, factors.to(device), by_row, 0.5, 77)
+    assert ((weights.cpu() - expected).abs() <= expected.abs() * torch.finfo(dtype).eps + 1e-5).all()
+
+
+@pytest.mark.parametrize("size", [8, 16, 160, 768, 840, 88])
+@pytest.mark.parametrize("over_rows", [True, False])
+def test_the_fused_cosine_norms(size, over_rows):
+    matrix, grad, held = matrix_sum((size, 301) if over_rows else (301, size), torch.float32, "int8")
+    norms = kernels_for("cpu", torch.device("cpu")).dct_l1_norms(matrix, over_rows)
+    expected = abs(scipy.fft.dct((grad + held).numpy(), axis=1 - over_rows, norm="ortho")).sum(int(over_rows))
+    assert norms is None if size % 11 == 0 else norms.numpy() == pytest.approx(expected, rel=1e-5)
 
 
 def updated(kernels, matrix, rank):

@@ -206,3 +206,9 @@ def test_the_fft_picks_the_same_vectors_on_every_back_end(backend, device, shape
     grads = randn(3, *shape, device=device)
     by_fft = total_change(DCTAdamW, grads, sim_type="makhoul", backend=backend)
     torch.testing.assert_close(by_fft, total_change(DCTAdamW, grads, sim_type="matmul", backend="torch"))
+
+
+@pytest.mark.parametrize(("gap", "feedback"), [(1, True), (10, False), (10, True)])
+def test_a_long_gap_with_error_feedback_gets_a_warning(gap, feedback, caplog):
+    DCTAdamW([randn(9, 9).requires_grad_() for _ in range(2)], rank=2, update_proj_gap=gap, error_feedback=feedback)
+    assert caplog.text.count("update_proj_gap=1,") == (gap > 1 and feedback)

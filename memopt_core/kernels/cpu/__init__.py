@@ -1,9 +1,10 @@
 """Numba kernels. Each is compiled on first use for the dtypes at hand, and cached on disk."""
 
 from memopt_core.kernels.cpu.adam import adamw_many, dense_adamw, move_moments, sparse_adamw
+from memopt_core.kernels.cpu.cosines import dct_l1_norms
 from memopt_core.kernels.cpu.fourier import makhoul_order, twiddled_l1_norms
 from memopt_core.kernels.cpu.hessian import fill_signs, hessian_update
-from memopt_core.kernels.cpu.lowrank import add_lowrank, project, read_sum
+from memopt_core.kernels.cpu.lowrank import add_lowrank, add_scaled, project, read_sum
 from memopt_core.kernels.cpu.products import sampled_product, sampled_row_sums
 from memopt_core.kernels.cpu.selection import gather_add, select_blocks
 from memopt_core.kernels.cpu.window import add_combination, add_rounded, window_products
@@ -13,6 +14,8 @@ __all__ = [
     "add_combination",
     "add_lowrank",
     "add_rounded",
+    "add_scaled",
+    "dct_l1_norms",
     "dense_adamw",
     "fill_signs",
     "gather_add",

@@ -50,6 +50,8 @@ _DIGEST = _source_digest()
 inline = numba.njit(error_model="numpy", forceinline=True)
 fused = numba.njit(error_model="numpy", forceinline=True, fastmath={"contract"})  # may use multiply-add
 serial = numba.njit(error_model="numpy")
+# For a function that allocates nothing. Counting references to its arrays costs an atomic operation for each.
+uncounted = numba.njit(error_model="numpy", _nrt=False)
 
 
 class Kernel:

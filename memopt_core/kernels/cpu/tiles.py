@@ -3,39 +3,71 @@
 from typing import Any
 
 import numpy as np
-from numba import float32, int32, types, uint32
+import torch
+from numba import float32, int32, njit, types, uint32
 from numba.extending import overload
 
 from memopt_core.kernels.cpu.formats import INLINED, load, noise_bits, store
 from memopt_core.kernels.cpu.intrinsics import bits_of_float, float_from_bits
-from memopt_core.kernels.cpu.runtime import Array, inline, serial
-from memopt_core.kernels.matrices import INT8_LIMIT, RUN, RUN_NOISE_STEP, SMALLEST_SCALE
+from memopt_core.kernels.cpu.runtime import Array, as_array, empty_array, inline, uncounted
+from memopt_core.kernels.matrices import INT8_LIMIT, RUN, RUN_NOISE_STEP, SMALLEST_SCALE, MatrixSum
 
 _RUN_NOISE = (np.arange(RUN) * RUN_NOISE_STEP).astype(np.uint32)
 
 
-@serial
-def read_row(out: Array, start: int, matrix: Any, row: int, column: int, count: int, factor: Any) -> None:
-    """`matrix` is (grad, stored, scales, width), flat, with empty arrays for the absent ones."""
-    grad, stored, scales, width = matrix
-    real, origin = out.dtype.type, row * width + column
+def flat_parts(matrix: MatrixSum) -> list[Array]:
+    dtypes = matrix.like.dtype, matrix.like.dtype, torch.float32, torch.float32
+    return [
+        empty_array(dtype) if part is None else as_array(part).reshape(-1)
+        for part, dtype in zip(matrix.parts, dtypes, strict=True)
+    ]
+
+
+@inline
+def _scale_at(scales: Array, row: int, width: int, run: int, factor: Any) -> Any:
+    return factor * scales[row * ((width + RUN - 1) // RUN) + run] if len(scales) else factor
+
+
+@inline
+def _read_run(out: Array, start: int, matrix: Any, origin: int, count: int, scale: Any, grad_scale: Any) -> None:
+    grad, stored, real = matrix[0], matrix[1], out.dtype.type
     if len(stored) == 0:
         for index in range(count):
-            out[np.uintp(start + index)] = load(grad, origin + index)
+            out[np.uintp(start + index)] = real(load(grad, origin + index)) * grad_scale
+    elif len(grad) == 0:
+        for index in range(count):
+            out[np.uintp(start + index)] = real(load(stored, origin + index)) * scale
+    else:
+        for index in range(count):
+            held = real(load(stored, origin + index)) * scale
+            out[np.uintp(start + index)] = held + real(load(grad, origin + index)) * grad_scale
+
+
+@uncounted
+def read_row(out: Array, start: int, matrix: Any, row: int, column: int, count: int, factor: Any) -> None:
+    """`matrix` is (grad, stored, scales, width, grad_scales), flat, with empty arrays for the absent ones."""
+    _, _, scales, width, grad_scales = matrix
+    one, origin, first = out.dtype.type(1), row * width + column, 0
+    if len(scales) == 0 and len(grad_scales) == 0:
+        _read_run(out, start, matrix, origin, count, factor, one)
         return
-    first = 0
     while first < count:
         run = (column + first) // RUN
-        last = min(count, (run + 1) * RUN - column) if len(scales) else count
-        scale = factor * scales[row * ((width + RUN - 1) // RUN) + run] if len(scales) else factor
-        if len(grad) == 0:
-            for index in range(first, last):
-                out[np.uintp(start + index)] = real(load(stored, origin + index)) * scale
+        length = min(count, (run + 1) * RUN - column) - first
+        scale, grad_scale = _scale_at(scales, row, width, run, factor), _scale_at(grad_scales, row, width, run, one)
+        if length == RUN:  # a known length unrolls
+            _read_run(out, start + first, matrix, origin + first, RUN, scale, grad_scale)
         else:
-            for index in range(first, last):
-                held = real(load(stored, origin + index)) * scale
-                out[np.uintp(start + index)] = held + load(grad, origin + index)
-        first = last
+            _read_run(out, start + first, matrix, origin + first, length, scale, grad_scale)
+        first += length
+
+
+@njit(error_model="numpy", fastmath={"reassoc"})
+def sum_of_squares(values: Array) -> Any:
+    total = values.dtype.type(0)
+    for index in range(len(values)):
+        total += values[np.uintp(index)] * values[np.uintp(index)]
+    return total
 
 
 @inline
@@ -64,15 +96,18 @@ def write_row(values: Array, start: int, matrix: Any, row: int, column: int, cou
 @overload(write_row, jit_options=INLINED, strict=False)
 def _write_row(values: Any, start: Any, matrix: Any, row: Any, column: Any, count: Any, noise: Any) -> Any:
     def as_codes(values: Array, start: int, matrix: Any, row: int, column: int, count: int, noise: Any) -> None:
-        _, codes, scales, width = matrix
+        _, codes, scales, width, _ = matrix
         runs = (width + RUN - 1) // RUN
         for first in range(0, count, RUN):
             run, origin = row * runs + (column + first) // RUN, row * width + column + first
             bits = noise_bits(noise[0], noise[1] * runs + run)
-            scales[run] = _quantise_run(values, start + first, codes, origin, min(RUN, count - first), bits)
+            if count - first >= RUN:
+                scales[run] = _quantise_run(values, start + first, codes, origin, RUN, bits)
+            else:
+                scales[run] = _quantise_run(values, start + first, codes, origin, count - first, bits)
 
     def as_floats(values: Array, start: int, matrix: Any, row: int, column: int, count: int, noise: Any) -> None:
-        _, stored, _, width = matrix
+        _, stored, _, width, _ = matrix
         origin = row * width + column
         for index in range(count):
             bits = noise_bits(noise[0], noise[1] * width + origin + index)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from llvmlite import ir
-from numba import types
+from llvmlite import binding, ir
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -11,19 +11,30 @@ from memopt_core.kernels.cpu.intrinsics import element_pointer, load_vector, shu
 
 SIDE = 8
 DOT_LENGTH = 64
-PATCH_ROWS = 4
-PATCH_COLUMNS = 16
+LANES = 16
+
+# A patch is (rows, vectors of `LANES` in each row): as many sums as the registers hold. Its shape changes no result.
+_HAS_32_REGISTERS = "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten())
+WIDE_PATCH, TALL_PATCH = ((8, 2), (16, 1)) if _HAS_32_REGISTERS else ((4, 1), (4, 1))
 
 _FLOAT = ir.FloatType()
-_DOT_LANES = 16
 
 
-def _offset(builder: Any, pointer: Any, stride: Any, count: int) -> Any:
+def offset(builder: Any, pointer: Any, stride: Any, count: int) -> Any:
     return builder.gep(pointer, [builder.mul(stride, stride.type(count))])
 
 
-def _store_vector(builder: Any, vector: Any, pointer: Any) -> None:
+def store_vector(builder: Any, vector: Any, pointer: Any) -> None:
     builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
+
+
+def sum_of_lanes(builder: Any, total: Any) -> Any:
+    lanes = LANES
+    while lanes > 1:
+        lanes //= 2
+        halves = [shuffle(builder, total, total, list(range(start, start + lanes))) for start in (0, lanes)]
+        total = builder.fadd(*halves)
+    return builder.extract_element(total, ir.IntType(32)(0))
 
 
 @intrinsic
@@ -41,7 +52,7 @@ def transpose_square(
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         read = element_pointer(context, builder, source, arguments[0], arguments[1])
         write = element_pointer(context, builder, target, arguments[3], arguments[4])
-        rows = [load_vector(builder, _offset(builder, read, arguments[2], row), _FLOAT, SIDE) for row in range(SIDE)]
+        rows = [load_vector(builder, offset(builder, read, arguments[2], row), _FLOAT, SIDE) for row in range(SIDE)]
         for distance in (1, 2, 4):  # swap the off-diagonal blocks of each size
             low = [lane + (SIDE - distance if lane & distance else 0) for lane in range(SIDE)]
             high = [lane + distance for lane in low]
@@ -50,7 +61,7 @@ def transpose_square(
                 for row in range(SIDE)
             ]
         for row, vector in enumerate(rows):
-            _store_vector(builder, vector, _offset(builder, write, arguments[5], row))
+            store_vector(builder, vector, offset(builder, write, arguments[5], row))
         return context.get_dummy_value()
 
     return types.void(source, types.intp, types.intp, target, types.intp, types.intp), generate
@@ -66,58 +77,50 @@ def dot(typing_context: Any, left: Any, left_start: Any, right: Any, right_start
             element_pointer(context, builder, right, arguments[2], arguments[3]),
         ]
         total = None
-        for start in range(0, DOT_LENGTH, _DOT_LANES):
+        for start in range(0, DOT_LENGTH, LANES):
             place = [ir.IntType(64)(start)]
-            factors = [load_vector(builder, builder.gep(pointer, place), _FLOAT, _DOT_LANES) for pointer in pointers]
+            factors = [load_vector(builder, builder.gep(pointer, place), _FLOAT, LANES) for pointer in pointers]
             product = builder.fmul(*factors, flags=["contract"])
             total = product if total is None else builder.fadd(total, product, flags=["contract"])
-        lanes = _DOT_LANES
-        while lanes > 1:
-            lanes //= 2
-            halves = [shuffle(builder, total, total, list(range(start, start + lanes))) for start in (0, lanes)]
-            total = builder.fadd(*halves)
-        return builder.extract_element(total, ir.IntType(32)(0))
+        return sum_of_lanes(builder, total)
 
     return types.float32(left, types.intp, right, types.intp), generate
 
 
-@intrinsic
-def multiply_add_patch(
-    typing_context: Any,
-    out: Any,
-    out_start: Any,
-    out_stride: Any,
-    left: Any,
-    left_start: Any,
-    left_stride: Any,
-    left_step: Any,
-    right: Any,
-    right_start: Any,
-    right_stride: Any,
-    depth: Any,
-) -> Any:
-    """`out += left·right` on `PATCH_ROWS` by `PATCH_COLUMNS` entries, which stay in registers meanwhile."""
+def patch_product(rows: int, vectors: int) -> Any:
+    """`out += left·right` on a patch of this shape, which stays in registers meanwhile."""
+    places = [(row, vector) for row in range(rows) for vector in range(vectors)]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        element = context.get_value_type(out.dtype)
-        out_pointer = element_pointer(context, builder, out, arguments[0], arguments[1])
-        left_pointer = element_pointer(context, builder, left, arguments[3], arguments[4])
-        right_pointer = element_pointer(context, builder, right, arguments[7], arguments[8])
-        rows = [_offset(builder, out_pointer, arguments[2], row) for row in range(PATCH_ROWS)]
-        sums = [cgutils.alloca_once_value(builder, load_vector(builder, row, element, PATCH_COLUMNS)) for row in rows]
+        element, lanes = context.get_value_type(signature.args[0].dtype), ir.IntType(64)(LANES)
+        out, left, right = (
+            element_pointer(context, builder, signature.args[place], arguments[place], arguments[place + 1])
+            for place in (0, 3, 7)
+        )
+        targets = [offset(builder, offset(builder, out, arguments[2], row), lanes, vector) for row, vector in places]
+        sums = [cgutils.alloca_once_value(builder, load_vector(builder, each, element, LANES)) for each in targets]
         with cgutils.for_range(builder, arguments[10]) as loop:
-            column = builder.gep(left_pointer, [builder.mul(loop.index, arguments[6])])
-            row_pointer = builder.gep(right_pointer, [builder.mul(loop.index, arguments[9])])
-            vector = load_vector(builder, row_pointer, element, PATCH_COLUMNS)
-            for row, total in enumerate(sums):
-                factor = load_vector(builder, _offset(builder, column, arguments[5], row), element, 1)
-                product = builder.fmul(
-                    shuffle(builder, factor, factor, [0] * PATCH_COLUMNS), vector, flags=["contract"]
-                )
+            column = builder.gep(left, [builder.mul(loop.index, arguments[6])])
+            line = builder.gep(right, [builder.mul(loop.index, arguments[9])])
+            terms = [load_vector(builder, offset(builder, line, lanes, at), element, LANES) for at in range(vectors)]
+            for (row, vector), total in zip(places, sums, strict=True):
+                factor = load_vector(builder, offset(builder, column, arguments[5], row), element, 1)
+                spread = shuffle(builder, factor, factor, [0] * LANES)
+                product = builder.fmul(spread, terms[vector], flags=["contract"])
                 builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
-        for pointer, total in zip(rows, sums, strict=True):
-            _store_vector(builder, builder.load(total), pointer)
+        for target, total in zip(targets, sums, strict=True):
+            store_vector(builder, builder.load(total), target)
         return context.get_dummy_value()
 
-    index = types.intp
-    return types.void(out, index, index, left, index, index, index, right, index, index, index), generate
+    @intrinsic
+    def multiply_add(
+        typing_context: Any,
+        out: Any, out_start: Any, out_stride: Any,
+        left: Any, left_start: Any, left_stride: Any, left_step: Any,
+        right: Any, right_start: Any, right_stride: Any,
+        depth: Any,
+    ) -> Any:  # fmt: skip
+        index = types.intp
+        return types.void(out, index, index, left, index, index, index, right, index, index, index), generate
+
+    return multiply_add

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from memopt_core.kernels.matrices import MatrixSum
+
 
 def makhoul_order(rows: Tensor) -> Tensor:
     return torch.cat([rows[..., ::2], rows[..., 1::2].flip(-1)], -1)
@@ -14,3 +16,7 @@ def twiddled(spectrum: Tensor, twiddles: Tensor) -> Tensor:
 
 def twiddled_l1_norms(spectrum: Tensor, twiddles: Tensor) -> Tensor:
     return twiddled(spectrum, twiddles).abs_().sum(0)
+
+
+def dct_l1_norms(matrix: MatrixSum, over_rows: bool) -> None:
+    """torch's own FFT serves."""

@@ -9,29 +9,45 @@ from memopt_core.kernels.reference.chunks import chunks
 from memopt_core.kernels.reference.rounding import noise_bits, rounded
 
 
+def _values(part: Tensor, scales: Tensor | None, rows: slice, columns: slice, dtype: torch.dtype) -> Tensor:
+    values = part[rows, columns].to(dtype)
+    if scales is None:
+        return values
+    return values * scales[rows][:, torch.arange(part.shape[1], device=part.device)[columns] // RUN]
+
+
 def _band(matrix: MatrixSum, rows: slice, columns: slice = slice(None), factor: float = 1.0) -> Tensor:
     band = torch.zeros_like(matrix.like[rows, columns], dtype=matrix.dtype)
-    if matrix.stored is not None:
-        band += matrix.stored[rows, columns]
-        if matrix.scales is not None:
-            band *= matrix.scales[rows][:, torch.arange(matrix.stored.shape[1], device=band.device)[columns] // RUN]
-        band *= factor
-    return band if matrix.grad is None else band + matrix.grad[rows, columns]
+    for part, scales, weight in ((matrix.stored, matrix.scales, factor), (matrix.grad, matrix.grad_scales, 1)):
+        if part is not None:
+            band.add_(_values(part, scales, rows, columns, band.dtype), alpha=weight)
+    return band
 
 
 def read_sum(matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:
     return _band(matrix, rows, columns)
 
 
-def project(matrix: MatrixSum, thin: Tensor, over_rows: bool) -> Tensor:
-    height, width = matrix.like.shape
-    out = thin.new_zeros(len(thin), width if over_rows else height)
+def project(matrix: MatrixSum, thin: Tensor, over_rows: bool, with_squares: bool = False) -> Tensor:
+    (height, width), rank = matrix.like.shape, len(thin)
+    out = thin.new_zeros(rank + with_squares, width if over_rows else height)
     for rows in chunks(height, width, beside=thin):
-        if over_rows:
-            out += thin[:, rows] @ _band(matrix, rows)
-        else:
-            out[:, rows] = thin @ _band(matrix, rows).T
+        band, kept = (_band(matrix, rows), slice(None)) if over_rows else (_band(matrix, rows).T, rows)
+        out[:rank, kept] += (thin[:, rows] if over_rows else thin) @ band
+        if with_squares:
+            out[rank, kept] += band.square_().sum(0)
     return out
+
+
+def _store(weights: Tensor, rows: slice, values: Tensor, first_row: int, key: int) -> None:
+    start = (first_row + rows.start) * weights.shape[1]
+    weights[rows] = rounded(values.view(-1), weights.dtype, key, slice(start, start + values.numel())).view_as(values)
+
+
+def add_scaled(weights: Tensor, matrix: MatrixSum, factors: Tensor, by_row: bool, decay: float, key: int) -> None:
+    for rows in chunks(*weights.shape, beside=weights):
+        values = _band(matrix, rows).mul_(factors[rows, None] if by_row else factors).add_(weights[rows], alpha=decay)
+        _store(weights, rows, values, matrix.first_row, key)
 
 
 def _quantised(values: Tensor, first_row: int, key: int) -> tuple[Tensor, Tensor]:
@@ -50,9 +66,7 @@ def add_lowrank(matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, k
     height, width = matrix.stored.shape
     for rows in chunks(height, width, beside=left):
         values = _band(matrix, rows, factor=factor).addmm_(left[:, rows].T, right)
-        first_row = matrix.first_row + rows.start
         if matrix.scales is None:
-            where = slice(first_row * width, first_row * width + values.numel())
-            matrix.stored[rows] = rounded(values.view(-1), matrix.stored.dtype, key, where).view_as(values)
+            _store(matrix.stored, rows, values, matrix.first_row, key)
         else:
-            matrix.stored[rows], matrix.scales[rows] = _quantised(values, first_row, key)
+            matrix.stored[rows], matrix.scales[rows] = _quantised(values, matrix.first_row + rows.start, key)

@@ -23,10 +23,29 @@ _DEPTH = tl.constexpr(512)  # of the summed side in one program; the partial sum
 
 
 @triton.jit
+def _values_at(
+    part: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    valid: tl.tensor,
+    width: tl.tensor,
+    REAL: tl.constexpr,
+) -> tl.tensor:
+    if scales is None:
+        values = load(part + rows * width + columns, valid, REAL)
+    else:
+        values = tl.load(part + rows * width + columns, mask=valid, other=0).to(REAL)
+        values *= load(scales + rows * tl.cdiv(width, _RUN) + columns // _RUN, valid, REAL)
+    return values
+
+
+@triton.jit
 def _sum_at(
     grad: tl.tensor,
     stored: tl.tensor,
     scales: tl.tensor,
+    grad_scales: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     valid: tl.tensor,
@@ -35,19 +54,11 @@ def _sum_at(
     REAL: tl.constexpr,
 ) -> tl.tensor:
     """Dequantise and add."""
-    positions = rows * width + columns
-    total = tl.zeros(positions.shape, REAL)
+    total = tl.zeros((rows * width + columns).shape, REAL)
     if stored is not None:
-        total = (
-            tl.load(stored + positions, mask=valid, other=0).to(REAL)
-            if scales is not None
-            else load(stored + positions, valid, REAL)
-        )
-        if scales is not None:
-            total *= load(scales + rows * tl.cdiv(width, _RUN) + columns // _RUN, valid, REAL)
-        total *= scalar(factor, REAL)
+        total = _values_at(stored, scales, rows, columns, valid, width, REAL) * scalar(factor, REAL)
     if grad is not None:
-        total += load(grad + positions, valid, REAL)
+        total += _values_at(grad, grad_scales, rows, columns, valid, width, REAL)
     return total
 
 
@@ -63,6 +74,7 @@ def _read(
     grad: tl.tensor,
     stored: tl.tensor,
     scales: tl.tensor,
+    grad_scales: tl.tensor,
     width: tl.tensor,
     first_row: tl.tensor,
     first_column: tl.tensor,
@@ -73,7 +85,9 @@ def _read(
     rows, run = _tile_of_program(out_width)
     columns = run * _RUN + tl.arange(0, _RUN)[None, :]
     valid = (rows < out_height) & (columns < out_width)
-    values = _sum_at(grad, stored, scales, first_row + rows, first_column + columns, valid, width, 1.0, REAL)
+    values = _sum_at(
+        grad, stored, scales, grad_scales, first_row + rows, first_column + columns, valid, width, 1.0, REAL
+    )
     tl.store(out + rows * out_width + columns, values, mask=valid)
 
 
@@ -89,7 +103,7 @@ def _tiles(tensor: Tensor) -> Any:
 def read_sum(matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:
     out = matrix.like.new_empty(matrix.like[rows, columns].shape, dtype=matrix.dtype)
     sizes = (matrix.like.shape[1], rows.start or 0, columns.start or 0, *out.shape)
-    launch(_read, _tiles(out), out, *matrix[:3], *sizes, REAL=compute_type(out))
+    launch(_read, _tiles(out), out, *matrix.parts, *sizes, REAL=compute_type(out))
     return out
 
 
@@ -100,10 +114,12 @@ def _project(
     grad: tl.tensor,
     stored: tl.tensor,
     scales: tl.tensor,
+    grad_scales: tl.tensor,
     rank: tl.tensor,
     summed: tl.tensor,
     kept: tl.tensor,
     OVER_ROWS: tl.constexpr,
+    SQUARES: tl.constexpr,
     RANKS: tl.constexpr,
     PRECISION: tl.constexpr,
     REAL: tl.constexpr,
@@ -112,33 +128,40 @@ def _project(
     outer = program % stripes * _SIDE + tl.arange(0, _SIDE)[None, :]
     ranks = program // stripes % rank_groups * RANKS + tl.arange(0, RANKS)[:, None]
     split = program // stripes // rank_groups
-    total = tl.zeros((RANKS, _SIDE), REAL)
+    total, squares = tl.zeros((RANKS, _SIDE), REAL), tl.zeros((_SIDE, _SIDE), REAL)
     for start in range(split * _DEPTH, tl.minimum((split + 1) * _DEPTH, summed), _SIDE):
         inner = start + tl.arange(0, _SIDE).to(tl.int64)
         valid = (inner[:, None] < summed) & (outer < kept)
         if OVER_ROWS:
-            tile = _sum_at(grad, stored, scales, inner[:, None], outer, valid, kept, 1.0, REAL)
+            tile = _sum_at(grad, stored, scales, grad_scales, inner[:, None], outer, valid, kept, 1.0, REAL)
         else:
-            tile = _sum_at(grad, stored, scales, outer, inner[:, None], valid, summed, 1.0, REAL)
+            tile = _sum_at(grad, stored, scales, grad_scales, outer, inner[:, None], valid, summed, 1.0, REAL)
         factors = load(thin + ranks * summed + inner[None, :], (ranks < rank) & (inner[None, :] < summed), REAL)
         if tl.float64 == REAL:
             total += tl.sum(factors[:, :, None] * tile[None, :, :], 1)
         else:
             total += tl.dot(factors, tile, input_precision=PRECISION)
-    tl.store(partial + (split * rank + ranks) * kept + outer, total, mask=(ranks < rank) & (outer < kept))
+        if SQUARES:
+            squares += tile * tile
+    out = partial + split * (rank + SQUARES) * kept + outer
+    tl.store(out + ranks * kept, total, mask=(ranks < rank) & (outer < kept))
+    if SQUARES:
+        is_first = program // stripes % rank_groups == 0
+        tl.store(out + rank * kept, tl.sum(squares, 0, keep_dims=True), mask=is_first & (outer < kept))
 
 
-def project(matrix: MatrixSum, thin: Tensor, over_rows: bool) -> Tensor:
+def project(matrix: MatrixSum, thin: Tensor, over_rows: bool, with_squares: bool = False) -> Tensor:
     (rank, summed), kept = thin.shape, matrix.like.shape[over_rows]
-    partial = thin.new_empty(triton.cdiv(summed, _DEPTH.value), rank, kept)
+    partial = thin.new_empty(triton.cdiv(summed, _DEPTH.value), rank + with_squares, kept)
     ranks = 64 if rank > 32 and thin.itemsize == 4 else _RANKS.value  # each group of them reads the matrix again
     programs = len(partial) * triton.cdiv(rank, ranks) * triton.cdiv(kept, _SIDE.value)
-    arguments = (partial, thin.contiguous(), *matrix[:3], rank, summed, kept)
+    arguments = (partial, thin.contiguous(), *matrix.parts, rank, summed, kept)
     launch(
         _project,
         programs,
         *arguments,
         OVER_ROWS=over_rows,
+        SQUARES=int(with_squares),
         RANKS=ranks,
         PRECISION=_precision(),
         REAL=compute_type(thin),
@@ -153,6 +176,7 @@ def _add_lowrank(
     grad: tl.tensor,
     stored: tl.tensor,
     scales: tl.tensor,
+    grad_scales: tl.tensor,
     rank: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -167,7 +191,7 @@ def _add_lowrank(
     places = tl.arange(0, _RUN)[None, :]
     columns = run * _RUN + places
     valid = (rows < height) & (columns < width)
-    values = _sum_at(grad, stored, scales, rows, columns, valid, width, factor, REAL)
+    values = _sum_at(grad, stored, scales, grad_scales, rows, columns, valid, width, factor, REAL)
     if tl.float64 == REAL:
         lefts, rights = left + rows, right + columns
         for _ in range(rank):
@@ -195,7 +219,7 @@ def _add_lowrank(
 
 
 def add_lowrank(matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
-    arguments = (left.contiguous(), right.contiguous(), *matrix[:3], len(left), *matrix.like.shape)
+    arguments = (left.contiguous(), right.contiguous(), *matrix.parts, len(left), *matrix.like.shape)
     writes = tuple(part for part in (matrix.stored, matrix.scales) if part is not None)
     scalars = (float(factor), key, matrix.first_row)
     launch(
@@ -207,3 +231,33 @@ def add_lowrank(matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, k
         REAL=compute_type(left),
         writes=writes,
     )
+
+
+@triton.jit(do_not_specialize=["key", "first_row"])
+def _add_scaled(
+    weights: tl.tensor,
+    factors: tl.tensor,
+    grad: tl.tensor,
+    stored: tl.tensor,
+    scales: tl.tensor,
+    grad_scales: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    decay: tl.float64,
+    key: tl.tensor,
+    first_row: tl.tensor,
+    BY_ROW: tl.constexpr,
+    REAL: tl.constexpr,
+) -> None:
+    rows, run = _tile_of_program(width)
+    columns = run * _RUN + tl.arange(0, _RUN)[None, :]
+    valid, places = (rows < height) & (columns < width), weights + rows * width + columns
+    factor = load(factors + rows, rows < height, REAL) if BY_ROW else load(factors + columns, columns < width, REAL)
+    change = _sum_at(grad, stored, scales, grad_scales, rows, columns, valid, width, 1.0, REAL) * factor
+    values = change + load(places, valid, REAL) * scalar(decay, REAL)
+    store(places, values, valid, noise_bits(key, (first_row + rows) * width + columns))
+
+
+def add_scaled(weights: Tensor, matrix: MatrixSum, factors: Tensor, by_row: bool, decay: float, key: int) -> None:
+    arguments = (weights, factors.contiguous(), *matrix.parts, *weights.shape, float(decay), key, matrix.first_row)
+    launch(_add_scaled, _tiles(weights), *arguments, BY_ROW=by_row, REAL=compute_type(factors), writes=(weights,))

@@ -1,18 +1,20 @@
 """Parameters of one shape, stepped together so that their small operations are batched."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from memopt_core.engine.dense import adam_step
+from memopt_core.gradients.freed.codes import QuantisedGradient
+from memopt_core.gradients.stand_in import StandIn
 from memopt_core.kernels import Kernels
 from memopt_core.kernels.matrices import MatrixSum, runs_in
 from memopt_core.kernels.noise import ERROR_STREAM
 from memopt_core.optimizers.lowrank.geometry import Geometry
-from memopt_core.state import flat, write_back
+from memopt_core.state import flat
 from memopt_core.state.member import Member
 
 _CPU_BAND_ENTRIES = 1 << 18
@@ -36,23 +38,28 @@ class Batch:
         """The rows of each matrix that this process holds."""
         return range(self.geometry.rows)
 
-    def _as_matrices(self, member: Member[Any], *tensors: Tensor | None) -> list[MatrixSum]:
+    def _as_matrices(self, member: Member[Any], whole: MatrixSum) -> list[MatrixSum]:
+        """`whole` holds a parameter's tensors, in any shape."""
         count, rows, columns = self.geometry.matrices, len(self._rows()), self.geometry.columns
         rows_per_entry = math.prod(member.param.shape[1:]) // columns
         first_row = 0 if member.shard is None else member.shard.span(len(member.param)).start * rows_per_entry
         stacks = [
-            [None] * count if tensor is None else tensor.view(count, rows, width)
-            for tensor, width in zip(tensors, (columns, columns, runs_in(columns)), strict=True)
+            [None] * count if tensor is None else tensor.view(count, rows, width).unbind()
+            for tensor, width in zip(whole.parts, (columns, columns, *[runs_in(columns)] * 2), strict=True)
         ]
         return [
-            MatrixSum(stacks[0][index], stacks[1][index], stacks[2][index], first_row + index * rows)
-            for index in range(count)
+            MatrixSum(grad, stored, scales, first_row + index * rows, grad_scales, whole.is_float64)
+            for index, (grad, stored, scales, grad_scales) in enumerate(zip(*stacks, strict=True))
         ]
 
     def _gradients_with_errors(self, member: Member[Any]) -> list[MatrixSum]:
-        error = member.state.get("error")
-        grad = None if member.grad is error else flat(member.grad)
-        return self._as_matrices(member, grad, error, member.state.get("error_scales"))
+        grad, error = member.grad, member.state.get("error")
+        codes = QuantisedGradient.contents_of(grad)
+        if codes is not None and codes.codes.shape[1] == self.geometry.columns:
+            own = codes.as_matrix()
+        else:
+            own = MatrixSum(None if grad is error else flat(grad.clone() if isinstance(grad, StandIn) else grad), None)
+        return self._as_matrices(member, own._replace(stored=error, scales=member.state.get("error_scales")))
 
     def load(self, name: str) -> Tensor:
         return torch.cat([member.state[name] for member in self.members])
@@ -62,13 +69,18 @@ class Batch:
             for member, part in zip(self.members, stack.split(self.geometry.matrices), strict=True):
                 member.state[name].copy_(self._own_part(part))
 
-    def _project(self, thin: Tensor, over_rows: bool) -> Tensor:
+    def _project(self, thin: Tensor, over_rows: bool, with_squares: bool = False) -> Tensor:
         pairs = zip(self.sums, thin, strict=True)
-        return torch.stack([self.kernels.project(matrix, factor, over_rows) for matrix, factor in pairs])
+        return torch.stack([self.kernels.project(*pair, over_rows, with_squares) for pair in pairs])
 
     def down(self, basis: Tensor) -> Tensor:
         """`PᵀA`: from the basis's side to the other."""
         return self._project(basis, self.geometry.left)
+
+    def down_with_squares(self, basis: Tensor) -> tuple[Tensor, Tensor]:
+        """Also the squared norms of the lines of `A` along the basis's side, from the same pass."""
+        both = self._project(basis, self.geometry.left, with_squares=True)
+        return both[:, :-1], both[:, -1]
 
     def up(self, coefficients: Tensor) -> Tensor:
         """`(A·Yᵀ)ᵀ`: from the other side to the basis's."""
@@ -105,6 +117,14 @@ class Batch:
                 total += measure(self._band(matrix, slice(start, start + lines)))
         return totals
 
+    def dct_l1_norms(self) -> Tensor | None:
+        """If the back end has a kernel for them."""
+        norms = (
+            [] if self.geometry.split else [self.kernels.dct_l1_norms(each, self.geometry.left) for each in self.sums]
+        )
+        found = [norm for norm in norms if norm is not None]
+        return torch.stack(found) if found else None
+
     def _add(self, matrix: MatrixSum, basis: Tensor, coefficients: Tensor, factor: float, key: int) -> None:
         left, right = (basis, coefficients) if self.geometry.left else (coefficients, basis)
         self._add_rows(matrix, left, right, factor, key)
@@ -117,17 +137,30 @@ class Batch:
         for matrix, *thin, key in zip(self.sums, basis, coefficients, self.keys, strict=True):
             self._add(matrix, thin[0], thin[1], 1.0, key ^ ERROR_STREAM)
 
-    def adam_update(self, basis: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, projected: Tensor) -> None:
-        """Advance and save the moments, and move the weights along `basis`."""
+    def _weights(self) -> Iterator[MatrixSum]:
+        """To be changed in place, and read to the end."""
+        for member in self.members:
+            with member.flat_weights() as weights:
+                yield from self._as_matrices(member, MatrixSum(None, weights))
+
+    def adam(self, exp_avg: Tensor, exp_avg_sq: Tensor, projected: Tensor, lr: float) -> Tensor:
+        """Advance and save the moments, and return the change that Adam would make."""
         update = torch.zeros_like(exp_avg)
         thin = (update.view(-1), projected.ravel(), exp_avg.view(-1), exp_avg_sq.view(-1))
-        self.kernels.dense_adamw(*thin, self.step, adam_step(self.members[0]))
+        self.kernels.dense_adamw(*thin, self.step, adam_step(self.members[0])._replace(lr=lr))
         self.save(exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
-        parts = iter(zip(basis, update, self.keys, strict=True))
-        for member in self.members:
-            weights = flat(member.weights)
-            for matrix, (vectors, coefficients, key) in zip(
-                self._as_matrices(member, None, weights, None), parts, strict=False
-            ):
-                self._add(matrix, vectors, coefficients, member.decay, key)
-            write_back(member.weights, weights)
+        return update
+
+    def adam_update(self, basis: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, projected: Tensor) -> None:
+        """Move the weights along `basis`."""
+        update = self.adam(exp_avg, exp_avg_sq, projected, self.options.lr)
+        for weights, vectors, coefficients, key in zip(self._weights(), basis, update, self.keys, strict=True):
+            self._add(weights, vectors, coefficients, self.members[0].decay, key)
+
+    def add_scaled_gradients(self, factors: Tensor) -> None:
+        """`w ← decay·w + factors∘g`, with a factor for each line along the basis's side."""
+        by_row, decay, rows = not self.geometry.left, self.members[0].decay, self._rows()
+        own = factors[:, rows.start : rows.stop] if by_row else factors
+        for weights, matrix, line, key in zip(self._weights(), self.sums, own, self.keys, strict=True):
+            if rows:
+                self.kernels.add_scaled(weights.like, matrix, line, by_row, decay, key)

@@ -40,7 +40,7 @@ class LowRankFigures(ErrorFeedback):
     def measure(self, members: Members, record: Record) -> None:
         super().measure(members, record)
         compressed = [member for member in members if member.compressed]
-        if not (compressed and self.sees_gradients()):
+        if not (compressed and self.sees_gradients()) or any(member.param.grad is None for member in compressed):
             return
         captured = {
             batch.members[0].index: [batch.captured_norm(self._basis_of(batch))]

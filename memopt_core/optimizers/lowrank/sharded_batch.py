@@ -31,11 +31,11 @@ class ShardedBatch(Batch):
     def _own_part(self, thin: Tensor) -> Tensor:
         return self.shard.cut(thin)
 
-    def _project(self, thin: Tensor, over_rows: bool) -> Tensor:
+    def _project(self, thin: Tensor, over_rows: bool, with_squares: bool = False) -> Tensor:
         if self._rows():
-            product = super()._project(self.shard.cut(thin) if over_rows else thin, over_rows)
+            product = super()._project(self.shard.cut(thin) if over_rows else thin, over_rows, with_squares)
         else:
-            product = thin.new_zeros(*thin.shape[:2], self.geometry.columns if over_rows else 0)
+            product = thin.new_zeros(len(thin), thin.shape[1] + with_squares, self.geometry.columns if over_rows else 0)
         return self.shard.summed(product) if over_rows else self.shard.joined(product, self.geometry.rows)
 
     def _read(self, matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:

@@ -45,7 +45,8 @@ def _unit_scaled(stack: Tensor) -> Tensor:
 
 
 def _random_vectors(batch: Batch, count: int) -> Tensor:
-    generator = torch.Generator(batch.device).manual_seed(batch.options.seed % 2**32 + batch.step)
+    source = "cpu" if batch.device.type == "meta" else batch.device
+    generator = torch.Generator(source).manual_seed(batch.options.seed % 2**32 + batch.step)
     return torch.randn(count, batch.geometry.basis_side, generator=generator, device=batch.device, dtype=batch.dtype)
 
 

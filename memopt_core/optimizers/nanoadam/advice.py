@@ -83,8 +83,8 @@ class Advice(Part):
             self._asked = due, copied, torch.cuda.current_stream(flags.device).record_event() if flags.is_cuda else None
         if self._asked is None or not (self._asked[2] is None or self._asked[2].query()):
             return
-        (due, copied, _), self._asked = self._asked, None
-        if starved := [member for member, has_gradient in zip(due, copied.tolist(), strict=True) if not has_gradient]:
+        (asked, copied, _), self._asked = self._asked, None
+        if starved := [member for member, has_gradient in zip(asked, copied.tolist(), strict=True) if not has_gradient]:
             self.owner.warn(
                 f"No weight that nanoadam selects in {_listed(starved)} has had a gradient, as in a pruned matrix, "
                 f"which will not learn. {_REMEDY}"

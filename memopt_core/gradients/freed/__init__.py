@@ -1,0 +1,1 @@
+"""Stores that take each dense gradient as soon as it exists, and free it."""

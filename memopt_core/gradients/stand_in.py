@@ -1,0 +1,181 @@
+"""A `.grad` with its parameter's shape and no dense memory.
+
+A subclass has shortcuts for what clipping, loss scaling, clearing and accumulation do. Any other operation runs on a
+short-lived dense copy, which is read back if it was changed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from memopt_core import _compat
+
+aten = torch.ops.aten
+
+# From the operation and its arguments. NotImplemented asks for the dense copy.
+Shortcuts = dict[Any, Callable[..., Any]]
+
+
+class Contents(Protocol):
+    """What stands behind such a gradient."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def param(self) -> Tensor | None: ...
+
+    def current(self) -> "Contents":
+        """Ready to be changed."""
+
+    def dense(self) -> Tensor: ...
+
+    def assign(self, dense: Tensor) -> None: ...
+
+
+class StandIn(Tensor):
+    kind: ClassVar[str]  # as in "a compact gradient"
+    remedy: ClassVar[str]
+    shortcuts: ClassVar[Shortcuts] = {}
+
+    contents: Any
+    is_whole: bool  # otherwise it is a view, such as one row
+
+    __torch_function__ = _compat.NO_TORCH_FUNCTION  # type: ignore[assignment]
+
+    def __init_subclass__(cls) -> None:
+        _compat.allow_in_foreach(cls)
+
+    def __new__(cls, contents: Contents, like: Tensor, is_view: bool = False) -> Any:
+        gradient = _compat.tensor_without_storage(cls, like, contents.device, is_view)
+        gradient.contents = contents
+        gradient.is_whole = not is_view or (
+            like.shape == contents.shape and like.is_contiguous() and not like.storage_offset()
+        )
+        return gradient
+
+    @classmethod
+    def contents_of(cls, grad: Any) -> Any:
+        return grad.contents if type(grad) is cls and grad.is_whole else None
+
+    @classmethod
+    def refusal(cls, predicate: str) -> RuntimeError:
+        return RuntimeError(f"{cls.kind.capitalize()} {predicate}. {cls.remedy}")
+
+    @classmethod
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if operation.namespace != "aten":  # a collective, or another library's kernel, may write unannounced
+            raise RuntimeError(
+                f"{operation} cannot take {cls.kind}. Between processes, wrap_ddp() sends it. {cls.remedy}"
+            )
+        shortcut = cls.shortcuts.get(operation)
+        result = NotImplemented if shortcut is None else shortcut(operation, *args, **kwargs or {})
+        if result is not NotImplemented:
+            return result
+        if operation.is_view and isinstance(args[0], StandIn):
+            return args[0]._viewed(operation, args[1:], kwargs or {})
+        return cls._on_dense_copies(operation, args, kwargs or {})
+
+    def _view_of(self, dense: Tensor) -> Tensor:
+        return dense.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def _viewed(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        outline = self._view_of(torch.empty(self.contents.shape, dtype=self.dtype, device="meta"))
+
+        def wrap(view: Tensor) -> Any:
+            if view.dtype != self.dtype or not view.is_meta:
+                raise self.refusal(f"cannot be viewed by {operation}")
+            return type(self)(self.contents, view, is_view=True)
+
+        return _compat.tree_map(wrap, operation(outline, *args, **kwargs))
+
+    @classmethod
+    def _on_dense_copies(cls, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        targets = _compat.tree_leaves(_compat.written_arguments(operation, args, kwargs))
+        written = {target.contents.current() for target in targets if isinstance(target, StandIn)}
+        reshapes = torch.Tag.inplace_view in operation.tags or operation.overloadpacket in (aten.set_, aten.resize_)
+        if written and reshapes:
+            raise cls.refusal("cannot be reshaped in place")
+        copies: dict[Contents, Tensor] = {}
+        originals: dict[int, StandIn] = {}
+
+        def unwrap(value: Any) -> Any:
+            if not isinstance(value, StandIn):
+                return value
+            if value.contents not in copies:
+                copies[value.contents] = value.contents.dense()
+            view = value._view_of(copies[value.contents])
+            originals[id(view)] = value
+            return view
+
+        plain_args, plain_kwargs = _compat.tree_map(unwrap, (args, kwargs))
+        result = operation(*plain_args, **plain_kwargs)
+        for contents in written:
+            contents.assign(copies[contents])
+        return _compat.tree_map(lambda value: originals.get(id(value), value), result)
+
+    # These would bypass the dispatcher, and find no memory.
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if self.is_whole and self.contents_of(value) is self.contents:
+            return
+        if (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device):
+            self.copy_(value)
+        elif (param := self.contents.param()) is not None and param.grad is self:  # as `model.to()` does
+            param.grad = value
+        else:
+            raise self.refusal("cannot change its shape, dtype or device")
+
+    def data_ptr(self) -> int:
+        raise self.refusal("has no dense memory to point to")
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.clone().numpy(force=force)
+        array.flags.writeable = False  # a change could not reach the gradient
+        return array
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}({self.clone()})"
+
+
+def is_scalar(value: Any) -> bool:
+    return not isinstance(value, Tensor) or (value.numel() == 1 and value.dim() < 2 and not isinstance(value, StandIn))
+
+
+def is_plain_addend(grad: Tensor, other: Any) -> bool:
+    plain = type(other) is Tensor and other.layout == torch.strided and other.is_floating_point()
+    return plain and (other.shape, other.device) == (grad.shape, grad.device)
+
+
+def one_by_one(single: Callable[..., Any]) -> Callable[..., Any]:
+    """A shortcut for a foreach operation, so that no more than one dense copy is alive."""
+
+    def shortcut(operation: Any, grads: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+        plain = [grad for grad in grads if not isinstance(grad, StandIn)]
+        others = iter((operation(plain, *args, **kwargs) if plain else None) or [None] * len(plain))
+        results = [single(grad, *args, **kwargs) if isinstance(grad, StandIn) else next(others) for grad in grads]
+        return results if operation is _compat.FOREACH_NORM else None
+
+    return shortcut
+
+
+def norm_of(grad: Tensor, ord: float = 2, dtype: torch.dtype | None = None) -> Any:
+    return torch.linalg.vector_norm(grad, ord, dtype=dtype)

@@ -1,0 +1,216 @@
+"""`grad_storage`: int8 is near the dense run, release equals it, and what release cannot do is refused."""
+
+import copy
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from accelerate import Accelerator
+from torch import nn
+from transformers import Trainer, TrainingArguments
+
+import memopt_integrations.hf  # noqa: F401
+import models
+from memopt_core import REGISTRY, OptionError, create_optimizer, wrap_ddp
+from memopt_core.distributed.averaging import rank, world_size
+from memopt_integrations.accelerate import MemoptCallback
+from support import assert_identical, every_backend, randn, through_disk
+from workers import refusal, results_of
+
+NAMES = [name for name, entry in REGISTRY.items() if entry.takes("grad_storage")]
+every_method = pytest.mark.parametrize("name", NAMES)
+
+
+def llama():
+    return models.seeded(partial(models.llama, tie_word_embeddings=True))
+
+
+def start(name, storage, model=None, **options):
+    model = llama() if model is None else model
+    settings = {"rank": 4, "compress_heads": True, "weight_decay": 0.1, "log_every": 1} | options
+    return model, create_optimizer(name, model, 0.01, grad_storage=storage, **settings)
+
+
+def trained(model, optimizer, steps=range(3), passes=1, before_step=lambda: None, set_to_none=True):
+    for step in steps:
+        for index in range(passes):
+            model(**models.batch(step * passes + index)).loss.backward()
+        before_step()
+        optimizer.step()
+        model.zero_grad(set_to_none)
+    return model.state_dict()
+
+
+def distance(first, second):
+    return float(torch.cat([(first[key].double() - second[key]).ravel() for key in first]).norm())
+
+
+@every_method
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_release_equals_the_dense_run(name, reentrant):
+    def run(storage):
+        model, optimizer = start(name, storage)
+        if reentrant is not None:
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
+        weights = trained(model.train(), optimizer, set_to_none=bool(reentrant))
+        return weights, {key: value for key, value in optimizer.stats().items() if key.endswith("_norm")}
+
+    torch.testing.assert_close(run("release"), run("dense"), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("storage", ["int8", "release"])
+def test_no_two_dense_gradients_are_alive_at_once(storage):
+    model, seen, alive = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(4))), [], []
+
+    def count(grad):
+        alive.append(sum(earlier() is not None for earlier in seen))
+
+    for param in model.parameters():
+        param.register_hook(count)
+        param.register_post_accumulate_grad_hook(lambda param: seen.append(weakref.ref(param.grad.untyped_storage())))
+    _, _optimizer = start("apollo", storage, model)
+    model(randn(2, 16)).sum().backward()
+    assert alive == [0, 0, 0, 0]
+
+
+@every_backend
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_int8_sums_64_micro_batches_without_bias(backend, device, dtype):
+    layer = nn.Linear(200, 24, bias=False).to(device, dtype)
+    _, _optimizer = start("apollo", "int8", layer, backend=backend)
+    grads = (randn(64, 24, 200) + randn(24, 200, seed=1) / 4).to(device, dtype)
+    for grad in grads:
+        layer.weight.backward(grad)
+    exact = grads.float().sum(0)
+    error = layer.weight.grad.float() - exact
+    assert error.norm() < 0.06 * exact.norm()
+    assert abs((error * exact).sum()) < 0.003 * exact.square().sum()
+
+
+@every_method
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_int8_step_applies_what_grad_shows(name, dtype):
+    (model, optimizer), (twin, dense) = (start(name, kind, llama().to(dtype)) for kind in ("int8", "dense"))
+
+    def step_twin():
+        assert nn.utils.clip_grad_norm_(model.parameters(), 0.01) > 0.01
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            theirs.grad = ours.grad.clone()
+        assert dense.grad_norm().item() == pytest.approx(0.01, rel=1e-3)
+        dense.step()
+
+    torch.testing.assert_close(trained(model, optimizer, range(2), 2, step_twin), twin.state_dict(), rtol=0, atol=2e-3)
+
+
+def test_int8_under_loss_scaling_skips_an_overflow():
+    (model, optimizer), scaler = start("apollo", "int8"), torch.amp.GradScaler("cpu", init_scale=1024)
+    for step, factor in ((0, 1), (7, torch.inf), (1, 1)):
+        scaler.scale(model(**models.batch(step)).loss * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad(set_to_none=False)
+    assert scaler.get_scale() == 512
+    assert_identical(model.state_dict(), trained(*start("apollo", "int8"), range(2)))
+
+
+@every_method
+@pytest.mark.parametrize("storage", ["int8", "release"])
+def test_a_resume_is_exact(name, storage):
+    passes, (model, optimizer) = 2 if storage == "int8" else 1, start(name, storage)
+    trained(model, optimizer, range(2), passes, set_to_none=False)
+    twin, resumed = start(name, storage, copy.deepcopy(model))
+    resumed.load_state_dict(through_disk(optimizer.state_dict()))
+    assert_identical(trained(twin, resumed, range(2, 4), passes), trained(model, optimizer, range(2, 4), passes))
+
+
+def test_the_storage_belongs_to_the_run_and_not_to_the_checkpoint():
+    (model, optimizer), (_, dense) = start("ldadamw", "int8"), start("ldadamw", "dense")
+    trained(model, optimizer, range(1))
+    dense.load_state_dict(optimizer.state_dict())
+    assert all("grad_storage" not in group for group in dense.state_dict()["param_groups"])
+    optimizer.set_options(grad_storage="release")
+    with pytest.raises(OptionError, match="make a new one"):
+        trained(model, optimizer)
+    with pytest.raises(OptionError, match="error_storage='int8'"):
+        start("dct_adamw", "int8", error_storage="grad")
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda model, optimizer: nn.utils.clip_grad_norm_(model.parameters(), 1e9),
+        lambda model, optimizer: nn.utils.clip_grad_value_(model.parameters(), 1),
+        lambda model, optimizer: optimizer.clip_grad_norm_(1),
+        lambda model, optimizer: model(**models.batch(1)).loss.backward(),
+        lambda model, optimizer: (optimizer.zero_grad(), model(**models.batch(1)).loss.backward()),
+        lambda model, optimizer: ((scaler := torch.amp.GradScaler("cpu")).scale(randn(1)), scaler.step(optimizer)),
+        lambda model, optimizer: (optimizer.set_options(lr=0.5), optimizer.step()),
+    ],
+)
+def test_release_refuses_what_it_cannot_do(misuse):
+    model, optimizer = start("apollo", "release")
+    model(**models.batch(0)).loss.backward()
+    with pytest.raises((RuntimeError, OptionError), match="grad_storage='int8'"):
+        misuse(model, optimizer)
+
+
+@pytest.mark.parametrize("storage", ["dense", "int8", "release"])
+def test_a_newer_optimizer_takes_over(storage):
+    model, _older = start("ldadamw", "release")
+    assert_identical(trained(*start("apollo", storage, model)), trained(*start("apollo", storage)))
+
+
+def with_trainer(folder, storage, **arguments):
+    settings = {"max_steps": 3, "max_grad_norm": 0, "logging_steps": 1, "report_to": [], "use_cpu": True} | arguments
+    args = TrainingArguments(folder, optim="apollo", optim_args=f"rank=4,grad_storage={storage}", **settings)
+    trainer = Trainer(llama(), args, train_dataset=models.dataset())
+    trainer.train()
+    return trainer
+
+
+def test_trainer(tmp_path):
+    dense, released = (with_trainer(tmp_path, storage) for storage in ("dense", "release"))
+    released.model(**models.batch(0)).loss.backward()  # after training, this is no step
+    torch.testing.assert_close(released.model.state_dict(), dense.model.state_dict())
+    for setting in ({"max_grad_norm": 1.0}, {"gradient_accumulation_steps": 2}):
+        with pytest.raises(OptionError, match=f"{next(iter(setting))}=.*grad_storage='int8'"):
+            with_trainer(tmp_path, "release", **setting)
+    both = {"max_grad_norm": 0.1, "gradient_accumulation_steps": 2}
+    dense, quantised = (with_trainer(tmp_path, storage, **both).model.state_dict() for storage in ("dense", "int8"))
+    assert 0 < distance(quantised, dense) < 0.1 * distance(dense, llama().state_dict())
+
+
+def test_accelerate_refuses_release_with_accumulation():
+    callback = MemoptCallback(Accelerator(cpu=True, gradient_accumulation_steps=2))
+    with pytest.raises(OptionError, match="gradient_accumulation_steps=2"):
+        callback.create_optimizer("apollo", llama(), grad_storage="release")
+
+
+def on_replicas(folder=None):
+    results = {}
+    for storage in ("dense", "int8", "release"):
+        model, optimizer = start("apollo", storage)
+        wrapped = wrap_ddp(model, optimizer)
+        for step in range(3):
+            wrapped(**models.batch(step * world_size() + rank())).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        results[storage] = model.state_dict(), len(wrapped.parameters_to_ignore)
+    model, _optimizer = start("apollo", "release")
+    results["unwrapped"] = refusal(lambda: model(**models.batch(0)).loss.backward())
+    model, optimizer = start("apollo", "release", nn.ModuleList(nn.Linear(8, 8) for _ in range(2)))
+    wrap_ddp(model, optimizer)
+    results["different"] = refusal(lambda: model[rank()](randn(8)).sum().backward())
+    return results
+
+
+def test_replicas_stay_equal_without_ddps_buckets(tmp_path):
+    first, second = results_of(on_replicas, 2, tmp_path)
+    assert_identical(first, second)
+    dense = first["dense"][0]
+    torch.testing.assert_close(first["release"][0], dense, rtol=1e-4, atol=1e-4)
+    assert 0 < distance(first["int8"][0], dense) < 0.1 * distance(dense, llama().state_dict())
+    assert first["dense"][1] == 0 < first["int8"][1] < first["release"][1]
+    assert "wrap_ddp" in first["unwrapped"]
+    assert "different parameters" in first["different"]
