@@ -1,5 +1,6 @@
 """Peak memory of a job, in a process of its own. On a CPU it needs Linux."""
 
+import gc
 import os
 import re
 from collections.abc import Callable
@@ -32,17 +33,27 @@ def forget_peak(device: str) -> None:
         torch.cuda.reset_peak_memory_stats(device)
 
 
-def _peak_here(job: Callable[[], object], device: str) -> int:
+def _measured_here(loading: Callable[[], object], job: Callable[[], object], device: str) -> tuple[int, int]:
     if device != "cpu":
         job()
-        return torch.cuda.max_memory_allocated(device)
+        return 0, torch.cuda.max_memory_allocated(device)
     baseline = _resident_bytes("VmRSS")
+    loading()
+    gc.collect()
+    fixed = _resident_bytes("VmRSS") - baseline
     job()
-    return _resident_bytes("VmHWM") - baseline
+    return fixed, _resident_bytes("VmHWM") - baseline
+
+
+def fixed_and_peak_bytes(loading: Callable[[], object], job: Callable[[], object], device: str) -> tuple[int, int]:
+    """What `loading` leaves in memory, and the peak of both.
+
+    On a CPU they are resident memory above what importing the job's module took; on a GPU, allocated memory.
+    """
+    # Without this, glibc keeps freed tensors, and the peak says more about it than about the method.
+    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
+        return in_new_process(partial(_measured_here, loading, job, device))
 
 
 def peak_bytes(job: Callable[[], object], device: str) -> int:
-    """On a CPU, resident memory above what importing the job's module took; on a GPU, allocated memory."""
-    # Without this, glibc keeps freed tensors, and the peak says more about it than about the method.
-    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):
-        return in_new_process(partial(_peak_here, job, device))
+    return fixed_and_peak_bytes(tuple, job, device)[1]

@@ -1,4 +1,4 @@
-"""distilgpt2's parameters, with random values and gradients."""
+"""The parameters of distilgpt2 and of a Llama, with random values and gradients."""
 
 import torch
 from torch import Tensor
@@ -22,6 +22,13 @@ LLAMA = {  # 137M weights
     "tie_word_embeddings": True,
     "use_cache": False,
 }
+
+
+def llama_matrices() -> dict[str, tuple[int, ...]]:
+    width, inner = LLAMA["hidden_size"], LLAMA["intermediate_size"]
+    block = [(width, width)] * 4 + [(inner, width)] * 2 + [(width, inner)]
+    shapes = [(LLAMA["vocab_size"], width), *block * LLAMA["num_hidden_layers"]]
+    return {f"matrix.{index}": shape for index, shape in enumerate(shapes)}
 
 
 def block_matrices() -> dict[str, tuple[int, ...]]:

@@ -1,47 +1,64 @@
-"""Peak memory and time of whole training steps on a Llama-shaped model: NanoAdam, AdamW and LoRA.
+"""Peak memory, time or matrix-product FLOPs of whole training steps on a Llama of 137M weights.
 
-Memory is the peak above the imports, with each method in a new process. The floor is the same model
-with its matrices frozen.
+A method is `frozen` (only its norms train), `adamw`, `lora` (rank 16), `apollo_torch`, or one of memopt's with any
+options, such as `apollo:grad_storage=int8`. Compact gradients are on where a method has them.
 """
 
 import argparse
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from memopt_core import create_optimizer
-from memory import peak_bytes
+from memopt_core import REGISTRY, create_optimizer
+from memopt_core.options.text import parse_options
+from memory import fixed_and_peak_bytes
 from shapes import LLAMA
 from timing import interleaved, machine, print_ratios
 
-METHODS = ["adamw", "lora", "floor", "nanoadam-dense", "nanoadam", "nanoadam-4", "nanoadam-10"]
+METHODS = ["frozen", "adamw", "lora", "column_adam", "nanoadam"]
 SEQUENCE = 128
+TINY = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 256}
 
 
-def new_model(device: str, dtype: str) -> torch.nn.Module:
+def new_model(device: str, dtype: str, sizes: dict[str, Any] = LLAMA) -> torch.nn.Module:
     with torch.device(device):
-        return LlamaForCausalLM._from_config(LlamaConfig(**LLAMA), dtype=getattr(torch, dtype))
+        return LlamaForCausalLM._from_config(LlamaConfig(**sizes), dtype=getattr(torch, dtype))
 
 
-def training_step(method: str, args: argparse.Namespace) -> Callable[[], None]:
-    model = new_model(args.device, args.dtype)
-    if method.startswith("nanoadam"):
-        variant = method.partition("-")[2]
-        density = int(variant) / 100 if variant.isdigit() else 0.01
-        optimizer = create_optimizer("nanoadam", model, lr=1e-4, k_init=density, compact_grads=variant != "dense")
-    else:
-        if method == "lora":
-            model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
-        if method == "floor":
-            for param in model.parameters():
-                param.requires_grad_(param.dim() < 2)
-        trainable = [param for param in model.parameters() if param.requires_grad]
-        optimizer = torch.optim.AdamW(trainable, lr=1e-4, weight_decay=0, fused=True)
-    shape = max(1, args.tokens // SEQUENCE), min(args.tokens, SEQUENCE)
-    ids = torch.randint(LLAMA["vocab_size"], shape, device=args.device)
+def optimizer_for(method: str, model: torch.nn.Module) -> torch.optim.Optimizer:
+    name, _, options = method.partition(":")
+    if name in REGISTRY:
+        compact = {"compact_grads": True} if REGISTRY[name].capabilities.compact else {}
+        return create_optimizer(name, model, 1e-4, **compact | parse_options(REGISTRY[name].schema, options))
+    if name == "apollo_torch":
+        from apollo_torch import APOLLOAdamW
+
+        matrices, vectors = ([param for param in model.parameters() if param.dim() == dim] for dim in (2, 1))
+        group = {"rank": 16, "update_proj_gap": 200, "scale": 1, "proj_type": "std", "proj": "random"}
+        return APOLLOAdamW([{"params": matrices, "scale_type": "channel", **group}, {"params": vectors}], 1e-4)
+    if name == "lora":
+        from peft import LoraConfig, inject_adapter_in_model
+
+        layers = [name for name, _ in model.named_modules() if name.endswith("_proj")]
+        inject_adapter_in_model(LoraConfig(r=16, target_modules=layers), model)
+    elif name == "frozen":
+        for param in model.parameters():
+            param.requires_grad_(param.dim() < 2)
+    elif name != "adamw":
+        raise SystemExit(f"error: there is no method {name!r}")
+    trainable = [param for param in model.parameters() if param.requires_grad]
+    return torch.optim.AdamW(trainable, lr=1e-4, weight_decay=0, fused=True)
+
+
+def training_step(method: str, args: argparse.Namespace, sizes: dict[str, Any] = LLAMA) -> Callable[[], None]:
+    model = new_model(args.device, args.dtype, sizes)
+    optimizer = optimizer_for(method, model)
+    tokens = args.tokens if sizes is LLAMA else 16
+    ids = torch.randint(sizes["vocab_size"], (max(1, tokens // SEQUENCE), min(tokens, SEQUENCE)), device=args.device)
 
     def step() -> None:
         model(input_ids=ids, labels=ids).loss.backward()
@@ -51,22 +68,41 @@ def training_step(method: str, args: argparse.Namespace) -> Callable[[], None]:
     return step
 
 
-def two_steps(method: str, args: argparse.Namespace) -> None:
-    step = training_step(method, args)
+def two_steps(method: str, args: argparse.Namespace, sizes: dict[str, Any] = LLAMA) -> None:
+    step = training_step(method, args, sizes)
     for _ in range(2):
         step()
 
 
 def print_peaks(args: argparse.Namespace, weights: int) -> None:
+    """The fixed cost is what stays loaded after training a tiny model: libraries, such as Numba or peft."""
     for method in args.methods:
-        peak = peak_bytes(partial(two_steps, method, args), args.device)
-        print(f"{method:15} {peak / 2**20:7.0f} MiB  {peak / weights:5.2f} bytes per weight", flush=True)
+        loading = partial(two_steps, method, args, TINY)
+        loading()  # so that no compiling is measured
+        fixed, peak = fixed_and_peak_bytes(loading, partial(two_steps, method, args), args.device)
+        print(
+            f"{method:60} peak {peak / 2**20:5.0f} MiB, of which fixed {fixed / 2**20:3.0f}; bytes per weight "
+            f"{peak / weights:5.2f}, or {(peak - fixed) / weights:5.2f} without the fixed cost",
+            flush=True,
+        )
+
+
+def print_flops(args: argparse.Namespace) -> None:
+    """Only torch's products are seen, so this leaves out those in NanoAdam's and the low-rank kernels."""
+    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
+    totals = []
+    for method in args.methods:
+        step = training_step(method, args)
+        with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+            step()
+        totals.append(counter.get_total_flops())
+        print(f"{method:15} {totals[-1] / 1e9:8.1f} GFLOP  {totals[-1] / totals[0]:.3f} x {args.methods[0]}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["memory", "time"])
-    parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measure", choices=["memory", "time", "flops"])
+    parser.add_argument("--methods", nargs="+", default=METHODS)
     parser.add_argument("--tokens", type=int, default=SEQUENCE)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
@@ -76,6 +112,8 @@ def main() -> None:
     print(f"{weights:,} {args.dtype} weights, {args.tokens} tokens; {machine(args.device)}")
     if args.measure == "memory":
         print_peaks(args, weights)
+    elif args.measure == "flops":
+        print_flops(args)
     else:
         steps = {method: training_step(method, args) for method in args.methods}
         print_ratios(interleaved(steps, args.rounds, args.device, warm_up=1), args.methods[0])

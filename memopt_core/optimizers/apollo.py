@@ -80,7 +80,7 @@ def _update_batch(batch: Batch, projections: _Projections) -> None:
     sides = (1,) if options.scale_type == "channel" else (1, 2)
     above, below = (thin.square().sum(sides, keepdim=True).sqrt_()[:, 0] for thin in (update, projected))
     factors = above / (below + 1e-8) * math.sqrt(options.scale or batch.geometry.basis_side / options.rank)
-    norm = (factors.square() * squares).sum(1).sqrt_()
+    norm = (factors.square() * squares.clamp(max=torch.finfo(squares.dtype).max)).sum(1).sqrt_()
     previous = torch.cat([member.state["limited_norm"] for member in batch.members])
     shrink = torch.where((previous > 0) & (norm > _GROWTH * previous), _GROWTH * previous / norm, 1)
     for member, limited in zip(batch.members, (norm * shrink).split(batch.geometry.matrices), strict=True):

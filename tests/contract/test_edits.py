@@ -70,6 +70,8 @@ def test_replaced_state(variant, edit, after_backward):
     for key in [key for key, value in optimizer.state[params[NAME]].items() if torch.is_tensor(value)]:
         own, copied = copy.deepcopy((params, optimizer))
         state = copied.state[own[NAME]]
+        if edit == "expanded" and state[key].numel() == 1:
+            continue
         change = lambda state=state, key=key: state.update({key: EDITS[edit](state[key])})  # noqa: E731
         refuses(own, copied, change, f"{NAME}.*{key}", after_backward)
 

@@ -25,7 +25,8 @@ class Codes:
         param = member.param
         self._param, self.shape, self.dtype, self.device = weakref.ref(param), param.shape, param.dtype, param.device
         self.codes = torch.zeros(param.numel() // width, width, dtype=torch.int8, device=param.device)
-        self.scales = torch.zeros(len(self.codes), runs_in(width), dtype=torch.float32, device=param.device)
+        self._floor: float | None = None
+        self._scales = torch.zeros(len(self.codes), runs_in(width), dtype=torch.float32, device=param.device)
         self._kernels = member.kernels
         self.begin_step(member)
 
@@ -38,6 +39,20 @@ class Codes:
 
     def current(self) -> "Codes":
         return self
+
+    @property
+    def scales(self) -> Tensor:
+        if self._floor is not None:
+            self.clamp_above(torch.inf)
+        return self._scales
+
+    def clamp_below(self, floor: float) -> None:
+        """It waits for the ceiling that torch sets next. Rounded against unclipped values, it would not hold."""
+        self._floor = floor if self._floor is None else max(floor, self._floor)
+
+    def clamp_above(self, ceiling: float) -> None:
+        floor, self._floor = self._floor, None
+        self.assign(self.dense().clamp_(floor, ceiling))
 
     def _bands(self) -> Iterator[slice]:
         rows = max(1, _BAND_ENTRIES * (1 if self.codes.is_cpu else 16) // self.codes.shape[1])
@@ -108,6 +123,13 @@ def _zero(operation: Any, grad: Any) -> Any:
     return grad
 
 
+def _clamp(operation: Any, grad: Any, bound: float) -> Any:
+    if (codes := QuantisedGradient.contents_of(grad)) is None:
+        return NotImplemented
+    (codes.clamp_below if operation is aten.clamp_min_.default else codes.clamp_above)(bound)
+    return grad
+
+
 def _add(operation: Any, grad: Any, other: Any, alpha: float = 1) -> Any:
     if (codes := QuantisedGradient.contents_of(grad)) is None or alpha != 1 or not is_plain_addend(grad, other):
         return NotImplemented
@@ -127,6 +149,7 @@ class QuantisedGradient(StandIn):
     shortcuts = {  # noqa: RUF012
         **dict.fromkeys((aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar), _on_scales),
         aten.zero_.default: _zero,
+        **dict.fromkeys((aten.clamp_min_.default, aten.clamp_max_.default), _clamp),
         aten.add_.Tensor: _add,
         aten.linalg_vector_norm.default: _norm,
         _compat.FOREACH_NORM: one_by_one(norm_of),
