@@ -4,6 +4,7 @@ import argparse
 import re
 import runpy
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -11,14 +12,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from transformers import TrainingArguments
+from datasets import Dataset
+from transformers import AutoTokenizer, TrainingArguments
 
 import models
+import reference
 from memopt_core import REGISTRY
 from memopt_core.options import KernelOptions
 from memopt_integrations.cli import main
 from support import PAGES, ROOT, documented_commands
 
+RECIPES = ROOT / "docs" / "recipes.md"
 TABLE = re.compile(r"<!-- options: (\w+) -->\n(?:\|.*\n)*")
 
 
@@ -54,13 +58,17 @@ def test_links_to_headings_exist(page):
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+def test_the_reference_matches_the_docstrings():
+    assert (ROOT / "docs" / "reference.md").read_text() == reference.page()
+
+
 def snippets():
     for page in PAGES:
         for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)):
             yield pytest.param(code, id=f"{page.stem}-{number}")
 
 
-def readers_own_names():
+def readers_own_names(model_folder):
     """What a snippet may assume. Anything of memopt's, it must import or make itself."""
     model = models.gpt2()
     return {
@@ -73,17 +81,25 @@ def readers_own_names():
         "accelerator": Accelerator(cpu=True),
         "parser": argparse.ArgumentParser(),
         "rank": 0,
+        "model_folder": str(model_folder),
+        "tokenizer": AutoTokenizer.from_pretrained(model_folder, pad_token="end"),
+        "texts": Dataset.from_dict({"text": ["red cat", "blue dog bird"] * 8}),
+        "preferences": Dataset.from_list([{"prompt": "red", "chosen": " cat", "rejected": " dog"}] * 16),
+        "pairs": Dataset.from_dict({"anchor": models.WORDS * 3, "positive": models.WORDS[::-1] * 3}),
     }
 
 
 @pytest.mark.parametrize("code", snippets())
-def test_a_snippet_runs(code, tmp_path, monkeypatch, request):
+def test_a_snippet_runs(code, tmp_path, monkeypatch, request, model_folder):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["script.py"])
     if torch.cuda.is_available():
         pytest.skip("the stand-in model and batches are for a CPU")
-    names = readers_own_names()
-    if "wrap_ddp" in code:
+    own_copy = shutil.copytree(model_folder, tmp_path / "model")
+    names = readers_own_names(own_copy)
+    names["tokenizer"].save_pretrained(own_copy)
+    Path("config.yaml").write_text(re.search(r"```yaml\n(.*?)```", RECIPES.read_text(), re.DOTALL)[1])
+    if "wrap_ddp" in code or "fully_shard" in code:
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         request.addfinalizer(dist.destroy_process_group)
@@ -98,5 +114,6 @@ def test_a_memopt_command_runs(command, capsys):
 
 
 if __name__ == "__main__":
+    (ROOT / "docs" / "reference.md").write_text(reference.page())
     for page in PAGES:
         page.write_text(TABLE.sub(lambda match: table(match[1]), page.read_text()))

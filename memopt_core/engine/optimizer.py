@@ -27,6 +27,8 @@ PartT = TypeVar("PartT")
 
 
 class MemoptOptimizer(GradientCalls, Reporting, torch.optim.Optimizer, Generic[OptionsT]):
+    """The base of every method: a torch optimizer that resumes exactly, and checks its options and state."""
+
     method: ClassVar[str]
     schema: type[OptionsT]
     parts: ClassVar[Parts] = Parts()

@@ -31,7 +31,7 @@ _GROWTH = 1.01  # of an update's norm, from one step to the next
 @dataclass(frozen=True)
 class ApolloOptions(SubspaceOptions):
     eps: float = option(1e-6, "Added to the denominator", at_least=1e-30)
-    scale: float | None = option(None, "Its root multiplies the step; by default the shorter side over `rank`", above=0)
+    scale: float | None = option(None, "Its root multiplies the step; by default smaller dimension / `rank`", above=0)
     scale_type: Literal["channel", "tensor"] = option("channel", "One factor for each channel, or for each matrix")
     update_proj_gap: int = option(200, "Steps between new projections", at_least=1)
 

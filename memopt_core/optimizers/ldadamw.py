@@ -32,7 +32,7 @@ class LDAdamWOptions(LowRankOptions):
     betas: Betas = option((0.908, 0.99), "Decay rates of the two moments", at_least=0, below=1)
     rho: float = option(0.908, "Weight of the first moment in choosing the next subspace", at_least=0, at_most=1)
     proj_type: Literal["std", "reverse_std", "left", "right"] = option(
-        "std", "Side of the basis: the shorter, the longer, or a fixed one", fixed=True
+        "std", "The dimension that is projected: the smaller, the larger, or a fixed one", fixed=True
     )
     proj_method: Literal["power_iteration", "svd", "svd_lowrank"] = option(
         "power_iteration", "How the next subspace is found"

@@ -1,0 +1,53 @@
+"""docs/reference.md, from the public names' signatures and docstrings."""
+
+import importlib
+import inspect
+
+import memopt_core
+from memopt_core import REGISTRY, LocalOptimizer, MemoptOptimizer, RetryingScaler
+from memopt_integrations import deltas
+from memopt_integrations.accelerate import MemoptCallback
+
+MODULES = {
+    "memopt_core": memopt_core.__all__,
+    "memopt_integrations.accelerate": ["MemoptCallback"],
+    "memopt_integrations.deltas": deltas.__all__,
+    "memopt_integrations.hf_factory": ["make_optimizer"],
+    "memopt_integrations.wandb": ["log_to_wandb"],
+}
+METHODS = {
+    MemoptOptimizer: "attach backward clip_grad_norm_ grad_norm remove_hooks scale_gradients_ set_options stats",
+    LocalOptimizer: "averaged finish_round get_local_step step",
+    RetryingScaler: "accumulate",
+    MemoptCallback: "add_arguments attach averaged create_optimizer remove",
+}
+NAMES = {entry.optimizer: name for name, entry in REGISTRY.items()}
+
+
+def call_of(value):
+    if value in NAMES or value is MemoptOptimizer:
+        return "(params, lr, **options)"
+    if inspect.isclass(value) and issubclass(value, Exception):
+        return ""
+    parameters = [each for each in inspect.signature(value).parameters.values() if each.name != "self"]
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+
+
+def entries(name, value, level="###"):
+    if value is REGISTRY:
+        yield f"{level} `REGISTRY`\n\nEach optimizer's class, options and capabilities, by name: {', '.join(REGISTRY)}."
+        return
+    assert value.__doc__, f"{name} has no docstring"
+    by_name = f" By name: `{NAMES[value]}`." if value in NAMES else ""
+    yield f"{level} `{name}{call_of(value)}`\n\n{inspect.cleandoc(value.__doc__)}{by_name}"
+    for method in METHODS.get(value, "").split():
+        yield from entries(f"{name}.{method}", getattr(value, method), "####")
+
+
+def page():
+    parts = ["# API reference", "Made from the docstrings by `python tests/test_docs.py`. Each method's page lists its options."]
+    for module, names in MODULES.items():
+        parts.append(f"## {module}")
+        for name in names:
+            parts += entries(name, getattr(importlib.import_module(module), name))
+    return "\n\n".join(parts) + "\n"
