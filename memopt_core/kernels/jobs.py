@@ -16,8 +16,13 @@ BLOCK_SIZE, PER_BLOCK = 10, 11
 WIDTH, CHOSEN, INNER, FIRST_COLUMN, ORIGIN = range(10, 15)
 INTEGERS = 15
 # A row of reals is beta1, 1 - beta1, beta2, 1 - beta2, eps, the gradient's limit, lr and decay, and then the two
-# bias corrections or, where each slot has an age of its own, the logarithms of the betas. Last comes `age`.
-REALS = 11
+# bias corrections or, where each slot has an age of its own, the logarithms of the betas. Then comes `age`, and
+# last the decay that a selection's own entries take beside the whole tensor's.
+REALS = 12
+
+
+class ConfinedSelection(Selection):
+    """Nothing outside it changes, not even by weight decay."""
 
 
 class AdamJob(NamedTuple):
@@ -31,6 +36,11 @@ class AdamJob(NamedTuple):
     step: "AdamStep"
     where: Selection | ColumnLayout | None = None
     ages: Tensor | None = None
+
+
+def decays(step: "AdamStep", where: Selection | ColumnLayout | None) -> tuple[float, float]:
+    """The factor as each kind of job applies it, and the further one for the entries of a selection."""
+    return (1.0, step.decay) if isinstance(where, ConfinedSelection) else (step.decay, 1.0)
 
 
 def integers_of(job: AdamJob) -> tuple[int, ...]:
@@ -54,9 +64,10 @@ def integers_of(job: AdamJob) -> tuple[int, ...]:
 
 
 def reals_of(job: AdamJob, limit: float) -> tuple[float, ...]:
-    lr, beta1, beta2, eps, decay, _ = step = job.step
+    lr, beta1, beta2, eps, _, _ = step = job.step
+    decay, selected_decay = decays(step, job.where)
     by_age = step.corrections(job.age) if job.ages is None else step.log_betas()
-    return beta1, 1 - beta1, beta2, 1 - beta2, eps, limit, lr, decay, *by_age, job.age
+    return beta1, 1 - beta1, beta2, 1 - beta2, eps, limit, lr, decay, *by_age, job.age, selected_decay
 
 
 def written_by(jobs: Sequence[AdamJob]) -> tuple[Tensor, ...]:

@@ -137,14 +137,14 @@ def _update_gathered(
     scalars: Array,
     key: int,
 ) -> None:
-    adam, lr, _ = unpack_scalars(scalars)
+    (adam, lr, _), decay = unpack_scalars(scalars), scalars[11]
     real, log_beta1, log_beta2, elapsed = scalars.dtype.type, scalars[8], scalars[9], scalars[10]
     for index in range(len(ages)):
         age = real(np.int32(ages[index] & MAX_AGE)) + elapsed
         corrections = _correction(age * log_beta1, real), _correction(age * log_beta2, real)
         noise = noise_bits(key ^ MOMENT_STREAM, positions[index])
         direction = _advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
-        store(updated, index, load(weights, index) - lr * direction, noise_bits(key, positions[index]))
+        store(updated, index, load(weights, index) * decay - lr * direction, noise_bits(key, positions[index]))
 
 
 @serial

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from memopt_core.kernels.interface import MAX_AGE, AdamStep, SparseMoments, compute_dtype, gradient_limit
-from memopt_core.kernels.jobs import AdamJob
+from memopt_core.kernels.jobs import AdamJob, decays
 from memopt_core.kernels.layout import ColumnLayout, Selection
 from memopt_core.kernels.noise import MOMENT_STREAM
 from memopt_core.kernels.reference.chunks import chunks
@@ -49,10 +49,10 @@ def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tens
 def sparse_adamw(
     weights: Tensor, grad: Tensor, selection: Selection, moments: SparseMoments, elapsed: int, step: AdamStep
 ) -> None:
-    dtype = compute_dtype(weights.dtype)
-    if step.decay != 1:
+    dtype, (decay, selected_decay) = compute_dtype(weights.dtype), decays(step, selection)
+    if decay != 1:
         for part in chunks(len(weights), beside=weights):
-            decayed = weights[part].to(dtype) * step.decay
+            decayed = weights[part].to(dtype) * decay
             weights[part] = rounded(decayed, weights.dtype, step.noise_key, part, high=True)
     log_beta1, log_beta2 = step.log_betas()
     for slots in chunks(selection.layout.count, beside=weights):
@@ -66,7 +66,7 @@ def sparse_adamw(
             step,
             positions,
         )
-        updated = weights[positions].to(dtype) - step.lr * direction
+        updated = weights[positions].to(dtype) * selected_decay - step.lr * direction
         weights[positions] = rounded(updated, weights.dtype, step.noise_key, positions)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from memopt_core.kernels import interface, noise
 from memopt_core.kernels import jobs as job_table
 from memopt_core.kernels.interface import AdamStep, SparseMoments
-from memopt_core.kernels.jobs import AdamJob, written_by
+from memopt_core.kernels.jobs import AdamJob, decays, written_by
 from memopt_core.kernels.layout import Selection
 from memopt_core.kernels.triton.formats import load, noise_bits, scalar, store
 from memopt_core.kernels.triton.runtime import compute_type, launch_tiles, slot_positions, tile_indices
@@ -160,7 +160,7 @@ def _sparse(
     correction2 = (1 - tl.exp(age * real(row, 9, tl.float64))).to(REAL)
     _update_at(
         row, positions, tl.where(tl.load(row + _IS_DENSE_GRAD) != 0, positions, slots), slots, positions, valid,
-        correction1, correction2, scalar(1, REAL), WEIGHTS, GRAD, MOMENTS, REAL, False,
+        correction1, correction2, real(row, 11, REAL), WEIGHTS, GRAD, MOMENTS, REAL, False,
     )  # fmt: skip
 
 
@@ -198,7 +198,8 @@ def adamw_many(jobs: Sequence[AdamJob]) -> None:
     if first.where is None:
         launch_jobs(_dense, jobs, job_table.COUNT, aligned=4, writes=writes, **dtypes, **more)
     elif isinstance(first.where, Selection):
-        launch_jobs(_decay, [job for job in jobs if job.step.decay != 1], job_table.NUMEL, aligned=1, **dtypes)
+        decaying = [job for job in jobs if decays(job.step, job.where)[0] != 1]
+        launch_jobs(_decay, decaying, job_table.NUMEL, aligned=1, **dtypes)
         launch_jobs(_sparse, jobs, job_table.COUNT, writes=writes, **dtypes, **more)
     else:
         launch_jobs(_columns, jobs, job_table.COUNT, writes=writes, **dtypes, **more)

@@ -5,7 +5,8 @@ from typing import Literal
 
 import torch
 
-from memopt_core.kernels.layout import MAX_BLOCK_SIZE
+from memopt_core.kernels.jobs import ConfinedSelection
+from memopt_core.kernels.layout import MAX_BLOCK_SIZE, Selection
 from memopt_core.options import AdamOptions, Betas, Fragments, OptionError, option
 
 
@@ -35,6 +36,7 @@ class NanoAdamOptions(AdamOptions):
     )
     state_dtype: Literal["float32", "bfloat16"] = option("float32", "Precision of the moments")
     track_updates: bool = option(False, "Count each sparse weight's updates, in 4 more bytes", per_group=False)
+    decay_selected_only: bool = option(False, "Decay only the selected weights, which keeps a delta small")
 
     def check_combination(self) -> None:
         if self.total_steps is None and (self.dynamic_density or self.mask_interval <= 0):
@@ -54,6 +56,10 @@ class NanoAdamOptions(AdamOptions):
 
     def moment_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if self.state_dtype == "bfloat16" else super().moment_dtype(weights)
+
+    def reach(self, selection: Selection) -> Selection:
+        """What a step may change."""
+        return ConfinedSelection(selection.layout, selection.offsets) if self.decay_selected_only else selection
 
     def changes_density_at(self, step: int) -> bool:
         return self.dynamic_density and step % self.density_interval == 0

@@ -115,6 +115,7 @@ class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
             if selection.blocks.offsets is not state["offsets"]:
                 _adopt(member, selection.blocks)
             elapsed = state["step"] - state["selected_at"] + 1
-            self.launches.add(member, grad, elapsed, adam_step(member), selection.blocks, state["ages"])
+            reach = member.options.reach(selection.blocks)
+            self.launches.add(member, grad, elapsed, adam_step(member), reach, state["ages"])
             if member.options.track_updates:
                 state["update_counts"].view(-1)[selection.blocks.positions()] += 1
