@@ -1,8 +1,9 @@
 """The memory that training will take, from the declarations that the optimizers allocate from."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from types import MappingProxyType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -16,6 +17,7 @@ from memopt_core.gradients.compact import experts, layers
 from memopt_core.gradients.compact.store import SHARDED
 from memopt_core.gradients.store import GradientStore
 from memopt_core.kernels.layout import BlockLayout, Selection
+from memopt_core.options import OptionError
 from memopt_core.registry import create_optimizer, lookup
 from memopt_core.state.member import Member
 
@@ -35,6 +37,15 @@ class Footprint(NamedTuple):
     @property
     def total_bytes(self) -> int:
         return self.weight_bytes + self.grad_bytes + self.state_bytes + self.extra_bytes
+
+
+class Plan(NamedTuple):
+    """A footprint, and what else the method's gradient store declares."""
+
+    footprint: Footprint
+    gradient_bytes: Mapping[str, int] = MappingProxyType({})  # what stays of each parameter's, by its name
+    scales: bool = True  # whether gradients may be clipped or unscaled
+    accumulates: bool = True
 
 
 def _first_shards_bytes(params: Iterable[Tensor], shards: int) -> int:
@@ -62,7 +73,15 @@ def _optimizer(name: str, model: nn.Module, options: dict[str, Any]) -> tuple[Me
     return create_optimizer(name, model, **options), requested
 
 
-def footprint(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Footprint:
+def _accumulates(store: GradientStore) -> bool:
+    try:
+        store.refuse_accumulation("Accumulation")
+    except OptionError:
+        return False
+    return True
+
+
+def plan(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Plan:
     """For a model that may be on the meta device. As in the adapters, gradients are compact where they can be."""
     entry = lookup(name)
     optimizer, requested = _optimizer(name, model, options)
@@ -73,13 +92,18 @@ def footprint(name: str, model: nn.Module, shards: int = 1, **options: Any) -> F
         shards = 1
     elif shards > 1:
         members = [member.on_first_rank(Shard(None, 0, shards)) for member in members]
-    if entry.capabilities.compact and _is_compact(optimizer.store, shards, requested):
-        gradients = sum(map(optimizer.store.declared_compact_bytes, members))
-    else:
-        gradients = sum(map(optimizer.store.declared_gradient_bytes, members))
+    store, names = optimizer.store, {param: label for label, param in model.named_parameters()}
+    is_compact = entry.capabilities.compact and _is_compact(store, shards, requested)
+    declared = store.declared_compact_bytes if is_compact else store.declared_gradient_bytes
+    gradients = {names[member.param]: declared(member) for member in members}
     probes = 2 * sum(member.weights.nbytes for member in members) if entry.second_order else 0  # z and H·z
     state = sum(optimizer.declared_state_bytes(members).values())
-    return Footprint(_first_shards_bytes(model.parameters(), shards), gradients, state, probes, obstacle)
+    held = Footprint(_first_shards_bytes(model.parameters(), shards), sum(gradients.values()), state, probes, obstacle)
+    return Plan(held, gradients, store.scaling_obstacle() is None, _accumulates(store))
+
+
+def footprint(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Footprint:
+    return plan(name, model, shards, **options).footprint
 
 
 def _idle(*args: Any, **kwargs: Any) -> None:

@@ -7,12 +7,13 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
 import models
 from memopt_integrations.cli import main
 from memopt_integrations.deltas import DeltaError, export_peft
-from tuning import WIDE, saved, trained
+from tuning import WIDE, llava, mixtral, needs_transformers_5, pythia, saved, trained
 
 
 @torch.no_grad()
@@ -50,7 +51,18 @@ def deberta():  # its encoder reads the relative embeddings' weight without call
     return transformers.DebertaV2ForTokenClassification(transformers.DebertaV2Config(**WIDE, **config))
 
 
-@pytest.mark.parametrize("make", [models.llama, models.gpt2, models.bert, models.t5, deberta])
+@pytest.mark.parametrize(
+    "make",
+    [
+        models.llama,
+        models.gpt2,
+        models.bert,
+        models.t5,
+        deberta,
+        pythia,
+        pytest.param(llava, marks=needs_transformers_5),
+    ],
+)
 def test_changed_columns_are_a_lora_adapter(make, tmp_path):
     base = models.seeded(make)
     tuned = with_new_columns(base)
@@ -114,7 +126,9 @@ def test_resized_embeddings(tmp_path):
 
     base = models.gpt2()
     resize(tuned := with_new_columns(base))
-    assert "resize_token_embeddings(70)" in str(export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter"))
+    report = export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter")
+    assert "resize_token_embeddings(70)" in str(report)
+    assert report.changed_weights < 0.2 * report.weights
     check(tmp_path, tuned, prepare=resize)
 
 
@@ -129,3 +143,28 @@ def test_what_an_adapter_cannot_hold_is_named(tmp_path):
     with pytest.raises(DeltaError, match="value_head"):
         export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter")
     assert not (tmp_path / "adapter").exists()
+
+
+@needs_transformers_5
+def test_fused_experts_are_named(tmp_path):
+    base = mixtral()
+    with pytest.raises(DeltaError, match=r"experts\.0\.w1"):
+        export_peft(*saved(tmp_path, base, with_new_columns(base)), tmp_path / "adapter")
+
+
+def test_training_only_linear_layers_gives_nothing_but_lora_matrices(tmp_path):
+    base = models.llama(**WIDE)
+    for name, param in base.named_parameters():
+        param.requires_grad_(name.endswith("proj.weight"))
+    tuned = trained(base, "column_adam", density=0.2, lr_scale=2.0)
+    text = str(export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter"))
+    assert "one-hot factors" in text
+    assert check(tmp_path, tuned)["modules_to_save"] is None
+    assert all(".lora_" in name for name in load_file(tmp_path / "adapter" / "adapter_model.safetensors"))
+
+
+@pytest.mark.parametrize(("stored", "trained_in"), [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)])
+def test_it_says_in_which_dtype_to_load_the_base(stored, trained_in, tmp_path):
+    base = models.llama().to(stored)
+    tuned = with_new_columns(copy.deepcopy(base).to(trained_in)).float()
+    assert f"with dtype={trained_in}." in str(export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter"))

@@ -12,7 +12,7 @@ import models
 from memopt_integrations import deltas
 from memopt_integrations.cli import main
 from memopt_integrations.deltas import DeltaError, apply_delta, forms, remove_delta
-from tuning import WIDE, contents, exactly, saved, trained
+from tuning import WIDE, contents, exactly, llava, mixtral, needs_transformers_5, pythia, saved, trained
 
 
 def weights(folder):
@@ -44,6 +44,11 @@ def cast(stored, trained_in, saved_in):
 CASES = {
     "plain": plain,
     "tied": tied,
+    "renamed": lambda: (base := pythia(), trained(base)),
+    "decayed where selected": lambda: (
+        base := models.llama(),
+        trained(base, weight_decay=0.1, decay_selected_only=True),
+    ),
     "grown": lambda: resized(70),
     "shrunk": lambda: resized(60),
     "widened": lambda: cast(torch.bfloat16, torch.float32, torch.float32),
@@ -65,7 +70,9 @@ def test_a_delta_gives_the_tuned_model_and_comes_off_again(case, tmp_path):
     folders = saved(tmp_path, base, tuned, max_shard_size="4KB")
     report = deltas.diff(*folders, tmp_path / "delta")
     assert sum(report.causes.values()) < 0.25 * report.model_bytes
+    stored = contents(folders[0])
     rebuilt = deltas.apply(folders[0], tmp_path / "delta", tmp_path / "rebuilt")
+    assert contents(folders[0]) == stored
     assert len(list(rebuilt.glob("*.safetensors"))) > 1
     assert contents(rebuilt) == contents(folders[1])
     before = exactly(base.state_dict())
@@ -221,3 +228,45 @@ def test_a_model_served_in_half_precision_takes_one_delta_at_a_time(made):
     base.lm_head.weight.data[0, 0] += 1
     with pytest.raises(DeltaError, match="trained or cast"):
         remove_delta(base)
+
+
+@needs_transformers_5
+def test_a_model_that_transformers_converts_as_it_loads(tmp_path):
+    base = llava()
+    deltas.diff(*saved(tmp_path, base, tuned := trained(base)), tmp_path / "renamed")
+    apply_delta(loaded := type(base).from_pretrained(tmp_path / "base"), tmp_path / "renamed")
+    assert exactly(loaded.state_dict()) == exactly(tuned.state_dict())
+    folders = saved(tmp_path, base := mixtral(), trained(base))
+    deltas.diff(*folders, tmp_path / "fused")
+    assert weights(deltas.apply(folders[0], tmp_path / "fused", tmp_path / "out")) == weights(folders[1])
+    with pytest.raises(DeltaError, match=r"fuses or rearranges .*memopt apply"):
+        apply_delta(base, tmp_path / "fused")
+
+
+def test_a_loaded_base_must_have_the_settings_that_the_fine_tune_changed(tmp_path):
+    base, tuned = plain()
+    tuned.config.rms_norm_eps, tuned.config.pad_token_id = 0.1, 3
+    deltas.diff(*saved(tmp_path, base, tuned), tmp_path / "delta")
+    with pytest.raises(DeltaError, match=r"Load the base with rms_norm_eps=0\.1\."):
+        apply_delta(base, tmp_path / "delta")
+    loaded = type(base).from_pretrained(tmp_path / "base", rms_norm_eps=0.1, max_position_embeddings=9999)
+    apply_delta(loaded, tmp_path / "delta")
+    assert exactly(loaded.state_dict()) == exactly(tuned.state_dict())
+
+
+def test_decay_is_blamed_for_a_resized_embedding_too(tmp_path):
+    base = models.gpt2()
+    (tuned := copy.deepcopy(base)).resize_token_embeddings(70, mean_resizing=False)
+    report = deltas.diff(*saved(tmp_path, base, trained(tuned, weight_decay=0.1)), tmp_path / "delta")
+    assert not any("lacks" in cause for cause in report.causes)
+    assert weights(deltas.apply(tmp_path / "base", tmp_path / "delta", tmp_path / "out")) == weights(tmp_path / "tuned")
+
+
+@pytest.mark.parametrize(
+    ("inside", "remedy"), [("adapter_config.json", "merge_and_unload"), ("checkpoint-10/x", "checkpoint-10")]
+)
+def test_a_folder_without_a_model_gets_its_remedy(inside, remedy, made, tmp_path):
+    (tmp_path / "run" / inside).parent.mkdir(parents=True)
+    (tmp_path / "run" / inside).touch()
+    with pytest.raises(DeltaError, match=remedy):
+        deltas.diff(tmp_path / "base", tmp_path / "run", tmp_path / "out")

@@ -1,8 +1,8 @@
-"""`memopt estimate` with activations, others' methods and advice."""
+"""`memopt estimate` with activations and others' methods."""
 
-import json
 from contextlib import nullcontext
 from functools import partial
+from itertools import accumulate
 
 import peft
 import pytest
@@ -11,17 +11,13 @@ import transformers
 
 import models
 from memopt_core import REGISTRY, create_optimizer, state_bytes
-from memopt_core.binding import parse_options
 from memopt_core.binding.sizes import rehearsal
 from memopt_core.gradients.probed.graphs import nodes_behind
 from memopt_integrations._meta.tensors import Faking
 from memopt_integrations._sizing import depth, peers, trace
+from memopt_integrations._sizing.rows import Sizer
 from memopt_integrations._sizing.workload import Workload, loss_of
-from test_estimate import LLAMA_3_70B, folder_with, memopt  # noqa: F401
-
-LLAMA_3_8B = LLAMA_3_70B | {
-    "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
-}  # fmt: skip
+from test_estimate import memopt  # noqa: F401
 
 
 def on_meta(make, **options):
@@ -49,6 +45,38 @@ def test_memory_counts_from_allocation_to_release():
         del view
         second.half()
     assert sorted(faking.peaks.values()) == [4_000_000, 6_000_000, 8_000_000]
+
+
+def allocated_peak(job):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        job()
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    return max(accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(
+    ("make", "name", "options"),
+    [
+        (partial(models.llama, hidden_size=64, intermediate_size=256), "column_adam", {"compact_grads": True}),
+        (partial(models.gpt2, n_embd=64), "dct_adamw", {"rank": 2}),
+        (partial(models.bert, hidden_size=64), "local_adamw", {}),
+    ],
+)
+def test_a_peak_is_what_torchs_allocator_sees(make, name, options, checkpointing):
+    model, workload = make(use_cache=False).train(), Workload(4, 32, checkpointing)
+    if checkpointing:
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+
+    def two_steps():
+        optimizer = create_optimizer(name, model, **options, **{"backend": "torch"} if options else {})
+        for _ in range(2):
+            optimizer.backward(loss_of(model, workload))
+            optimizer.step()
+            optimizer.zero_grad()
+
+    row = Sizer(on_meta(make), 1).row(name, options, workload)
+    assert row.peak_bytes - row.footprint.weight_bytes == pytest.approx(allocated_peak(two_steps), rel=0.1)
 
 
 @pytest.mark.parametrize("make", [models.llama, models.gpt2])
@@ -131,22 +159,3 @@ def test_quantised_sizes_are_those_of_bitsandbytes():
     model(**models.batch(0)).loss.backward()
     (optimizer := bnb.optim.AdamW8bit(model.parameters())).step()
     assert adamw.state_bytes == pytest.approx(state_bytes(optimizer), rel=0.01)  # it also holds two small tables
-
-
-def test_the_advice_fits_and_can_be_pasted(memopt, tmp_path):  # noqa: F811
-    command = "estimate", folder_with(tmp_path, LLAMA_3_8B), "--optim", "nanoadam"
-    text = memopt(*command, "--memory", "24GiB")
-    assert text.endswith('TrainingArguments(optim="nanoadam", optim_args="compress_heads=true")\n')
-    assert "Only QLoRA fits" in memopt(*command, "--memory", "8GiB")
-    assert "Nothing fits" in memopt(*command, "--memory", "4GiB")
-    command += "--memory", "24GiB", "--sequence-length", 2048, "--json", "--optim-args", "exclude_layers=(gate.0,)"
-    row = memopt(*command, "--batch-size", 2)["nanoadam"]
-    advised = row["recommended"]
-    assert not row["fits"]
-    assert advised["per_device_train_batch_size"] * advised.get("gradient_accumulation_steps", 1) == 2
-    options = parse_options(REGISTRY["nanoadam"].schema, advised["optim_args"])
-    assert json.dumps(options) == '{"exclude_layers": ["gate.0"], "compress_heads": true}'
-    flags = "--batch-size", advised["per_device_train_batch_size"], "--optim-args", "compress_heads=true"
-    assert memopt(*command, *flags, *["--gradient-checkpointing"] * advised["gradient_checkpointing"])["nanoadam"][
-        "fits"
-    ]

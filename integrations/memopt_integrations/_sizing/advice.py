@@ -2,23 +2,23 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from memopt_core import REGISTRY
+from memopt_core import REGISTRY, OptionError
 from memopt_core.binding import format_bytes
-from memopt_integrations._sizing.peers import LORA_RANK
+from memopt_integrations._sizing.recipe import Choice, code, options_text, training_arguments
 from memopt_integrations._sizing.rows import Sizer
 from memopt_integrations._sizing.workload import Workload
 
 _USABLE = 0.9  # the rest is for the estimate's error, the allocator's gaps and the device's own needs
-_LEANER = "compress_heads"
-_LORA = f'Wrap it with LoraConfig(r={LORA_RANK}, target_modules="all-linear")'
-_NF4 = 'Give it BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
-_FURTHER_STEPS = {"adamw": [], "lora": [_LORA], "qlora": [_NF4, _LORA]}
-_OUR_STEPS = ["Take its learning rate from docs/choosing.md", "import memopt_integrations.hf"]
+# In the order of what they cost in quality and convenience. Each keeps those before it.
+_LEANER = (("compress_heads", True), ("grad_storage", "int8"), ("grad_storage", "release"))
+
+Candidate = tuple[str, dict[str, Any]]
 
 
 class Setting(NamedTuple):
@@ -31,6 +31,7 @@ class Advice(NamedTuple):
     name: str | None
     arguments: dict[str, Any]  # for `TrainingArguments`
     text: str
+    dtype: torch.dtype | None = None
 
 
 def _settings(sizer: Sizer, workload: Workload | None) -> Iterator[Setting]:
@@ -46,73 +47,79 @@ def _settings(sizer: Sizer, workload: Workload | None) -> Iterator[Setting]:
             yield Setting(sizer, replace(workload, batch_size=size), workload.batch_size // size)
 
 
-def _all_settings(sizer: Sizer, workload: Workload | None) -> list[Setting]:
-    settings, model = list(_settings(sizer, workload)), sizer.model
-    if next(model.parameters()).element_size() > 2:
-        halved = Sizer(copy.deepcopy(model).to(torch.bfloat16), sizer.shards)
-        settings += _settings(halved, workload and replace(workload, autocast=None))
-    return settings
+def _all_settings(sizer: Sizer, workload: Workload | None) -> Iterator[Setting]:
+    if sizer.dtype != torch.float16:  # in which gradients underflow, and a loss scaler refuses to work
+        yield from _settings(sizer, workload)
+    if sizer.dtype != torch.bfloat16:
+        halved = Sizer(copy.deepcopy(sizer.model).to(torch.bfloat16), sizer.shards)
+        yield from _settings(halved, workload and replace(workload, autocast=None))
 
 
-def _needed(setting: Setting, name: str, options: dict[str, Any], room: float) -> int | None:
-    """None if it does not fit. What fails without activations is not traced."""
-    if setting.sizer.footprint(name, options).total_bytes > room:
+def _needed(choice: Choice, room: float) -> int | None:
+    """None if it does not fit, or would be refused. What fails without activations is not traced."""
+    name, options, sizer, workload, accumulation = choice
+    plan = sizer.plan(name, options)
+    if plan.footprint.total_bytes > room or plan.footprint.unsharded_because:
         return None
-    row = setting.sizer.row(name, options, setting.workload)
-    needed = row.needed_bytes + (row.footprint.grad_bytes if setting.accumulation > 1 else 0)
+    if (accumulation > 1 and not plan.accumulates) or (
+        workload and workload.autocast == torch.float16 and not plan.scales
+    ):
+        return None
+    row = sizer.row(name, options, workload)
+    needed = row.needed_bytes + (row.footprint.grad_bytes if accumulation > 1 else 0)
     return needed if needed <= room else None
 
 
-def _candidates(sizer: Sizer, methods: dict[str, dict[str, Any]], traced: bool) -> list[tuple[str, dict[str, Any]]]:
+def _variants(sizer: Sizer, name: str, given: dict[str, Any]) -> list[dict[str, Any]]:
+    """The options as given, and then ever leaner ones. What the user has set stays."""
+    variants = [given]
+    for option, value in _LEANER:
+        if REGISTRY[name].takes(option) and option not in given:
+            leaner = variants[-1] | {option: value}
+            with suppress(OptionError):  # it clashes with a given option
+                if sizer.footprint(name, leaner).total_bytes < sizer.footprint(name, variants[-1]).total_bytes:
+                    variants.append(leaner)
+    return variants
+
+
+def _candidates(sizer: Sizer, methods: dict[str, dict[str, Any]], traced: bool) -> list[Candidate]:
     """AdamW, then those of ours that save memory, in the registry's order."""
-    candidates, adamw = [("adamw", dict[str, Any]())], sizer.footprint("adamw", {}).total_bytes
+    candidates: list[Candidate] = [("adamw", {})]
+    adamw = sizer.footprint("adamw", {}).total_bytes
     for name, entry in REGISTRY.items():
         if name not in methods or entry.local or entry.second_order:
             continue
-        variants = [(sizer.footprint(name, methods[name]).total_bytes, methods[name])]
-        if entry.takes(_LEANER) and _LEANER not in methods[name]:
-            leaner = methods[name] | {_LEANER: True}
-            if (size := sizer.footprint(name, leaner).total_bytes) < variants[0][0]:
-                variants.insert(int(traced), (size, leaner))  # unknown activations want all the room there is
-        candidates += [(name, options) for size, options in variants if size < adamw]
+        variants = _variants(sizer, name, methods[name])
+        if not traced and len(variants) > 1 and "compress_heads" in variants[1].keys() - variants[0].keys():
+            del variants[0]  # unknown activations want the room
+        candidates += [(name, each) for each in variants if sizer.footprint(name, each).total_bytes < adamw]
     return candidates
 
 
-def _option_text(value: Any) -> str:
-    if isinstance(value, tuple):
-        return f"({','.join(map(str, value))})"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+def _changes(choice: Choice, asked: Setting, given: dict[str, Any]) -> list[str]:
+    """Why its figure is not the table's."""
+    added = {option: value for option, value in choice.options.items() if option not in given}
+    changes = [options_text(added)] if added else []
+    if choice.sizer.dtype != asked.sizer.dtype:
+        changes.append("weights in bfloat16")
+    if choice.workload and asked.workload and choice.workload.checkpointing != asked.workload.checkpointing:
+        changes.append("gradient checkpointing")
+    if choice.accumulation > 1:
+        changes.append(f"the batch split into {choice.accumulation} passes")
+    return changes
 
 
-def _arguments(setting: Setting, name: str, options: dict[str, Any]) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"optim": name if name in REGISTRY else "adamw_torch_fused"}
-    if options:
-        arguments["optim_args"] = ",".join(f"{option}={_option_text(value)}" for option, value in options.items())
-    if workload := setting.workload:
-        arguments["per_device_train_batch_size"] = workload.batch_size
-        if setting.accumulation > 1:
-            arguments["gradient_accumulation_steps"] = setting.accumulation
-        if workload.checkpointing:
-            arguments["gradient_checkpointing"] = True
-        if workload.autocast:
-            arguments["bf16" if workload.autocast == torch.bfloat16 else "fp16"] = True
-    return arguments
-
-
-def _advice(opening: str, setting: Setting, name: str, options: dict[str, Any], needed: int) -> Advice:
-    arguments, dtype = _arguments(setting, name, options), next(setting.sizer.model.parameters()).dtype
+def _advice(opening: str, choice: Choice, needed: int, changes: list[str]) -> Advice:
     size = (
-        f"at a peak of {format_bytes(needed)}" if setting.workload else f"in {format_bytes(needed)} before activations"
+        f"at a peak of {format_bytes(needed)}" if choice.workload else f"in {format_bytes(needed)} before activations"
     )
-    steps = [f"Load the model with dtype={dtype}", *_FURTHER_STEPS.get(name, _OUR_STEPS)]
-    if setting.sizer.shards > 1:
-        steps.append(f"Shard it with FSDP2 over {setting.sizer.shards} devices")
-    listed = ", ".join(f"{key}={value!r}".replace("'", '"') for key, value in arguments.items())
-    return Advice(name, arguments, "\n  ".join([f"{opening}, {size}.", *steps, f"TrainingArguments({listed})"]))
+    unlike = f" Unlike the table, that is with {' and '.join(changes)}." if changes else ""
+    text = "\n".join([f"{opening}, {size}.{unlike}", "", *code(choice)])
+    return Advice(choice.name, training_arguments(choice), text, choice.sizer.dtype)
 
 
 def recommend(sizer: Sizer, methods: dict[str, dict[str, Any]], workload: Workload | None, memory: int) -> Advice:
-    settings, ours = _all_settings(sizer, workload), _candidates(sizer, methods, workload is not None)
+    settings, ours = list(_all_settings(sizer, workload)), _candidates(sizer, methods, workload is not None)
     # A close fit of all weights is still worth knowing about before LoRA, but it is called close.
     for candidates, opening in (
         (ours, "Recommended: {}"),
@@ -120,9 +127,9 @@ def recommend(sizer: Sizer, methods: dict[str, dict[str, Any]], workload: Worklo
         ([("qlora", dict[str, Any]())], "Only QLoRA fits"),
     ):
         for room, warning in ((_USABLE * memory, ""), (memory, ", with under a tenth to spare")):
-            for setting in settings:
-                for name, options in candidates:
-                    if (needed := _needed(setting, name, options, room)) is not None:
-                        return _advice(opening.format(name) + warning, setting, name, options, needed)
+            for choice in (Choice(*candidate, *setting) for setting in settings for candidate in candidates):
+                if (needed := _needed(choice, room)) is not None:
+                    changes = _changes(choice, Setting(sizer, workload), methods.get(choice.name, {}))
+                    return _advice(opening.format(choice.name) + warning, choice, needed, changes)
     remedy = "Use more devices with --shards" + (", or a shorter --sequence-length." if workload else ".")
     return Advice(None, {}, f"Nothing fits in {format_bytes(memory)}, not even QLoRA. {remedy}")

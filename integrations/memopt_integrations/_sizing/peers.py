@@ -26,7 +26,7 @@ def _adapted(model: Any) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, nn.Linear | Conv1D) and module in inner]
 
 
-def _task_head(model: Any) -> list[Tensor]:
+def task_head(model: Any) -> list[Tensor]:
     if model.get_output_embeddings() is not None:
         return []
     inner = set(model.base_model.parameters())
@@ -54,7 +54,7 @@ def peer_footprint(name: str, model: nn.Module, shards: int) -> Footprint:
         return dense._replace(state_bytes=state // shards)
     matrices = [layer.weight for layer in _adapted(model)]
     adapters = sum(4 * LORA_RANK * sum(matrix.shape) for matrix in matrices)  # peft keeps them in fp32
-    trained = (adapters + sum(param.nbytes for param in _task_head(model))) // shards
+    trained = (adapters + sum(param.nbytes for param in task_head(model))) // shards
     saved = sum(matrix.nbytes - _nf4_bytes(matrix.numel()) for matrix in matrices) if name == "qlora" else 0
     return Footprint(dense.weight_bytes - saved // shards + trained, trained, 2 * trained)
 
@@ -76,7 +76,7 @@ def _adapt(layer: Any) -> None:
 @contextmanager
 def with_lora(model: nn.Module) -> Iterator[Callable[[Tensor], Any]]:
     model.requires_grad_(False)
-    for param in _task_head(model):
+    for param in task_head(model):
         param.requires_grad_()
     for layer in _adapted(model):
         _adapt(layer)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from memopt_core import REGISTRY
-from memopt_core.binding import Footprint, adamw_footprint, footprint
-from memopt_core.binding.sizes import rehearsal
+from memopt_core.binding import Footprint, adamw_footprint
+from memopt_core.binding.sizes import Plan, plan, rehearsal
 from memopt_integrations._sizing.depth import layer_list
 from memopt_integrations._sizing.peers import PEERS, dequantised_bytes, peer_footprint, with_lora
 from memopt_integrations._sizing.trace import Method, pass_bytes
@@ -33,39 +33,58 @@ class Sizer:
 
     def __init__(self, model: nn.Module, shards: int) -> None:
         self.model, self.shards = model, shards
-        self._passes: dict[tuple[Workload, str, float], int] = {}
+        self.dtype = next(model.parameters()).dtype
+        self._plans: dict[str, Plan] = {}
+        self._passes: dict[tuple[Workload, str, frozenset[tuple[str, float]]], int] = {}
+
+    def _plan(self, name: str, options: dict[str, Any]) -> Plan:
+        if name in PEERS:
+            return Plan(peer_footprint(name, self.model, self.shards))
+        if name == "adamw":
+            return Plan(adamw_footprint(self.model, self.shards))
+        return plan(name, self.model, self.shards, **options)
+
+    def plan(self, name: str, options: dict[str, Any]) -> Plan:
+        if (key := f"{name} {options}") not in self._plans:
+            self._plans[key] = self._plan(name, options)
+        return self._plans[key]
 
     def footprint(self, name: str, options: dict[str, Any]) -> Footprint:
-        if name in PEERS:
-            return peer_footprint(name, self.model, self.shards)
-        if name == "adamw":
-            return adamw_footprint(self.model, self.shards)
-        return footprint(name, self.model, self.shards, **options)
+        return self.plan(name, options).footprint
+
+    def _gradient_shares(self, name: str, options: dict[str, Any]) -> dict[str, float]:
+        """How much of each dense gradient stays once it is complete, where that is less than all."""
+        kept = self.plan(name, options).gradient_bytes
+        shares = {
+            label: round(kept.get(label, param.nbytes / self.shards) / max(1, param.nbytes), 3)
+            for label, param in self.model.named_parameters()
+        }
+        return {label: share for label, share in shares.items() if share < 1}
 
     def _gathered_bytes(self) -> int:
         """FSDP2 holds whole what lies outside the layers, the running layer and the next."""
         layers = (layer_list(self.model) or ("", nn.ModuleList()))[1]
         return _bytes(self.model) - _bytes(layers) + 2 * max(map(_bytes, layers), default=0)
 
-    def _pass_bytes(self, name: str, options: dict[str, Any], held: Footprint, workload: Workload) -> int:
+    def _pass_bytes(self, name: str, options: dict[str, Any], workload: Workload) -> int:
         method: Method
+        shares: dict[str, float] = {}
         can = REGISTRY[name].capabilities if name in REGISTRY else None
         if name in ("lora", "qlora"):
-            kind, share, method = "lora", 1.0, with_lora
+            kind, method = "lora", with_lora
         elif can and (can.second_order or (can.compact and self.shards == 1)):
-            kind, share, method = f"{name} {options}", 1.0, partial(rehearsal, name, **options)
+            kind, method = f"{name} {options}", partial(rehearsal, name, **options)
         else:
-            trained = sum(param.nbytes for param in self.model.parameters() if param.requires_grad)
-            kind, share, method = "dense", held.grad_bytes / trained, lambda _: nullcontext(Tensor.backward)
-        if (key := (workload, kind, round(share, 3))) not in self._passes:
-            self._passes[key] = pass_bytes(self.model, workload, method, share)
+            kind, shares, method = "dense", self._gradient_shares(name, options), lambda _: nullcontext(Tensor.backward)
+        if (key := (workload, kind, frozenset(shares.items()))) not in self._passes:
+            self._passes[key] = pass_bytes(self.model, workload, method, shares)
         return self._passes[key]
 
     def row(self, name: str, options: dict[str, Any], workload: Workload | None) -> Row:
         held = self.footprint(name, options)
         if workload is None:
             return Row(held)
-        peak = held.weight_bytes + held.state_bytes + self._pass_bytes(name, options, held, workload)
+        peak = held.weight_bytes + held.state_bytes + self._pass_bytes(name, options, workload)
         peak += sum(buffer.nbytes for buffer in self.model.buffers())
         peak += dequantised_bytes(self.model) if name == "qlora" else 0
         peak += self._gathered_bytes() if self.shards > 1 and not held.unsharded_because else 0

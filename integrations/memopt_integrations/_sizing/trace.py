@@ -1,7 +1,8 @@
 """The most memory that a forward and backward pass allocates, beside the weights and the optimizer's state."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,7 +17,11 @@ from memopt_integrations._sizing.workload import Workload, loss_of
 Method = Callable[[nn.Module], AbstractContextManager[Callable[[Tensor], Any]]]
 
 
-def _peaks(model: nn.Module, workload: Workload, method: Method, gradient_share: float) -> dict[Hashable, int]:
+def _shrink_gradient(faking: Faking, share: float, param: Any) -> None:
+    faking.count_only(share, param.grad)
+
+
+def _peaks(model: nn.Module, workload: Workload, method: Method, shares: Mapping[str, float]) -> dict[Hashable, int]:
     faking = Faking()
     fake: Any = faking.copy_of(model).train()
     config = fake.config.get_text_config()
@@ -24,9 +29,9 @@ def _peaks(model: nn.Module, workload: Workload, method: Method, gradient_share:
     config.pad_token_id = getattr(config, "pad_token_id", None) or 0  # a decoder that classifies insists on one
     if workload.checkpointing:
         fake.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-    if gradient_share < 1:
-        for param in (param for param in fake.parameters() if param.requires_grad):
-            param.register_post_accumulate_grad_hook(lambda param: faking.count_only(gradient_share, param.grad))
+    for name, param in fake.named_parameters():
+        if name in shares and param.requires_grad:
+            param.register_post_accumulate_grad_hook(partial(_shrink_gradient, faking, shares[name]))
     with method(fake) as backward, like_cuda() if workload.device == "cuda" else nullcontext(), faking:
         backward(loss_of(fake, workload))
     return faking.peaks
@@ -46,11 +51,11 @@ def _extrapolated(model: nn.Module, trace: Callable[[], dict[Hashable, int]]) ->
     return max(peak + repeats * (peak - before.get(kind, peak)) for kind, peak in after.items())
 
 
-def pass_bytes(model: nn.Module, workload: Workload, method: Method, gradient_share: float = 1.0) -> int:
-    """Gradients are included. Only `gradient_share` of each stays once it is complete."""
+def pass_bytes(model: nn.Module, workload: Workload, method: Method, shares: Mapping[str, float] | None = None) -> int:
+    """Gradients are included. Of those named in `shares`, only that much stays once each is complete."""
     try:
         with silently():
-            return _extrapolated(model, lambda: _peaks(model, workload, method, gradient_share))
+            return _extrapolated(model, lambda: _peaks(model, workload, method, shares or {}))
     except Exception as error:  # whatever the model's code makes of tensors without values
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         hint = "Its experts need --dtype bf16. " if "BF16" in cause else ""

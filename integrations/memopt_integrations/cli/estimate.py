@@ -58,6 +58,8 @@ def estimate(args: argparse.Namespace) -> str:
     sizer, workload = Sizer(model, args.shards), _workload(model, args)
     # A script written for the earlier JSON may take each of its keys for an optimizer's name.
     peers = [name for name in PEERS if (name in args.optim if args.optim else workload or not args.json)]
-    rows = {name: sizer.row(name, methods.get(name, {}), workload) for name in ("adamw", *methods, *peers)}
     advice = None if args.memory is None else recommend(sizer, methods, workload, args.memory)
+    if advice and advice.name in PEERS and advice.name not in peers and (workload or not args.json):
+        peers.append(advice.name)
+    rows = {name: sizer.row(name, methods.get(name, {}), workload) for name in ("adamw", *methods, *peers)}
     return as_json(rows, args.memory, advice) if args.json else as_text(sizer, workload, rows, args.memory, advice)

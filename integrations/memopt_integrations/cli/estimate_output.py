@@ -14,11 +14,13 @@ _COLUMNS = {"Weights": "weight_bytes", "Gradients": "grad_bytes", "State": "stat
 
 def as_json(rows: dict[str, Row], memory: int | None, advice: Advice | None) -> str:
     def fields(name: str, row: Row) -> dict[str, Any]:
+        chosen = advice if advice and advice.name == name else None
         optional = {
             "peak_bytes": row.peak_bytes,
             "fits": None if memory is None else row.needed_bytes <= memory,
             "others_method": PEERS.get(name),
-            "recommended": advice.arguments if advice and advice.name == name else None,
+            "recommended": chosen and chosen.arguments,
+            "recommended_dtype": chosen and str(chosen.dtype).removeprefix("torch."),
         }
         always = row.footprint._asdict() | {"total_bytes": row.footprint.total_bytes}
         return always | {key: value for key, value in optional.items() if value is not None}
@@ -44,9 +46,13 @@ def _notes(sizer: Sizer, workload: Workload | None, rows: dict[str, Row]) -> lis
         if sizer.shards > 1:
             notes.append("So do the layers that FSDP2 has gathered at the time.")
     else:
-        notes.append("The peak includes activations, logits and temporaries. Accumulation adds up to the gradients.")
+        notes.append(
+            "The peak has activations, logits and temporaries. With accumulation, add the gradients once more."
+        )
         if workload.device == "cuda":
             notes.append("CUDA's kernels are imitated. Its context and the allocator's gaps come on top.")
+        else:
+            notes.append("These are a CPU's kernels. For a GPU, add --device cuda.")
     if getattr(sizer.model.config, "quantization_config", None):
         notes.append("The model is counted unquantised, since all of its weights would be trained.")
     for name, (each, _) in rows.items():

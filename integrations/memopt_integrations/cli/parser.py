@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from memopt_integrations.cli import switch
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgt])(ib|b|)")
+_FORMATS = "memopt, the default: an exact delta, for `memopt apply`; peft: an adapter, which loads without memopt"
+_LOADED = "For a model in memory, use apply_delta(model, DELTA) and remove_delta(model) of memopt_integrations.deltas."
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 
 
@@ -26,6 +28,16 @@ def _count(text: str) -> int:
 
 def _dtype(text: str) -> str:
     return _SHORT_DTYPES.get(text.lower(), text.lower().removeprefix("torch."))
+
+
+class _Version(argparse.Action):
+    """argparse's own would need the number, and so torch, for every command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        import memopt_core
+
+        sys.stdout.write(f"memopt {memopt_core.__version__}\n")
+        parser.exit()
 
 
 def _list(args: argparse.Namespace) -> str:
@@ -53,7 +65,7 @@ def _add_delta_commands(diff: argparse.ArgumentParser, apply: argparse.ArgumentP
     add = diff.add_argument
     add("tuned", metavar="TUNED", help="the model after training: a folder, or a name on the hub")
     add("--output", "-o", required=True, metavar="DELTA", help="a new file, or for peft a new folder")
-    add("--format", choices=["memopt", "peft"], default="memopt", help="an exact delta, or an adapter")
+    add("--format", choices=["memopt", "peft"], default="memopt", help=_FORMATS)
     add("--no-merge", action="store_true", help="peft: smaller if embeddings are tied, but must never be merged")
     add("--trust-remote-code", action="store_true", help="peft: run the model's own code, if it has any")
     apply.add_argument("delta", metavar="DELTA", help="the file that `memopt diff` wrote")
@@ -63,10 +75,15 @@ def _add_delta_commands(diff: argparse.ArgumentParser, apply: argparse.ArgumentP
 def _add_estimate_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder with config.json")
-    add("--memory", type=_size, help="one device's memory, such as 24GiB")
+    add("--memory", type=_size, help="one device's memory, such as 24GiB; adds the settings that we recommend")
     add("--dtype", type=_dtype, choices=list(_SHORT_DTYPES.values()), help="by default config.json's, or else float32")
     add("--shards", type=_count, default=1, help="devices that FSDP2 spreads the model over")
-    add("--optim", action="append", metavar="NAME", help="show only this method beside AdamW; may be repeated")
+    add(
+        "--optim",
+        action="append",
+        metavar="NAME",
+        help="beside AdamW, only this one, or lora, qlora or adamw_8bit; may be repeated",
+    )
     add("--optim-args", "--optim_args", action="append", default=[], help="such as 'rank=8,k_init=0.02'")
     add("--batch-size", type=_count, help="for each device and pass; this flag or the next four add activations")
     add("--sequence-length", type=_count, help="in tokens; by default 512, or the model's limit")
@@ -80,6 +97,7 @@ def _add_estimate_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="memopt", description="Memory-efficient optimizers for PyTorch.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     listing = commands.add_parser("list", help="show each method, what it is for, and its options")
     listing.add_argument("names", nargs="*", metavar="NAME", help="show only these")
@@ -89,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     estimate.set_defaults(run=_estimate)
     _add_delta_commands(
         commands.add_parser("diff", help="write only what a fine-tune changed"),
-        commands.add_parser("apply", help="rebuild a fine-tune from its base and its delta"),
+        commands.add_parser("apply", help="rebuild a fine-tune from its base and its delta", epilog=_LOADED),
     )
     enable = commands.add_parser("enable", help="make fairseq and Transformers in this environment accept our names")
     enable.set_defaults(run=lambda _: switch.enable())

@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -48,7 +47,12 @@ def _weight_files(folder: Path) -> list[Path]:
                 return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
             except (ValueError, KeyError, TypeError, AttributeError) as error:
                 raise DeltaError(f"{index} is damaged: {error!r}. Save or fetch the model again.") from error
-    raise DeltaError(f"{folder} has no {_SAFE} or {_PICKLED}, whole or sharded. Save it with save_pretrained().")
+    remedy = "Save it with save_pretrained()."
+    if (folder / "adapter_config.json").is_file():
+        remedy = "It is a peft adapter, which can be shared as it is. For a delta, save its merge_and_unload()."
+    elif inner := [path for path in folder.glob("checkpoint-*") if path.is_dir()]:
+        remedy = f"Give one of its checkpoints, such as {max(inner, key=lambda path: (len(path.name), path.name))}."
+    raise DeltaError(f"{folder} has no {_SAFE} or {_PICKLED}, whole or sharded. {remedy}")
 
 
 def _unpickled(path: Path) -> dict[str, Tensor]:
@@ -81,7 +85,11 @@ class Checkpoint:
 
     def read(self, name: str) -> Tensor:
         path = self._paths[name]
-        return read_tensor(path, name) if path.suffix == ".safetensors" else _unpickled(path)[name].detach()
+        return read_tensor(path, name) if path.suffix == ".safetensors" else _unpickled(path)[name].detach().clone()
+
+    def config_text(self) -> str | None:
+        path = self.folder / "config.json"
+        return path.read_text("utf-8", "replace") if path.is_file() else None
 
     def file_of(self, name: str) -> str:
         """Where `apply` puts it. Pickles are never written."""
@@ -96,22 +104,3 @@ class Checkpoint:
         others = [path for path in sorted(self.folder.iterdir()) if path not in weights and path.name[0] != "."]
         carried = [path for path in others if path.is_file() and path.suffix in _COMPANIONS]
         return carried, [path.name for path in others if path not in carried]
-
-
-def _modern(name: str) -> str:
-    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
-
-
-def matcher(names: list[str]) -> Callable[[str], str | None]:
-    """Finds a name among `names`, where one side may have a prefix such as `transformer.`, or BERT's old spelling."""
-    whole = {_modern(name): name for name in names}
-    unprefixed: dict[str, list[str]] = {}
-    for modern, name in whole.items():
-        unprefixed.setdefault(modern.partition(".")[2], []).append(name)
-
-    def find(name: str) -> str | None:
-        name = _modern(name)
-        longer = unprefixed.get(name, [])
-        return whole.get(name) or whole.get(name.partition(".")[2]) or (longer[0] if len(longer) == 1 else None)
-
-    return find

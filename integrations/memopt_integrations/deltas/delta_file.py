@@ -49,8 +49,11 @@ class Record:
             has >= kept for has, kept in zip(base.shape, self.kept, strict=True)
         )
 
-    def start(self, base: Tensor) -> Tensor:
-        """The new tensor that the change is written into."""
+    def start(self, base: Tensor, may_share: bool = False) -> Tensor:
+        """The tensor that the change is written into. It is a new one, unless it `may_share` the base's memory."""
+        is_alike = list(base.shape) == self.kept == self.shape and base.dtype == self.dtype and base.is_contiguous()
+        if may_share and is_alike and not self.rounded_to:
+            return base
         return fitted(base.to(_dtype(self.rounded_to)) if self.rounded_to else base, self.kept, self.shape, self.dtype)
 
 
@@ -76,9 +79,17 @@ class DeltaWriter:
             self._spool.add(f"{name}:{part}", tensor)
         return change.nbytes
 
-    def finish(self, base: str, metadata: dict[str, dict[str, str]], files: list[Path]) -> None:
+    def finish(
+        self, base: str, base_config: str | None, metadata: dict[str, dict[str, str]], files: list[Path]
+    ) -> None:
         records = {name: asdict(record) for name, record in self._records.items()}
-        manifest = {"base": base, "metadata": metadata, "files": [path.name for path in files], "tensors": records}
+        manifest: dict[str, object] = {
+            "base": base,
+            "metadata": metadata,
+            "files": [path.name for path in files],
+            "tensors": records,
+        }
+        manifest["base_config"] = base_config
         self._spool.add("manifest", _packed(json.dumps(manifest).encode()))
         for path in files:
             self._spool.add(f"file/{path.name}", _packed(path.read_bytes()))
@@ -100,6 +111,7 @@ class Delta:
             raise DeltaError(f"{path} has format {version}, and this memopt reads {_VERSION}. Upgrade memopt.")
         manifest = json.loads(self.unpacked("manifest"))
         self.base: str = manifest["base"]
+        self.base_config: str | None = manifest["base_config"]
         self.metadata: dict[str, dict[str, str]] = manifest["metadata"]
         self.files: list[str] = manifest["files"]
         self.records = {name: Record(**fields) for name, fields in manifest["tensors"].items()}

@@ -1,31 +1,38 @@
 """From two models' files to a delta, and back."""
 
+import math
 from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
-from memopt_integrations.deltas.checkpoint import Checkpoint, matcher
+from memopt_integrations.deltas.checkpoint import Checkpoint
 from memopt_integrations.deltas.delta_file import Delta, DeltaWriter, Record, dtype_name
 from memopt_integrations.deltas.files import PathLike, staged, write_tensors
 from memopt_integrations.deltas.forms import Change, digest, encode, patch_
+from memopt_integrations.deltas.names import matcher
 from memopt_integrations.deltas.pairs import HALVES, are_comparable, sources, trained_in
 from memopt_integrations.deltas.report import NEW, Report, cause_of_size
 
 
-def _compare(record: Record, source: str, old: Tensor, new: Tensor, is_namesake: bool) -> tuple[Change, str] | None:
-    """Fills in where `record` starts from. None if it is better off without the base."""
-    record.kept = [min(sizes) for sizes in zip(old.shape, new.shape, strict=True)]
-    start = record.start(old)
+def _compare(
+    record: Record, base: Checkpoint, source: str, new: Tensor, is_namesake: bool
+) -> tuple[Change, str] | None:
+    """Fills in where `record` starts from. None if the base's tensor has nothing to do with it."""
+    if not are_comparable(start := base.read(source), new):
+        return None
+    record.kept = [min(sizes) for sizes in zip(start.shape, new.shape, strict=True)]
+    start = record.start(start, may_share=True)
     if half := trained_in(start, new):
         record.rounded_to, start = dtype_name(half), start.copy_(start.to(half))
-    change = encode(start, new)
-    if change.form == "whole" and not (is_namesake and old.shape == new.shape):
-        return None
+    change, cause = encode(start, new), cause_of_size(start, new)
+    if change.form == "whole" and not (is_namesake and base.shapes[source] == new.shape):
+        is_resized = is_namesake and 2 * math.prod(record.kept) > new.numel()
+        return (change, cause) if is_resized else None  # it needs no base, so none is checked
     halves = HALVES if new.is_floating_point() and new.element_size() > 2 else ()
     record.source = source
-    record.start_digests = {dtype_name(dtype): digest(start.to(dtype)) for dtype in (new.dtype, *halves)}
-    return change, cause_of_size(start, new)
+    record.start_digests = {dtype_name(dtype): digest(start, dtype=dtype) for dtype in (new.dtype, *halves)}
+    return change, cause
 
 
 def diff(base: PathLike, tuned: PathLike, output: PathLike) -> Report:
@@ -36,10 +43,9 @@ def diff(base: PathLike, tuned: PathLike, output: PathLike) -> Report:
         origins, namesake = sources(before, after), matcher(list(before.shapes))
 
         def add(name: str) -> None:
-            new, source, compared = after.read(name), origins.get(name), None
+            new, source = after.read(name), origins.get(name)
             record = Record(after.file_of(name), dtype_name(new.dtype), list(new.shape), digest(new))
-            if source and are_comparable(old := before.read(source), new):
-                compared = _compare(record, source, old, new, namesake(name) is not None)
+            compared = _compare(record, before, source, new, namesake(name) is not None) if source else None
             change, cause = compared or (Change("whole", {"values": new}, differing=new.numel()), NEW)
             report.causes[cause] += writer.add(name, record, change)
             report.forms[change.form] += 1
@@ -50,7 +56,7 @@ def diff(base: PathLike, tuned: PathLike, output: PathLike) -> Report:
         for name in after.shapes:
             add(name)
         carried, left_out = after.other_files()
-        writer.finish(before.name, after.metadata, carried)
+        writer.finish(before.name, before.config_text(), after.metadata, carried)
         report.nbytes = draft.stat().st_size
     if left_out:
         report.notes.append(f"Not in the delta: {', '.join(left_out)}.")
@@ -64,7 +70,7 @@ def _rebuilt(base: Checkpoint, delta: Delta, origins: dict[str, str], name: str)
     else:
         if not record.can_start_from(old := base.read(origins[name])):
             raise delta.wrong_base(base.name, f"its {origins[name]} has the shape {tuple(old.shape)}")
-        if digest(start := record.start(old)) != record.start_digests[record.dtype_name]:
+        if digest(start := record.start(old, may_share=True)) != record.start_digests[record.dtype_name]:
             raise delta.wrong_base(base.name, f"its {origins[name]}, in {dtype_name(old.dtype)}, has other values")
         tensor = patch_(start, change)
     if digest(tensor) != record.digest:

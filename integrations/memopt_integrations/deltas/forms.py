@@ -24,11 +24,13 @@ class Change(NamedTuple):
         return sum(part.nbytes for part in self.parts.values())
 
 
-def digest(*tensors: Tensor) -> str:
+def digest(*tensors: Tensor, dtype: torch.dtype | None = None) -> str:
+    """With a `dtype`, that of the cast tensors, which are never whole in memory."""
     hashed = hashlib.sha256()
     for tensor in tensors:
-        hashed.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        hashed.update(raw_bytes(tensor))
+        hashed.update(f"{dtype or tensor.dtype}{tuple(tensor.shape)}".encode())
+        for chunk in tensor.reshape(-1).split(_CHUNK):
+            hashed.update(raw_bytes(chunk.to(dtype or tensor.dtype)))
     return hashed.hexdigest()[:32]
 
 

@@ -1,16 +1,20 @@
 """Putting a delta on a model in memory, and taking it off again."""
 
+import json
 import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 
-from memopt_integrations.deltas.checkpoint import matcher
 from memopt_integrations.deltas.delta_file import Delta, dtype_name
 from memopt_integrations.deltas.files import DeltaError, PathLike
 from memopt_integrations.deltas.forms import Change, digest, encode, patch_
+from memopt_integrations.deltas.names import Locator
+from memopt_integrations.deltas.settings import changed_settings, is_label, is_vocabulary_size
 
+_REBUILD = "Write the tuned model with `memopt apply`, and load that."
 _OTHER_WAY = "Or write the tuned model with `memopt apply`, and load that."
 _LOAD_AS_TUNED = f"Load the base with the tuned model's class and num_labels. {_OTHER_WAY}"
 
@@ -29,7 +33,8 @@ def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _vocabulary_size(model: nn.Module) -> int | None:
-    return getattr(getattr(model, "config", None), "vocab_size", None)
+    config = getattr(model, "config", None)
+    return getattr(config.get_text_config(), "vocab_size", None) if isinstance(config, PretrainedConfig) else None
 
 
 def _write(model: Any, tensor: Tensor, values: Tensor) -> None:
@@ -41,16 +46,18 @@ def _write(model: Any, tensor: Tensor, values: Tensor) -> None:
     for module in model.modules():
         if isinstance(module, nn.Embedding | nn.Linear) and module.weight is tensor:
             setattr(module, "num_embeddings" if isinstance(module, nn.Embedding) else "out_features", len(values))
-    model.config.vocab_size = len(values)  # the loss reads it
+    model.config.get_text_config().vocab_size = len(values)  # the loss reads it
 
 
 def _places(model: nn.Module, delta: Delta) -> dict[str, str]:
     """The delta's name for each of the model's tensors, with one name for tied ones."""
     tensors = _tensors_of(model)
-    find, places = matcher(list(tensors)), {}
+    locator, places = Locator(model), {}
     claimed: dict[Tensor, str] = {}
     for name, record in delta.records.items():
-        if (place := find(name)) is None:
+        if locator.is_rearranged(name):
+            raise DeltaError(f"Transformers fuses or rearranges {name} as it loads this model. {_REBUILD}")
+        if (place := locator.place(name)) is None:
             if record.form == "same":  # such as a mask that older releases of Transformers saved
                 continue
             raise DeltaError(f"The delta changes {name}, which this model lacks. {_LOAD_AS_TUNED}")
@@ -64,10 +71,22 @@ def _places(model: nn.Module, delta: Delta) -> dict[str, str]:
         if first == name:
             places[place] = name
         elif delta.records[first].digest != record.digest:
-            raise DeltaError(f"This model ties {name} to {first}, and the tuned one does not. {_OTHER_WAY}")
+            raise DeltaError(f"This model ties {name} to {first}, and the tuned one does not. {_REBUILD}")
     if extra := [name for name, param in model.named_parameters() if param not in claimed]:
         raise DeltaError(f"This model has {extra[0]}, which the tuned one lacks or ties. {_LOAD_AS_TUNED}")
     return places
+
+
+def _check_settings(model: nn.Module, delta: Delta) -> None:
+    """Only what the fine-tune changed counts, so the caller's own overrides stand."""
+    own = getattr(model, "config", None)
+    if not (isinstance(own, PretrainedConfig) and delta.base_config and "config.json" in delta.files):
+        return
+    base, tuned = (own.from_dict(json.loads(text)) for text in (delta.base_config, delta.unpacked("file/config.json")))
+    lacking = changed_settings(base, tuned).keys() & (wanted := changed_settings(own, tuned)).keys()
+    listed = [f"{key}={wanted[key]!r}" for key in sorted(lacking) if not (is_label(key) or is_vocabulary_size(key))]
+    if listed:
+        raise DeltaError(f"The tuned config.json differs. Load the base with {', '.join(listed)}. {_OTHER_WAY}")
 
 
 def _tuned(delta: Delta, name: str, tensor: Tensor) -> Tensor:
@@ -79,7 +98,7 @@ def _tuned(delta: Delta, name: str, tensor: Tensor) -> Tensor:
         raise delta.wrong_base("This model", f"its {name} has the shape {tuple(tensor.shape)}")
     start, own = record.start(tensor), dtype_name(tensor.dtype)
     dtype = tensor.dtype if own in record.start_digests else record.dtype
-    if digest(start.to(dtype)) != record.start_digests[dtype_name(dtype)]:
+    if digest(start, dtype=dtype) != record.start_digests[dtype_name(dtype)]:
         raise delta.wrong_base("This model", f"its {name}, in {own}, has other values")
     return patch_(start, change).to(tensor.dtype)
 
@@ -120,9 +139,11 @@ def apply_delta(model: nn.Module, delta: PathLike) -> AppliedDelta:
     if model in _UNDOS:
         raise DeltaError("This model already has a delta on it. Call remove_delta(model) first.")
     changes, tensors = Delta(delta), _tensors_of(model)
+    places = _places(model, changes)
+    _check_settings(model, changes)
     undos: list[_Undo] = []
     try:
-        for place, name in _places(model, changes).items():
+        for place, name in places.items():
             tensor = tensors[place]
             new = _tuned(changes, name, tensor.detach())
             if (undo := _undo(place, tensor.detach(), new)).change.form != "same":

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from memopt_integrations.deltas.checkpoint import Checkpoint, matcher
+from memopt_integrations.deltas.checkpoint import Checkpoint
 from memopt_integrations.deltas.files import DeltaError
 from memopt_integrations.deltas.forms import bits
+from memopt_integrations.deltas.names import matcher
 
 HALVES = (torch.bfloat16, torch.float16)
 

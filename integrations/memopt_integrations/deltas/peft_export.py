@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -11,90 +12,48 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.pytorch_utils import Conv1D
 
 from memopt_integrations._meta.model import meta_model, read_config
-from memopt_integrations.deltas.checkpoint import Checkpoint, matcher
+from memopt_integrations.deltas.checkpoint import Checkpoint
 from memopt_integrations.deltas.files import DeltaError, PathLike, Spool, staged
-from memopt_integrations.deltas.pairs import are_comparable, sources, trained_in
 from memopt_integrations.deltas.peft_layers import Extent, lora_config, lora_tensors, shira_tensors
+from memopt_integrations.deltas.peft_models import Models
 from memopt_integrations.deltas.peft_plan import Plan, Planner, called_layers
 from memopt_integrations.deltas.report import NEW, Report, cause_of_size
+from memopt_integrations.deltas.settings import changed_settings, is_label, is_vocabulary_size
 
 _PREFIX = "base_model.model."
-_NO_EFFECT = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "label2id", "problem_type"}
+_PICKING = "LoRA's one-hot factors, which only pick the columns. memopt's own format is smaller"
+_RESIZED = "resized tensors, which peft holds whole. memopt's own format is smaller"
 _TIED = "a whole copy of tied weights, to which merging would add the change twice. --no-merge leaves it out"
 _SCATTERED = "layers held whole, since their changes are scattered. memopt's own format is smaller"
 
 
-class _Models:
-    """Both models' tensors, by the names that the tuned one has in memory."""
-
-    def __init__(self, base: Checkpoint, tuned: Checkpoint, model: nn.Module) -> None:
-        self.base, self.tuned, self._sources = base, tuned, sources(base, tuned)
-        tensors = model.state_dict(keep_vars=True)
-        find = matcher(list(tensors))
-        places = {key: find(key) for key in tuned.shapes}
-        if unknown := [key for key, place in places.items() if not place and self._differs(key)]:
-            raise DeltaError(
-                f"peft cannot hold {', '.join(unknown[:5])}: Transformers renames, fuses or drops them as it loads "
-                f"{type(model).__name__}. Write memopt's own format, without --format peft."
-            )
-        own = {place: key for key, place in places.items() if place}
-        shared = {tensors[place]: key for place, key in own.items()}
-        self.keys = {name: own.get(name, shared[each]) for name, each in tensors.items() if each in shared}
-
-    def pair(self, key: str) -> tuple[Tensor | None, Tensor]:
-        """The first is None for a new or resized tensor."""
-        new = self.tuned.read(key)
-        old = self.base.read(self._sources[key]) if key in self._sources else None
-        if old is None or old.shape != new.shape or not are_comparable(old, new):
-            return None, new
-        old = old.to(new.dtype)
-        return (old.to(half).to(new.dtype) if (half := trained_in(old, new)) else old), new
-
-    def is_guessed(self, key: str) -> bool:
-        """Whether the base has it only under another layer's name, and so would load it at random."""
-        return matcher(list(self.base.shapes))(key) is None
-
-    def _differs(self, key: str) -> bool:
-        old, new = self.pair(key)
-        return old is None or not torch.equal(old, new)
-
-    def change(self, name: str) -> Tensor:
-        old, new = self.pair(self.keys[name])
-        assert old is not None
-        dtype = torch.promote_types(new.dtype, torch.float32)
-        return new.to(dtype, copy=True).sub_(old)
-
-
-def _loading_notes(base: Checkpoint, model: Any, trust_remote_code: bool) -> list[str]:
+def _loading_notes(models: Models, model: Any, trust_remote_code: bool) -> list[str]:
     """An adapter has no place for the model's configuration."""
-    old, new = read_config(str(base.folder), trust_remote_code).to_dict(), model.config.to_dict()
-    keys = [key for key in new if key[0] != "_" and key not in _NO_EFFECT and "drop" not in key]
-    changed = {key: new[key] for key in keys if old.get(key) != new[key]}
-    notes = []
-    if size := changed.pop("vocab_size", None):
-        notes.append(f"Call resize_token_embeddings({size}) on the base before loading the adapter.")
-    passed = {key: changed.pop(key) for key in list(changed) if key == "id2label" or key.endswith("_token_id")}
-    if changed:
+    changed = changed_settings(read_config(str(models.base.folder), trust_remote_code), model.config)
+    if refused := [key for key in changed if not (is_label(key) or is_vocabulary_size(key))]:
         raise DeltaError(
-            f"The tuned config.json changes {', '.join(changed)}, which an adapter cannot hold. Give a base that is "
+            f"The tuned config.json changes {', '.join(refused)}, which an adapter cannot hold. Give a base that is "
             "saved with the same settings, or write memopt's own format, without --format peft."
         )
-    if passed:
-        notes.append(f"Load the base with {', '.join(f'{key}={value!r}' for key, value in passed.items())}.")
-    return notes
+    passed = {key: value for key, value in changed.items() if is_label(key)}
+    passed |= {"dtype": dtype} if (dtype := models.dtype_to_load()) else {}
+    notes = [f"Load the base with {', '.join(f'{key}={value!r}' for key, value in passed.items())}."] if passed else []
+    sizes = {size for key, size in changed.items() if is_vocabulary_size(key)}
+    return notes + [f"Call resize_token_embeddings({size}) on the base before loading the adapter." for size in sizes]
 
 
-def _survey(models: _Models, report: Report) -> tuple[dict[str, int], dict[str, Extent], dict[str, str]]:
+def _survey(models: Models, report: Report) -> tuple[dict[str, int], dict[str, Extent], dict[str, str]]:
     changed, extents, causes, seen = {}, {}, {}, set()
     for name, key in models.keys.items():
         old, new = models.pair(key)
         count, causes[name] = new.numel(), NEW
-        if old is not None and not models.is_guessed(key):
+        is_resized = old is not None and models.is_resized(key)
+        if old is not None:
             differs = old != new
-            count, causes[name] = int(differs.count_nonzero()), cause_of_size(old, new)
-            if new.dim() == 2 and name.endswith(".weight"):
+            count, causes[name] = int(differs.count_nonzero()), _RESIZED if is_resized else cause_of_size(old, new)
+            if new.dim() == 2 and name.endswith(".weight") and not is_resized:
                 extents[name] = Extent.of(differs, new.nbytes)
-        if count:
+        if count or is_resized:
             changed[name] = new.nbytes
         if key not in seen:
             seen.add(key)
@@ -122,13 +81,15 @@ def _config(model: nn.Module, base: str, plan: Plan, extents: dict[str, Extent],
     }
 
 
-def _limits(plan: Plan, has_biases: bool, is_checked: bool, shares_weights: bool) -> list[str]:
+def _limits(plan: Plan, has_biases: bool, is_checked: bool, shares_weights: bool, are_renamed: bool) -> list[str]:
     notes = {
         "It is a SHiRA adapter, which peft loads and LoRA servers do not.": plan.shira_rank,
         f"{len(plan.whole)} layers are held whole, in modules_to_save. A server that reads only LoRA matrices "
-        "needs them frozen in training.": plan.whole and not plan.shira_rank,
+        "refuses them: for one, train only the linear layers' weights.": plan.whole and not plan.shira_rank,
         "It replaces the base's biases, which stay replaced when the adapter is disabled.": has_biases,
         "Do not merge it: its tied layers would get their change twice.": shares_weights,
+        f"Transformers renames this model's layers, and the adapter has their names in {version('transformers')}. "
+        "Load it with that version.": are_renamed,
         "The model could not be traced, so a layer that bypasses peft's wrapper would go unnoticed. "
         "Compare its outputs with the tuned model's.": not is_checked,
     }
@@ -143,24 +104,26 @@ def export_peft(
     with staged(output, is_folder=True) as draft:
         before, after, spool = Checkpoint(base), Checkpoint(tuned), Spool(draft.parent)
         model = meta_model(str(after.folder), torch.float32, trust_remote_code)
-        report.notes += _loading_notes(before, model, trust_remote_code)
-        models, called = _Models(before, after, model), called_layers(model)
+        models, called = Models(before, after, model), called_layers(model)
+        report.notes += _loading_notes(models, model, trust_remote_code)
         changed, extents, causes = _survey(models, report)
         planner = Planner(model, changed, extents, called)
         plan = planner.best(merges)
 
-        def add(name: str, form: str, cause: str, tensors: dict[str, Tensor]) -> None:
+        def add(name: str, form: str | None, cause: str, tensors: dict[str, Tensor]) -> None:
             for part, tensor in tensors.items():
                 spool.add(f"{_PREFIX}{name.rpartition('.')[0]}.{part}", tensor)
                 report.causes[cause] += tensor.nbytes
-            report.forms[form] += 1
+            report.forms.update([form] if form else [])
 
         weights = [f"{layer}.weight" for layer in plan.wrapped]
         for layer, name in zip(plan.wrapped, weights, strict=True):
             if plan.shira_rank:
                 add(name, "SHiRA", causes[name], shira_tensors(models.change(name), plan.shira_rank))
             else:
-                add(name, "LoRA", causes[name], lora_tensors(model.get_submodule(layer), models.change(name)))
+                picking, values = lora_tensors(model.get_submodule(layer), models.change(name))
+                add(name, "LoRA", causes[name], values)
+                add(name, None, _PICKING, picking)
         biases = [name for layer in plan.wrapped if (name := f"{layer}.bias") in changed]
         for name in biases:
             add(name, "whole", causes[name], {"base_layer.bias": after.read(models.keys[name])})
@@ -178,7 +141,9 @@ def export_peft(
             if path.name not in ("config.json", "adapter_config.json") and not path.name.endswith(".index.json"):
                 shutil.copyfile(path, draft / path.name)
         report.nbytes = sum(path.stat().st_size for path in draft.iterdir())
-    report.notes += _limits(plan, bool(biases), called is not None, len(wrapped_keys) < len(weights))
+    report.notes += _limits(
+        plan, bool(biases), called is not None, len(wrapped_keys) < len(weights), models.are_renamed
+    )
     if left_out:
         report.notes.append(f"Not in the adapter: {', '.join(left_out)}.")
     return report

@@ -38,8 +38,8 @@ class Extent(NamedTuple):
         return _SHIRA_ENTRY_BYTES * rank * sum(self.shape)
 
 
-def lora_tensors(layer: nn.Module, change: Tensor) -> dict[str, Tensor]:
-    """One factor picks the changed columns, or rows if they are fewer, and the other holds their change."""
+def lora_tensors(layer: nn.Module, change: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The factor that picks the changed columns, or rows if they are fewer, and the one that holds their change."""
     change = change if type(layer) is nn.Linear else change.T  # outputs by inputs
     changed = change != 0
     rows, columns = lines_with(changed, 0), lines_with(changed, 1)
@@ -47,10 +47,10 @@ def lora_tensors(layer: nn.Module, change: Tensor) -> dict[str, Tensor]:
     change, picked = (change.T, rows) if by_rows else (change, columns)
     picked = picked if len(picked) else picked.new_zeros(1)
     one_hot, values = change.new_zeros(len(picked), change.shape[1]).scatter_(1, picked[:, None], 1), change[:, picked]
-    first, second = (values.T, one_hot.T) if by_rows else (one_hot, values)
-    if type(layer) is nn.Embedding:
-        return {"lora_embedding_A": first, "lora_embedding_B": second}
-    return {"lora_A.weight": first, "lora_B.weight": second}
+    first, second = (
+        f"lora_embedding_{side}" if type(layer) is nn.Embedding else f"lora_{side}.weight" for side in "AB"
+    )
+    return ({second: one_hot.T}, {first: values.T}) if by_rows else ({first: one_hot}, {second: values})
 
 
 def lora_config(ranks: dict[str, int], has_conv1d: bool, has_biases: bool) -> dict[str, Any]:

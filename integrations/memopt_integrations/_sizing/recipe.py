@@ -1,0 +1,104 @@
+"""A recommendation as code that can be pasted."""
+
+import json
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import nn
+
+from memopt_core import REGISTRY
+from memopt_integrations._sizing.peers import LORA_RANK, task_head
+from memopt_integrations._sizing.rows import Sizer
+from memopt_integrations._sizing.workload import Workload
+
+_ADAMW_RATE = 2e-5
+# Multiples of AdamW's learning rate, from within the ranges in docs/choosing.md.
+_RATE_MULTIPLES = {"adamw": 1, "column_adam": 1, "ldadamw": 5, "dct_adamw": 5, "lora": 10, "qlora": 10}
+_NANOADAM_RATE_TIMES_DENSITY = 0.5
+_NF4 = 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype={}'
+
+
+class Choice(NamedTuple):
+    name: str
+    options: dict[str, Any]
+    sizer: Sizer
+    workload: Workload | None
+    accumulation: int = 1
+
+
+def _option_text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({','.join(map(str, value))})"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def options_text(options: dict[str, Any]) -> str:
+    return ",".join(f"{option}={_option_text(value)}" for option, value in options.items())
+
+
+def _rate_multiple(choice: Choice) -> float | None:
+    if choice.name == "nanoadam":
+        density = choice.options.get("k_init", REGISTRY["nanoadam"].schema.spec("k_init").default)
+        return max(1.0, float(_NANOADAM_RATE_TIMES_DENSITY / density))
+    return _RATE_MULTIPLES.get(choice.name)
+
+
+def training_arguments(choice: Choice) -> dict[str, Any]:
+    options = dict(choice.options)
+    # `Trainer` has arguments of its own for these.
+    rate, own = options.pop("lr", None), {key: options.pop(key) for key in ("weight_decay",) if key in options}
+    arguments: dict[str, Any] = {"optim": choice.name if choice.name in REGISTRY else "adamw_torch_fused"}
+    if options:
+        arguments["optim_args"] = options_text(options)
+    if multiple := _rate_multiple(choice):
+        rate = rate or float(f"{multiple * _ADAMW_RATE:.1g}")
+    arguments |= own | ({"learning_rate": rate} if rate else {})
+    if not choice.sizer.plan(choice.name, choice.options).scales:
+        arguments["max_grad_norm"] = 0.0
+    if workload := choice.workload:
+        arguments["per_device_train_batch_size"] = workload.batch_size
+        if choice.accumulation > 1:
+            arguments["gradient_accumulation_steps"] = choice.accumulation
+        if workload.checkpointing:
+            arguments["gradient_checkpointing"] = True
+        if workload.autocast:
+            arguments["bf16" if workload.autocast == torch.bfloat16 else "fp16"] = True
+            arguments |= {"use_cpu": True} if workload.device == "cpu" else {}  # or it would refuse them
+    return arguments
+
+
+def _loading(model: Any, quantised: bool) -> str:
+    kind, arguments = type(model).__name__, [json.dumps(str(model.config.name_or_path)), f"dtype={model.dtype}"]
+    if getattr(transformers, kind, None) is not type(model):
+        heads = getattr(model.config, "auto_map", {})
+        kind = next((head for head, path in heads.items() if path.endswith(f".{kind}")), "AutoModel")
+        arguments.append("trust_remote_code=True")
+    if quantised:
+        arguments.append("quantization_config=nf4")
+    return f"model = transformers.{kind}.from_pretrained({', '.join(arguments)})"
+
+
+def _adapting(model: nn.Module) -> str:
+    head = set(task_head(model))
+    trained = [name for name, child in model.named_children() if head & set(child.parameters())]
+    saving = f", modules_to_save={json.dumps(trained)}" if trained else ""
+    return f'model = peft.get_peft_model(model, peft.LoraConfig(r={LORA_RANK}, target_modules="all-linear"{saving}))'
+
+
+def code(choice: Choice) -> list[str]:
+    model, is_lora, is_quantised = choice.sizer.model, choice.name in ("lora", "qlora"), choice.name == "qlora"
+    modules = ["torch", "transformers", *["peft"] * is_lora, *["memopt_integrations.hf"] * (choice.name in REGISTRY)]
+    lines = [f"import {', '.join(modules)}"]
+    if is_quantised:
+        lines.append(f"nf4 = transformers.BitsAndBytesConfig({_NF4.format(model.dtype)})")
+    lines += [_loading(model, is_quantised), *([_adapting(model)] if is_lora else [])]
+    if choice.sizer.shards > 1:
+        lines.append(f"# Launch it with FSDP2 over {choice.sizer.shards} devices.")
+    if (multiple := _rate_multiple(choice)) is None:
+        lines.append(f"# Set learning_rate: {choice.name} needs another one than AdamW.")
+    else:
+        times = "" if multiple == 1 else f"{multiple:.0f} times "
+        lines.append(f"# Tune learning_rate, starting from {times}what you would give AdamW.")
+    listed = (f"{key}={value!r}".replace("'", '"') for key, value in training_arguments(choice).items())
+    return [*lines, f"args = transformers.TrainingArguments({', '.join(listed)})"]

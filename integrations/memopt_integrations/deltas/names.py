@@ -1,0 +1,64 @@
+"""One tensor's names: in the base's files, in the tuned model's, and in memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+
+def _modern(name: str) -> str:
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+
+def matcher(names: list[str]) -> Callable[[str], str | None]:
+    """Finds a name among `names`, where one side may have a prefix such as `transformer.`, or BERT's old spelling."""
+    whole = {_modern(name): name for name in names}
+    unprefixed: dict[str, list[str]] = {}
+    for modern, name in whole.items():
+        unprefixed.setdefault(modern.partition(".")[2], []).append(name)
+
+    def find(name: str) -> str | None:
+        name = _modern(name)
+        longer = unprefixed.get(name, [])
+        return whole.get(name) or whole.get(name.partition(".")[2]) or (longer[0] if len(longer) == 1 else None)
+
+    return find
+
+
+def _conversions(model: Any) -> tuple[list[Any], list[Any]]:
+    """What Transformers does as it loads: the renamings, and the conversions that also rearrange values."""
+    if not isinstance(model, PreTrainedModel):
+        return [], []
+    try:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightRenaming
+    except ImportError:  # Transformers 4 renames little, and such a name is refused
+        return [], []
+    steps = get_model_conversion_mapping(model)
+    renamings = [step for step in steps if isinstance(step, WeightRenaming)]
+    return renamings, [step for step in steps if not isinstance(step, WeightRenaming)]
+
+
+class Locator:
+    """Where a file's tensor lands in a loaded model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._find = matcher(list(model.state_dict()))
+        self._renamings, self._converters = _conversions(model)
+
+    def _renamed(self, key: str) -> str:
+        for renaming in self._renamings:
+            key = renaming.rename_source_key(key)[0]
+        return key
+
+    def is_rearranged(self, key: str) -> bool:
+        """Whether it is fused, split or transposed on the way, as experts are."""
+        renamed = self._renamed(key)
+        return any(converter.rename_source_key(renamed)[1] for converter in self._converters)
+
+    def is_renamed(self, key: str) -> bool:
+        return self.place(key) != self._find(key)
+
+    def place(self, key: str) -> str | None:
+        return None if self.is_rearranged(key) else self._find(self._renamed(key)) or self._find(key)

@@ -1,0 +1,61 @@
+"""The base's and the tuned model's tensors, by the names that peft will find in memory."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from memopt_integrations.deltas.checkpoint import Checkpoint
+from memopt_integrations.deltas.files import DeltaError
+from memopt_integrations.deltas.forms import fitted
+from memopt_integrations.deltas.names import Locator, matcher
+from memopt_integrations.deltas.pairs import are_comparable, sources, trained_in
+
+
+class Models:
+    def __init__(self, base: Checkpoint, tuned: Checkpoint, model: nn.Module) -> None:
+        self.base, self.tuned, self._sources = base, tuned, sources(base, tuned)
+        self._namesake = matcher(list(base.shapes))
+        tensors, locator = model.state_dict(keep_vars=True), Locator(model)
+        places = {key: locator.place(key) for key in tuned.shapes}
+        if unknown := [key for key, place in places.items() if not place and self._differs(key)]:
+            more = f" and {len(unknown) - 3} more" if len(unknown) > 3 else ""
+            raise DeltaError(
+                f"peft cannot hold {', '.join(unknown[:3])}{more}: Transformers fuses or drops them as it loads "
+                f"{type(model).__name__}. Write memopt's own format, without --format peft."
+            )
+        own = {place: key for key, place in places.items() if place}
+        shared = {tensors[place]: key for place, key in own.items()}
+        self.keys = {name: own.get(name, shared[each]) for name, each in tensors.items() if each in shared}
+        self.are_renamed = any(map(locator.is_renamed, own.values()))
+
+    def pair(self, key: str) -> tuple[Tensor | None, Tensor]:
+        """The first is as the training started from it, in the second's shape. None for a new tensor."""
+        new = self.tuned.read(key)
+        if not self._namesake(key) or not are_comparable(old := self.base.read(self._sources[key]), new):
+            return None, new
+        old = fitted(old, list(map(min, old.shape, new.shape)), new.shape, new.dtype)
+        return (old.copy_(old.to(half)) if (half := trained_in(old, new)) else old), new
+
+    def is_resized(self, key: str) -> bool:
+        return self.base.shapes[self._sources[key]] != self.tuned.shapes[key]
+
+    def _differs(self, key: str) -> bool:
+        old, new = self.pair(key)
+        return old is None or self.is_resized(key) or not torch.equal(old, new)
+
+    def change(self, name: str) -> Tensor:
+        old, new = self.pair(self.keys[name])
+        assert old is not None
+        dtype = torch.promote_types(new.dtype, torch.float32)
+        return new.to(dtype, copy=True).sub_(old)
+
+    def dtype_to_load(self) -> torch.dtype | None:
+        """The one that the base was trained in, if its files have another. The largest tensor stands for all."""
+        alike = [key for key in self._sources if self._namesake(key) and not self.is_resized(key)]
+        if not alike:
+            return None
+        key = max(alike, key=lambda key: math.prod(self.tuned.shapes[key]))
+        old, new = self.base.read(self._sources[key]), self.tuned.read(key)
+        dtype = trained_in(old, new) or new.dtype
+        return dtype if dtype != old.dtype else None

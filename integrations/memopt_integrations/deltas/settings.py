@@ -1,0 +1,34 @@
+"""The settings in config.json that change what a model computes. Weights alone cannot carry them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_NO_EFFECT = {
+    *("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "gradient_checkpointing"),
+    *("label2id", "problem_type", "finetuning_task", "task_specific_params", "initializer_range"),
+}
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping) and "model_type" in value:  # such as a vision tower's
+            flat |= _flat(value, f"{prefix}{key}.")
+        elif key[0] != "_" and key not in _NO_EFFECT and "drop" not in key:
+            flat[prefix + key] = value
+    return flat
+
+
+def changed_settings(old: Any, new: Any) -> dict[str, Any]:
+    """Both are Transformers' configurations, which fill in the defaults that a file leaves out."""
+    before = _flat(old.to_dict())
+    return {key: value for key, value in _flat(new.to_dict()).items() if before.get(key) != value}
+
+
+def is_vocabulary_size(key: str) -> bool:
+    return key.rpartition(".")[2] == "vocab_size"
+
+
+def is_label(key: str) -> bool:
+    """Whether it only names a class or a special token, and so is free to choose at loading."""
+    return key.endswith(("id2label", "_token_id"))

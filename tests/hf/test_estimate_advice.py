@@ -1,0 +1,87 @@
+"""What `memopt estimate --memory` recommends."""
+
+import json
+import runpy
+
+import pytest
+import torch
+import transformers
+
+import memopt_core
+import models
+from memopt_core import REGISTRY
+from memopt_core.binding import parse_options
+from memopt_integrations._meta.model import meta_model
+from memopt_integrations._sizing.recipe import Choice, code
+from memopt_integrations._sizing.rows import Sizer
+from memopt_integrations._sizing.workload import Workload
+from test_estimate import LLAMA_3_70B, folder_with, memopt  # noqa: F401
+
+LLAMA_3_8B = LLAMA_3_70B | {
+    "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
+}  # fmt: skip
+
+
+def test_the_advice_fits_and_says_what_it_changed(memopt, tmp_path):  # noqa: F811
+    command = "estimate", folder_with(tmp_path, LLAMA_3_8B), "--optim", "nanoadam"
+    text = memopt(*command, "--memory", "24GiB")
+    assert "in 16.2 GiB before activations. Unlike the table, that is with compress_heads=true." in text
+    assert text.endswith('(optim="nanoadam", optim_args="compress_heads=true", learning_rate=0.001)\n')
+    assert "Only QLoRA fits" in memopt(*command, "--memory", "8GiB")
+    assert "Nothing fits" in memopt(*command, "--memory", "4GiB")
+    command += "--memory", "24GiB", "--sequence-length", 2048, "--json", "--optim-args", "exclude_layers=(gate.0,)"
+    row = memopt(*command, "--batch-size", 2)["nanoadam"]
+    advised = row["recommended"]
+    assert not row["fits"]
+    assert advised["per_device_train_batch_size"] * advised.get("gradient_accumulation_steps", 1) == 2
+    options = parse_options(REGISTRY["nanoadam"].schema, advised["optim_args"])
+    assert json.dumps(options) == '{"exclude_layers": ["gate.0"], "compress_heads": true}'
+    flags = "--batch-size", advised["per_device_train_batch_size"], "--optim-args", "compress_heads=true"
+    assert memopt(*command, *flags, *["--gradient-checkpointing"] * advised["gradient_checkpointing"])["nanoadam"][
+        "fits"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "accumulation"),
+    [
+        ("adamw", {}, 2),
+        ("nanoadam", {"lr": 0.02, "weight_decay": 0.1, "betas": (0.8, 0.9), "backend": "torch"}, 2),
+        ("ldadamw", {"rank": 2, "error_storage": "grad", "backend": "torch"}, 1),
+        ("lora", {}, 1),
+    ],
+)
+def test_the_pasted_code_trains(name, options, accumulation, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    models.bert(transformers.BertForSequenceClassification).save_pretrained("model")
+    sizer = Sizer(meta_model("model", None, False), 1)
+    workload = Workload(2, 8, True, torch.bfloat16, "cuda" if torch.cuda.is_available() else "cpu")
+    (tmp_path / "pasted.py").write_text("\n".join(code(Choice(name, options, sizer, workload, accumulation))))
+    pasted = runpy.run_path("pasted.py")
+    pasted["args"].max_steps, pasted["args"].report_to = 1, []
+    rows = [row | {"labels": 1} for row in models.dataset(4)]
+    (trainer := transformers.Trainer(pasted["model"], pasted["args"], train_dataset=rows)).train()
+    group = trainer.optimizer.param_groups[0]
+    assert {key: group["initial_lr" if key == "lr" else key] for key in options} == options
+    trained = sum(param.nbytes for param in pasted["model"].parameters() if param.requires_grad)
+    assert trained == sizer.footprint("lora" if name == "lora" else "adamw", {}).grad_bytes
+
+
+def test_nothing_is_recommended_that_would_not_train(memopt, tmp_path):  # noqa: F811
+    command = "estimate", folder_with(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 2}), "--json", "--optim", "ldadamw"
+    rows = memopt(*command, "--dtype", "fp16", "--memory", "80GiB")
+    assert (rows["adamw"]["recommended_dtype"], rows["adamw"]["recommended"]["optim"]) == (
+        "bfloat16",
+        "adamw_torch_fused",
+    )
+    command += "--optim-args", "error_storage=grad,compress_heads=true", "--memory", "7GiB"
+    assert memopt(*command)["ldadamw"]["recommended"]["max_grad_norm"] == 0
+    row = memopt(*command, "--shards", 2, "--memory", "5.58GiB", "--optim-args", "rank=1")["ldadamw"]
+    assert row["unsharded_because"]
+    assert "recommended" not in row
+
+
+def test_version(memopt, capsys):  # noqa: F811
+    with pytest.raises(SystemExit, match="0"):
+        memopt("--version")
+    assert capsys.readouterr().out == f"memopt {memopt_core.__version__}\n"
