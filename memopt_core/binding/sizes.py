@@ -92,7 +92,8 @@ def plan(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Plan:
         shards = 1
     elif shards > 1:
         members = [member.on_first_rank(Shard(None, 0, shards)) for member in members]
-    store, names = optimizer.store, {param: label for label, param in model.named_parameters()}
+    store = optimizer.store
+    names: dict[Tensor, str] = {param: label for label, param in model.named_parameters()}
     is_compact = entry.capabilities.compact and _is_compact(store, shards, requested)
     declared = store.declared_compact_bytes if is_compact else store.declared_gradient_bytes
     gradients = {names[member.param]: declared(member) for member in members}

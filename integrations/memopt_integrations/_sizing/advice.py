@@ -127,7 +127,7 @@ def recommend(sizer: Sizer, methods: dict[str, dict[str, Any]], workload: Worklo
         ([("qlora", dict[str, Any]())], "Only QLoRA fits"),
     ):
         for room, warning in ((_USABLE * memory, ""), (memory, ", with under a tenth to spare")):
-            for choice in (Choice(*candidate, *setting) for setting in settings for candidate in candidates):
+            for choice in (Choice(name, options, *setting) for setting in settings for name, options in candidates):
                 if (needed := _needed(choice, room)) is not None:
                     changes = _changes(choice, Setting(sizer, workload), methods.get(choice.name, {}))
                     return _advice(opening.format(choice.name) + warning, choice, needed, changes)

@@ -10,7 +10,7 @@ _NO_EFFECT = {
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping) and "model_type" in value:  # such as a vision tower's
             flat |= _flat(value, f"{prefix}{key}.")
