@@ -24,7 +24,10 @@ _PREFIX = "base_model.model."
 _PICKING = "LoRA's one-hot factors, which only pick the columns. memopt's own format is smaller"
 _RESIZED = "resized tensors, which peft holds whole. memopt's own format is smaller"
 _TIED = "a whole copy of tied weights, to which merging would add the change twice. --no-merge leaves it out"
-_SCATTERED = "layers held whole, since their changes are scattered. memopt's own format is smaller"
+_SCATTERED = (
+    "layers held whole: peft holds scattered changes only for an nn.Linear whose bias is unchanged. "
+    "memopt's own format is smaller"
+)
 
 
 def _loading_notes(models: Models, model: Any, trust_remote_code: bool) -> list[str]:
