@@ -13,7 +13,6 @@ import json
 import os
 import tempfile
 from functools import partial
-from pathlib import Path
 
 import torch
 import transformers
@@ -21,7 +20,7 @@ from peft import LoraConfig, get_peft_model
 
 from memopt_core import REGISTRY, create_optimizer
 from memopt_integrations.cli import main as memopt
-from memory import _resident_bytes, in_new_process
+from memory import _resident_bytes, forget_peak, in_new_process
 from timing import machine
 
 SHAPE = {"num_hidden_layers": 6, "hidden_size": 512, "num_attention_heads": 8, "vocab_size": 8192}
@@ -31,6 +30,10 @@ MODELS = {
     "gpt2": (transformers.GPT2LMHeadModel, {"bos_token_id": 0, "eos_token_id": 0}),
     "bert": (transformers.BertForMaskedLM, {"intermediate_size": 2048}),
 }
+STORED = [
+    f"{name}:{how}" for name, entry in REGISTRY.items() if entry.takes("grad_storage") for how in ("int8", "release")
+]
+METHODS = ["adamw", "lora", *REGISTRY, *STORED]
 
 
 def config_of(name: str, **changes: int) -> transformers.PretrainedConfig:
@@ -42,9 +45,10 @@ def train(name: str, method: str, shape: tuple[int, int], checkpointing: bool, a
     model = MODELS[name][0](config_of(name, **changes)).train()
     if checkpointing:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    method, _, storage = method.partition(":")
     if method in REGISTRY:
         compact = {"compact_grads": True} if REGISTRY[method].capabilities.compact else {}
-        optimizer = create_optimizer(method, model, **compact)
+        optimizer = create_optimizer(method, model, **compact, **{"grad_storage": storage} if storage else {})
     else:
         if method == "lora":
             model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", fan_in_fan_out=name == "gpt2"))
@@ -61,15 +65,17 @@ def train(name: str, method: str, shape: tuple[int, int], checkpointing: bool, a
 def measured(name: str, method: str, shape: tuple[int, int], checkpointing: bool, autocast: bool) -> int:
     train(name, method, (1, 16), checkpointing, autocast, **TINY)
     gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    forget_peak("cpu")
     baseline = _resident_bytes("VmRSS")
     train(name, method, shape, checkpointing, autocast)
     return _resident_bytes("VmHWM") - baseline
 
 
 def predicted(name: str, method: str, shape: tuple[int, int], checkpointing: bool, autocast: bool) -> int:
+    method, _, storage = method.partition(":")
     flags = [f"--batch-size={shape[0]}", f"--sequence-length={shape[1]}", "--device=cpu", f"--optim={method}", "--json"]
     flags += ["--gradient-checkpointing"] * checkpointing + ["--autocast"] * autocast
+    flags += [f"--optim-args=grad_storage={storage}"] if storage else []
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as output:
         config_of(name).save_pretrained(folder)
         memopt(["estimate", folder, *flags])
@@ -79,7 +85,7 @@ def predicted(name: str, method: str, shape: tuple[int, int], checkpointing: boo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
-    parser.add_argument("--methods", nargs="+", default=["adamw", "column_adam"], choices=["adamw", "lora", *REGISTRY])
+    parser.add_argument("--methods", nargs="+", default=["adamw", "column_adam"], choices=METHODS)
     parser.add_argument("--lengths", nargs="+", type=int, default=[128, 512])
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--autocast", action="store_true")
@@ -92,7 +98,7 @@ def main() -> None:
         case = name, method, (args.batch_size, length), checkpointing, args.autocast
         real, guess = in_new_process(partial(measured, *case)), predicted(*case)
         print(
-            f"{name:6}{method:12}{length:5} tokens {'checkpointing' if checkpointing else '':14}"
+            f"{name:6}{method:18}{length:5} tokens {'checkpointing' if checkpointing else '':14}"
             f"measured {real / 2**20:6.0f} MiB, predicted {guess / 2**20:6.0f} MiB  {guess / real - 1:+.1%}",
             flush=True,
         )

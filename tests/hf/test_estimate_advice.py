@@ -29,17 +29,17 @@ def test_the_advice_fits_and_says_what_it_changed(memopt, tmp_path):  # noqa: F8
     assert text.endswith('(optim="nanoadam", optim_args="compress_heads=true", learning_rate=0.001)\n')
     assert "Only QLoRA fits" in memopt(*command, "--memory", "8GiB")
     assert "Nothing fits" in memopt(*command, "--memory", "4GiB")
-    command += "--memory", "24GiB", "--sequence-length", 2048, "--json", "--optim-args", "exclude_layers=(gate.0,)"
-    row = memopt(*command, "--batch-size", 2)["nanoadam"]
+    folder_with(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 1})
+    command += "--memory", "8GiB", "--sequence-length", 2048, "--json", "--gradient-checkpointing"
+    command += "--optim-args", "exclude_layers=(gate.0,)"
+    row = memopt(*command, "--batch-size", 3)["nanoadam"]
     advised = row["recommended"]
     assert not row["fits"]
-    assert advised["per_device_train_batch_size"] * advised.get("gradient_accumulation_steps", 1) == 2
+    assert advised["per_device_train_batch_size"] * advised.get("gradient_accumulation_steps", 1) == 3
     options = parse_options(REGISTRY["nanoadam"].schema, advised["optim_args"])
     assert json.dumps(options) == '{"exclude_layers": ["gate.0"], "compress_heads": true}'
     flags = "--batch-size", advised["per_device_train_batch_size"], "--optim-args", "compress_heads=true"
-    assert memopt(*command, *flags, *["--gradient-checkpointing"] * advised["gradient_checkpointing"])["nanoadam"][
-        "fits"
-    ]
+    assert memopt(*command, *flags)["nanoadam"]["fits"]
 
 
 @pytest.mark.parametrize(
@@ -48,6 +48,7 @@ def test_the_advice_fits_and_says_what_it_changed(memopt, tmp_path):  # noqa: F8
         ("adamw", {}, 2),
         ("nanoadam", {"lr": 0.02, "weight_decay": 0.1, "betas": (0.8, 0.9), "backend": "torch"}, 2),
         ("ldadamw", {"rank": 2, "error_storage": "grad", "backend": "torch"}, 1),
+        ("apollo", {"rank": 2, "grad_storage": "release", "backend": "torch"}, 1),
         ("lora", {}, 1),
     ],
 )
@@ -76,9 +77,25 @@ def test_nothing_is_recommended_that_would_not_train(memopt, tmp_path):  # noqa:
     )
     command += "--optim-args", "error_storage=grad,compress_heads=true", "--memory", "7GiB"
     assert memopt(*command)["ldadamw"]["recommended"]["max_grad_norm"] == 0
-    row = memopt(*command, "--shards", 2, "--memory", "5.58GiB", "--optim-args", "rank=1")["ldadamw"]
-    assert row["unsharded_because"]
-    assert "recommended" not in row
+
+
+def test_gradients_are_stored_leaner_only_as_far_as_needed(memopt, tmp_path):  # noqa: F811
+    folder = folder_with(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 4, "vocab_size": 32000})  # 2.1 GiB of weights
+    command = "estimate", folder, "--optim", "apollo", "--memory"
+
+    def advised(*flags):
+        return memopt(*command, *flags, "--json")["apollo"].get("recommended")
+
+    assert advised("5GiB")["optim_args"] == "compress_heads=true"
+    assert advised("4GiB")["optim_args"] == "compress_heads=true,grad_storage=int8"
+    for flags in ([], ["--sequence-length", 16]):
+        arguments = advised("3GiB", *flags)
+        assert (arguments["optim_args"], arguments["max_grad_norm"]) == ("compress_heads=true,grad_storage=release", 0)
+    # It can neither accumulate nor be sharded.
+    assert advised("3GiB", "--sequence-length", 256, "--batch-size", 8, "--gradient-checkpointing") is None
+    assert advised("3GiB", "--sequence-length", 256, "--gradient-checkpointing")
+    assert advised("3GiB", "--shards", 2, "--optim-args", "grad_storage=release") is None
+    assert "also needs 250.0 MiB for one" in memopt(*command, "3GiB", "--optim-args", "grad_storage=release")
 
 
 def test_version(memopt, capsys):  # noqa: F811

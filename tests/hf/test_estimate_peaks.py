@@ -79,6 +79,15 @@ def test_a_peak_is_what_torchs_allocator_sees(make, name, options, checkpointing
     assert row.peak_bytes - row.footprint.weight_bytes == pytest.approx(allocated_peak(two_steps), rel=0.1)
 
 
+def test_a_freed_gradient_counts_only_while_it_is_dense():
+    sizer = Sizer(on_meta(models.llama, hidden_size=256, vocab_size=1024), 1)
+    largest = sizer.model.lm_head.weight.nbytes
+    for storage in ("int8", "release"):
+        row = sizer.row("apollo", {"grad_storage": storage, "compress_heads": True}, Workload(1, 1))
+        assert row.footprint.grad_bytes < 0.3 * row.footprint.weight_bytes
+        assert 0.7 * largest < row.peak_bytes - row.footprint.total_bytes < 1.2 * largest
+
+
 @pytest.mark.parametrize("make", [models.llama, models.gpt2])
 @pytest.mark.parametrize("name", [name for name, entry in REGISTRY.items() if entry.capabilities.compact])
 def test_a_rehearsal_saves_what_a_real_pass_does(name, make):

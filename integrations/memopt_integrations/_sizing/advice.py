@@ -113,7 +113,7 @@ def _advice(opening: str, choice: Choice, needed: int, changes: list[str]) -> Ad
     size = (
         f"at a peak of {format_bytes(needed)}" if choice.workload else f"in {format_bytes(needed)} before activations"
     )
-    unlike = f" Unlike the table, that is with {' and '.join(changes)}." if changes else ""
+    unlike = f" Unlike the table, that is with {', and '.join(changes)}." if changes else ""
     text = "\n".join([f"{opening}, {size}.{unlike}", "", *code(choice)])
     return Advice(choice.name, training_arguments(choice), text, choice.sizer.dtype)
 

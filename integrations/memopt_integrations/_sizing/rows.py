@@ -18,10 +18,11 @@ from memopt_integrations._sizing.workload import Workload
 class Row(NamedTuple):
     footprint: Footprint
     peak_bytes: int | None = None
+    passing_bytes: int = 0  # without a peak, what is known to come on top of the total
 
     @property
     def needed_bytes(self) -> int:
-        return self.footprint.total_bytes if self.peak_bytes is None else self.peak_bytes
+        return self.footprint.total_bytes + self.passing_bytes if self.peak_bytes is None else self.peak_bytes
 
 
 def _bytes(module: nn.Module) -> int:
@@ -61,6 +62,14 @@ class Sizer:
         }
         return {label: share for label, share in shares.items() if share < 1}
 
+    def _passing_gradient_bytes(self, name: str, options: dict[str, Any]) -> int:
+        """The largest dense gradient that `grad_storage` frees. No total has it, since it does not stay."""
+        if options.get("grad_storage", "dense") == "dense":
+            return 0
+        return max(
+            (self.model.get_parameter(label).nbytes for label in self._gradient_shares(name, options)), default=0
+        )
+
     def _gathered_bytes(self) -> int:
         """FSDP2 holds whole what lies outside the layers, the running layer and the next."""
         layers = (layer_list(self.model) or ("", nn.ModuleList()))[1]
@@ -83,7 +92,7 @@ class Sizer:
     def row(self, name: str, options: dict[str, Any], workload: Workload | None) -> Row:
         held = self.footprint(name, options)
         if workload is None:
-            return Row(held)
+            return Row(held, None, self._passing_gradient_bytes(name, options))
         peak = held.weight_bytes + held.state_bytes + self._pass_bytes(name, options, workload)
         peak += sum(buffer.nbytes for buffer in self.model.buffers())
         peak += dequantised_bytes(self.model) if name == "qlora" else 0

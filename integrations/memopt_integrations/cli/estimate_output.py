@@ -55,7 +55,9 @@ def _notes(sizer: Sizer, workload: Workload | None, rows: dict[str, Row]) -> lis
             notes.append("These are a CPU's kernels. For a GPU, add --device cuda.")
     if getattr(sizer.model.config, "quantization_config", None):
         notes.append("The model is counted unquantised, since all of its weights would be trained.")
-    for name, (each, _) in rows.items():
+    for name, (each, _, passing) in rows.items():
+        if passing:
+            notes.append(f"{name} also needs {format_bytes(passing)} for one dense gradient at a time.")
         if each.extra_bytes:
             notes.append(f"{name}'s total includes {format_bytes(each.extra_bytes)} for its Hessian probes.")
         if each.unsharded_because:

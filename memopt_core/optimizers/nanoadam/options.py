@@ -36,7 +36,7 @@ class NanoAdamOptions(AdamOptions):
     )
     state_dtype: Literal["float32", "bfloat16"] = option("float32", "Precision of the moments")
     track_updates: bool = option(False, "Count each sparse weight's updates, in 4 more bytes", per_group=False)
-    decay_selected_only: bool = option(False, "Decay only the selected weights, which keeps a delta small")
+    decay_selected_only: bool = option(False, "Decay only the selected weights, which keeps a delta small", added=True)
 
     def check_combination(self) -> None:
         if self.total_steps is None and (self.dynamic_density or self.mask_interval <= 0):
