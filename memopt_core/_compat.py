@@ -4,7 +4,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -185,6 +185,118 @@ def runs_on_without_some_ranks(ddp: Any) -> bool:
     """Whether this is inside `ddp.join()`, where a rank that has run out of data only mimics DDP's own collectives."""
     config = ddp._join_config
     return bool(config.enable and not config.throw_on_early_termination)
+
+
+class Reduction(NamedTuple):
+    """How FSDP2 would average one unit's gradients."""
+
+    shards: Any  # process groups
+    replicas: Any
+    divisor: float
+    dtype: torch.dtype
+    device: torch.device
+    hook: Callable[[Tensor], None] | None  # the user's, for the result
+
+
+class _Replaced:
+    """A method of one object, until it is removed."""
+
+    def __init__(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
+        self._owner, self._name, self._method, self._before = owner, name, method, vars(owner).get(name)
+        setattr(owner, name, method)
+
+    def remove(self) -> None:
+        """One that has been replaced in turn stays, and must then do nothing more than the original."""
+        if vars(self._owner).get(self._name) is self._method:
+            delattr(self._owner, self._name)
+            if self._before is not None:
+                setattr(self._owner, self._name, self._before)
+
+
+class FsdpUnit:
+    """Parameters that FSDP2 gathers and reduces together."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    def parameters(self) -> list[tuple[Tensor, Tensor | None]]:
+        """Each shard, with the gathered copy that the passes use. That is one object, from the first gathering on."""
+        return [(each.sharded_param, getattr(each, "_unsharded_param", None)) for each in self._group.fsdp_params]
+
+    def after_gathering(self, callback: Callable[[], None]) -> _Replaced:
+        wait = self._group.wait_for_unshard
+
+        def wait_for_unshard() -> None:
+            wait()
+            callback()
+
+        return _Replaced(self._group, "wait_for_unshard", never_compiled(wait_for_unshard))
+
+    def before_reducing(self, callback: Callable[[], None]) -> _Replaced:
+        """That is when the unit's part of a backward pass has ended, and perhaps again when the whole pass has."""
+        reduce = self._group.post_backward
+
+        def post_backward(*unused: Any) -> None:
+            callback()
+            reduce(*unused)
+
+        return _Replaced(self._group, "post_backward", never_compiled(post_backward))
+
+    def reduces_unused(self) -> bool:
+        return bool(getattr(self._group, "reduce_scatter_unused_params", False))
+
+    def reduction(self, gathered: Tensor) -> Reduction | None:
+        """None while gradients only accumulate."""
+        group = self._group
+        replicas = group._all_reduce_process_group if group._is_hsdp else None
+        if not group.reduce_grads or not (replicas is None or group.all_reduce_grads):
+            return None
+        shards = group._reduce_scatter_process_group
+        divisor = getattr(group, "gradient_divide_factor", None) or getattr(group, "reduce_scatter_divide_factor", None)
+        divisor = divisor or shards.size() * (1 if replicas is None else replicas.size())
+        dtype, hook = group._reduce_dtype or gathered.dtype, getattr(group, "_all_reduce_hook", None)
+        return Reduction(shards, replicas, divisor, dtype, gathered.device, hook)
+
+
+def fsdp_units(model: nn.Module) -> list[FsdpUnit]:
+    states = dict.fromkeys(module._get_fsdp_state() for module in model.modules() if hasattr(module, "_get_fsdp_state"))  # type: ignore[operator]
+    groups = [
+        group
+        for state in states
+        for group in (state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group])
+    ]
+    return [FsdpUnit(group) for group in groups if group is not None]
+
+
+def checkpointer_is_imported() -> bool:
+    return _CHECKPOINTER.rpartition(".")[0] in sys.modules
+
+
+def before_each_load_plan(fit: Callable[[Any, Any], None]) -> None:
+    """The checkpointer has no hook. From now on it first calls `fit(state dict, the checkpoint's items by key)`."""
+    from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+
+    set_up = DefaultLoadPlanner.set_up_planner
+
+    def set_up_planner(planner: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any) -> None:
+        if metadata is not None:
+            fit(state_dict, metadata.state_dict_metadata)
+        set_up(planner, state_dict, metadata, *args, **kwargs)
+
+    DefaultLoadPlanner.set_up_planner = set_up_planner  # type: ignore[method-assign, assignment]
+
+
+def full_state_being_loaded() -> tuple[Any, bool] | None:
+    """Within `set_state_dict(full_state_dict=True)`: the optimizer's, and whether only rank 0 has it."""
+    frames = {
+        frame.f_code.co_name: frame
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if frame.f_globals.get("__name__") == _CHECKPOINTER
+    }
+    if not frames.keys() >= {"_load_optim_state_dict", "_get_optim_state_dict"}:  # only a full load makes a template
+        return None
+    variables = frames["_load_optim_state_dict"].f_locals
+    return variables["optim_state_dict"], variables["info"].broadcast_from_rank0
 
 
 def is_called_by_checkpointer() -> bool:

@@ -5,7 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # Spelt out, because memopt is on no package index and a user of a wheel has no checkout.
-PACKAGES = {"hf": ["transformers>=4.57,<6", "accelerate>=1.1"], "wandb": ["wandb>=0.19"]}
+PACKAGES = {
+    "hf": ["transformers>=4.57,<6", "accelerate>=1.1"],
+    "lightning": ["lightning>=2.6,<3"],
+    "wandb": ["wandb>=0.19"],
+}
 
 
 def install_hint(extra: str) -> str:

@@ -15,11 +15,11 @@ from memopt_core.binding import (
     Original,
     announce_summary,
     lookup,
-    parse_options,
     take_compact_request,
     unwrap,
 )
 from memopt_integrations._hf.accelerator import bind, refuse_unsupported_mode
+from memopt_integrations._hf.arguments import given_options
 from memopt_integrations.wandb import WandbRows
 
 
@@ -51,28 +51,34 @@ class MemoptCallback:
         total_steps: int | None = None,
         warmup_steps: int | None = None,
         no_decay: Collection[str] = (),
+        keep_bf16: bool = False,
         **options: Any,
     ) -> MemoptOptimizer[Any]:
-        """Call it before `prepare()`. `optim_args` wins; the step counts go to the methods that need them."""
+        """Call it before `prepare()`. `optim_args` wins; the step counts go to the methods that need them.
+
+        `keep_bf16` stops Accelerate's FSDP2 mode from upcasting bf16 weights to fp32.
+        """
         entry = lookup(name)
         refuse_unsupported_mode(self.accelerator, name, entry.capabilities)
         schedule = entry.schedule_options(total_steps=total_steps, warmup_steps=warmup_steps)
-        options = schedule | options | parse_options(entry.schema, optim_args)
+        given, asks_to_keep = given_options(entry, optim_args)
+        options = schedule | options | given
         compact_grads = take_compact_request(entry, options)
         optimizer = entry.create(model, no_decay=no_decay, **options)
         if self.accelerator.is_main_process:
             announce_summary(optimizer)
-        self._bind(optimizer, model, compact_grads)
+        self._bind(optimizer, model, compact_grads, keep_bf16 or asks_to_keep)
         return optimizer
 
-    def attach(self, optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+    def attach(self, optimizer: torch.optim.Optimizer, model: nn.Module, keep_bf16: bool = False) -> None:
         """For an optimizer that you built yourself: one of ours, or a `LocalOptimizer` around any."""
-        self._bind(unwrap(optimizer), self.accelerator.unwrap_model(model), compact_grads=False)
+        self._bind(unwrap(optimizer), self.accelerator.unwrap_model(model), compact_grads=False, keep_bf16=keep_bf16)
 
-    def _bind(self, optimizer: Any, model: nn.Module, compact_grads: bool | None) -> None:
+    def _bind(self, optimizer: Any, model: nn.Module, compact_grads: bool | None, keep_bf16: bool) -> None:
         self.remove()
         prepared = (each for each in self.accelerator._models if any(module is model for module in each.modules()))
-        binding = self._binding = bind(self.accelerator, optimizer, model, next(prepared, None), compact_grads)
+        wrapped = next(prepared, None)
+        binding = self._binding = bind(self.accelerator, optimizer, model, wrapped, compact_grads, keep_bf16=keep_bf16)
         binding.log_stats(self._log)
         binding.overrides.add(self.accelerator, "load_state", self._load_state)
         if binding.capabilities.local:

@@ -12,10 +12,10 @@ from memopt_core._logs import logger
 from memopt_core.binding import ddp as ddp_setup
 from memopt_core.binding.overrides import Overrides
 from memopt_core.binding.worker_files import loading_own_state, save_worker
+from memopt_core.engine import admission
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.gradients.clipping import clip_factor, scale_
 from memopt_core.gradients.compact.chunked import routed_backward
-from memopt_core.gradients.compact.store import SHARDED
 from memopt_core.options import OptionError
 from memopt_core.registry import Entry, capabilities_of
 from memopt_core.stats.norms import joint_norm, total_norm
@@ -77,13 +77,13 @@ class Binding:
             else:
                 self.overrides.on_removal(self.optimizer.remove_hooks)
             if compact_grads is not False:
-                self._use_compact_grads(ddp_setup.ddp_in(wrapped), compact_grads, SHARDED if shards else obstacle)
+                self._use_compact_grads(ddp_setup.ddp_in(wrapped), compact_grads, obstacle, shards)
         self.adopt(wrapped)
 
-    def _use_compact_grads(self, ddp: Any, requested: bool | None, obstacle: str | None) -> None:
+    def _use_compact_grads(self, ddp: Any, requested: bool | None, obstacle: str | None, shards: bool) -> None:
         store = self.optimizer.store
         sparse = [each.param for each in self.optimizer.members() if each.compressed and each.param.requires_grad]
-        obstacle = obstacle or store.compact_obstacle()
+        obstacle = obstacle or store.compact_obstacle(shards)
         obstacle = obstacle or (None if ddp is None or ddp_setup.leaves_alone(ddp, sparse) else _WRAPPED_FIRST)
         refuse_if_requested(requested, obstacle)
         if obstacle is None:
@@ -103,6 +103,23 @@ class Binding:
         """For one that sums a head's whole gradient itself, as TRL's do."""
         if self.capabilities.compact:
             self.overrides.add(function, "backward", routed_backward)
+
+    def shard(self, prepare: Callable[[], Any]) -> Any:
+        """`prepare()` applies FSDP2 to the model, and puts the new parameters in the optimizer's groups."""
+        if (rule := self.rule) is None:
+            return prepare()
+        is_compact = self.capabilities.compact and rule.defaults["compact_grads"]
+        if is_compact:
+            rule.remove_hooks()
+        rule._places.note([])  # nothing may keep the whole weights alive
+        prepared = prepare()
+        rule._places.note(rule.param_groups)
+        for member in rule.members():
+            if member.param.requires_grad:
+                admission.check_new(rule, member)
+        if is_compact:
+            rule.store.use_compact_grads(self.model)
+        return prepared
 
     # Replicas
 

@@ -13,8 +13,6 @@ from memopt_core.binding.binding import refuse_if_requested, take_compact_reques
 from memopt_core.distributed.shards import Shard
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.gradients.compact import experts, layers
-from memopt_core.gradients.compact.store import SHARDED
-from memopt_core.gradients.store import GradientStore
 from memopt_core.kernels.layout import BlockLayout, Selection
 from memopt_core.registry import create_optimizer, lookup
 from memopt_core.state.member import Member
@@ -48,8 +46,8 @@ def adamw_footprint(model: nn.Module, shards: int = 1) -> Footprint:
     return Footprint(_first_shards_bytes(model.parameters(), shards), gradients, state)
 
 
-def _is_compact(store: GradientStore, shards: int, requested: bool | None) -> bool:
-    obstacle = SHARDED if shards > 1 else store.compact_obstacle()
+def _is_compact(store: Any, shards: int, requested: bool | None) -> bool:
+    obstacle = store.compact_obstacle(will_shard=shards > 1)
     refuse_if_requested(requested, obstacle)
     return obstacle is None and requested is not False
 

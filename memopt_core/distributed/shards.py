@@ -1,6 +1,7 @@
 """Parameters that FSDP2 has split by rows. Everything that touches `DTensor` is here."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -81,20 +82,31 @@ def shard_of(param: Any) -> Shard | None:
     return Shard(mesh.get_group(dim), mesh.get_local_rank(dim), mesh.size(dim), mesh.device_type)
 
 
-def as_row_of_ranks(piece: Tensor, width: int, param: Any) -> Tensor:
-    """A checkpointer takes a plain tensor for a replicated one. This makes a rank's own into a row of a DTensor."""
-    from torch.distributed.tensor import DTensor
+def shard_count(sharded: Any) -> int:
+    sizes = zip(sharded.device_mesh.shape, sharded.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())
 
+
+def as_piece(piece: Tensor, axis: int, shape: Sequence[int], like: Any) -> Tensor:
+    """A DTensor of this shape, of which this rank holds `piece`. It is cut over the same ranks as `like`."""
+    from torch.distributed import tensor
+
+    placements = [each if each.is_replicate() else tensor.Shard(axis) for each in like.placements]
+    whole = torch.empty(tuple(shape), device="meta")
+    return tensor.DTensor.from_local(
+        piece, like.device_mesh, placements, run_check=False, shape=whole.shape, stride=whole.stride()
+    )
+
+
+def as_row_of_ranks(piece: Tensor, width: int, like: Any) -> Tensor:
+    """A checkpointer takes a plain tensor for a replicated one. This makes a rank's own into a row of a DTensor."""
     row = piece.view(-1) if piece.numel() == width else functional.pad(piece.view(-1), (0, width - piece.numel()))
-    shard = shard_of(param)
-    assert shard is not None
-    whole = {"shape": torch.Size((shard.ranks, width)), "stride": (max(1, width), 1)}
-    return DTensor.from_local(row[None], param.device_mesh, param.placements, run_check=False, **whole)  # type: ignore[arg-type]
+    return as_piece(row[None], 0, (shard_count(like), width), like)
 
 
 def from_row_of_ranks(row: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Left as it is if it is too short, for the caller's check of shapes to refuse."""
-    return row.view(-1)[: math.prod(shape)].view(shape) if row.numel() >= math.prod(shape) else row
+    return row.reshape(-1)[: math.prod(shape)].view(shape) if row.numel() >= math.prod(shape) else row
 
 
 def norm_over_shards(local_norm: Tensor, shard: Shard, norm_type: float) -> Tensor:

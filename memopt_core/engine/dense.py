@@ -12,12 +12,13 @@ from memopt_core.state.member import Member
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def declare_moments(shape: tuple[int, ...], dtype: torch.dtype) -> Declaration:
-    return dict.fromkeys(MOMENTS, Buffer(shape, dtype))
+def declare_moments(shape: tuple[int, ...], dtype: torch.dtype, **sharding: Any) -> Declaration:
+    return dict.fromkeys(MOMENTS, Buffer(shape, dtype, **sharding))
 
 
 def declare_dense(member: Member[Any], dtype: torch.dtype | None = None) -> Declaration:
-    return declare_moments(tuple(member.weights.shape), dtype or member.options.moment_dtype(member.param.dtype))
+    dtype = dtype or member.options.moment_dtype(member.param.dtype)
+    return declare_moments(tuple(member.weights.shape), dtype, shard_axis=0)
 
 
 def adam_step(member: Member[Any], lr_scale: float = 1.0) -> AdamStep:

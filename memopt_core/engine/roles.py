@@ -96,12 +96,13 @@ def roles_in(model: nn.Module) -> dict[str, Role]:
 
 
 def _input_axis(module: nn.Module, param: Tensor) -> int:
-    if type(module).__name__ == "Conv1D" or getattr(module, "transposed", False) is True:
+    kind = type(module).__name__.removeprefix("FSDP")  # `fully_shard` renames a module's class
+    if kind == "Conv1D" or getattr(module, "transposed", False) is True:
         return 0
     if param.dim() != 3 or hasattr(module, "kernel_size"):
         return 1
     # Stacked experts are outputs by inputs, as a linear layer is, unless they say otherwise or are of these kinds.
-    return 1 if getattr(module, "is_transposed", type(module).__name__ in _TRANSPOSED_EXPERTS) else 2
+    return 1 if getattr(module, "is_transposed", kind in _TRANSPOSED_EXPERTS) else 2
 
 
 def input_axes(model: nn.Module) -> dict[Tensor, int]:

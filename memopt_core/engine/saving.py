@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from memopt_core.engine.checks import StateChecks
-from memopt_core.state import State, checkpoint, sharded
+from memopt_core.state import State, checkpoint, sharded, templates
 from memopt_core.state.member import Member
 
 if TYPE_CHECKING:
@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 def state_dict(optimizer: "MemoptOptimizer[Any]") -> dict[str, Any]:
     def shard(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
         for member in optimizer.members():
-            if member.shard is not None and member.state:
+            if member.state:
                 saved["state"][member.index] = sharded.for_checkpoint(member, optimizer._declare)
+        templates.fit_for_checkpointer(saved)
 
     with optimizer.register_state_dict_post_hook(shard, prepend=True):
         return torch.optim.Optimizer.state_dict(optimizer)
@@ -27,9 +28,9 @@ def _take(optimizer: "MemoptOptimizer[Any]", member: Member[Any], saved: State) 
     checkpoint.check_shape(member.label, saved, member.param)
     # Accelerate's `prepare()` loads an optimizer's own state into it.
     share = optimizer.takes_loaded_tensors or saved is optimizer.state.get(member.param)
-    member.state = checkpoint.copied_to(sharded.local_parts(member, saved), member.param.device, share)
-    if member.shard is not None:
-        sharded.trim(member, optimizer._declare(member))
+    member.state = dict(saved)
+    sharded.keep_own_parts(member, optimizer._declare)
+    member.state = checkpoint.copied_to(member.state, member.param.device, share)
     if problem := StateChecks().problem(member, optimizer._declare):
         raise checkpoint.damaged(f"for {member.label}, {problem}")
 

@@ -1,5 +1,6 @@
 """A selection of whole columns, whose gradient is a thin ordinary product."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from memopt_core._compat import version
-from memopt_core.gradients.selection import add_each_expert
+from memopt_core.distributed.shards import Shard, local
+from memopt_core.gradients.selection import Gathered, add_each_expert
 from memopt_core.kernels.layout import ColumnLayout
 
 _ALIGNMENT = 16  # tensor cores need rows of half-precision operands to be a multiple of this long
@@ -20,12 +22,13 @@ def padded_width(columns: int, dtype: torch.dtype) -> int:
 class Columns:
     def __init__(self, layout: ColumnLayout, shape: torch.Size, axis: int) -> None:
         self.layout, self.shape, self.count = layout, shape, layout.count
+        self._axis = axis
         self._side = axis - len(shape) + 2  # of the last two dimensions; negative for a convolution
         self._chosen, self._padded = len(layout.columns), layout.columns
         self._made_from = version(layout.columns), layout.columns.data_ptr()
 
     def fits(self, param: Tensor) -> bool:
-        return param.shape == self.shape and param.device == self.layout.columns.device
+        return local(param).shape == self.shape and param.device == self.layout.columns.device
 
     def is_same(self, other: Any) -> bool:
         return isinstance(other, Columns) and other.layout.columns is self.layout.columns
@@ -35,6 +38,15 @@ class Columns:
 
     def is_intact(self) -> bool:
         return self._made_from == (version(self.layout.columns), self.layout.columns.data_ptr())
+
+    def gathered(self, whole: Tensor, shard: Shard) -> Gathered:
+        shape, axis, columns = whole.shape, self._axis, self.layout.columns.to(whole.device)
+        layout = ColumnLayout(math.prod(shape[:axis]), shape[axis], self.layout.inner, columns)
+        edges = [min(rank * shard.longest(shape[0]), shape[0]) for rank in range(shard.ranks + 1)]
+        if self.layout.is_cut:  # this waits for the device, once in a round
+            edges = torch.searchsorted(columns.cpu(), torch.tensor(edges, dtype=torch.int32, device="cpu")).tolist()
+        bounds = [edge * layout.count // max(edges[-1], 1) for edge in edges]
+        return Gathered(Columns(layout, shape, axis), bounds, bounds[shard.rank] if self.layout.is_cut else 0)
 
     def _of(self, tensor: Tensor, width: int) -> Tensor:
         return tensor.view(self.layout.outer, width, self.layout.inner)
@@ -50,7 +62,11 @@ class Columns:
         self._of(out, self._chosen).add_(selected)
 
     def scatter(self, values: Tensor, dense: Tensor) -> None:
-        self._of(dense, self.layout.width)[:, self.layout.columns] = self._of(values, self._chosen).to(dense.dtype)
+        layout, columns, slots = self.layout, self.layout.columns, self._of(values, self._chosen)
+        if layout.is_cut:
+            is_here = (columns >= layout.first_column) & (columns < layout.first_column + layout.width)
+            columns, slots = columns[is_here] - layout.first_column, slots[:, is_here]
+        self._of(dense, layout.width)[:, columns] = slots.to(dense.dtype)
 
     def narrows(self, side: int) -> bool:
         return side == self._side

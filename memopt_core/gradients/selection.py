@@ -1,11 +1,12 @@
 """Which entries of a parameter a step trains."""
 
 from itertools import pairwise
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from memopt_core.distributed.shards import Shard
 from memopt_core.options import Group
 from memopt_core.state.member import Member
 
@@ -57,6 +58,20 @@ class Selection(Protocol):
         """Add the selected entries of an embedding's gradient, given one id and one row of `grads` per token."""
 
 
+class Gathered(NamedTuple):
+    """The selection of a whole parameter, and how its slots fall to the shards."""
+
+    selection: Selection
+    bounds: list[int]  # rank `r` has the slots from `bounds[r]` to `bounds[r + 1]`
+    first_slot: int  # where this rank's come in its own selection
+
+
+class ShardSelection(Selection, Protocol):
+    """That of one shard, if it is part of a selection that every rank knows."""
+
+    def gathered(self, whole: Tensor, shard: Shard) -> Gathered: ...
+
+
 def add_each_expert(selection: Selection, out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
     """`add_grouped_product` by a loop, which waits for the device."""
     bounds = [0, *ends.tolist()]
@@ -72,6 +87,7 @@ class Selector(Protocol[SelectionT_co]):
     """A method's way of selecting."""
 
     chooses_ahead: bool  # whether the forward pass may choose, as it must if the selection narrows anything
+    spans_shards: bool  # whether it chooses a `ShardSelection`, as compact gradients under FSDP2 need
 
     def choose(self, member: Member[Any], step: int) -> SelectionT_co:
         """The selection that this step will use. It leaves the state alone: the step may yet be skipped."""

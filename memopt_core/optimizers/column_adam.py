@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ from memopt_core.kernels.layout import ColumnLayout, selected_count
 from memopt_core.kernels.noise import noise_key
 from memopt_core.kernels.reference.rounding import noise_bits
 from memopt_core.options import AdamOptions, Fragments, Group, option
-from memopt_core.state import Buffer, Declaration, Scalar
+from memopt_core.state import Buffer, Declaration, Replicated, Scalar
 from memopt_core.state.member import Member, Role
 from memopt_core.state.part import Members
 from memopt_core.stats.recording import Observer, Record
@@ -86,8 +86,22 @@ def _columns_of_round(member: ColumnMember, number: int) -> Tensor:
     return (columns.pin_memory() if member.param.is_cuda else columns).to(member.param.device, non_blocking=True)
 
 
+def _sharding_of_moments(member: ColumnMember) -> dict[str, Any]:
+    if _axis(member) > 0:
+        return {"shard_axis": 0, "run": math.prod(member.param.shape[1 : _axis(member)])}
+
+    def in_use() -> Tensor:
+        """Shards are cut across the columns, and every rank has a slot for each chosen one."""
+        assert member.shard is not None
+        columns, own = member.state["columns"], member.shard.span(len(member.param))
+        is_own: Tensor = (columns >= own.start) & (columns < own.stop)
+        return is_own[:, None]
+
+    return {"shard_axis": Replicated(in_use)}
+
+
 class _InTurn:
-    chooses_ahead = True
+    chooses_ahead = spans_shards = True
 
     def choose(self, member: ColumnMember, step: int) -> Columns:
         state, number, shard = member.state, member.options.round_at(step), member.shard
@@ -107,6 +121,15 @@ class _InTurn:
 
     def compact_obstacle(self, group: Group) -> str | None:
         return None
+
+
+def _unambiguous(grad: Tensor, selection: Columns) -> Tensor:
+    """Kernels tell compact from dense by the length, and a cut shard may have as many slots as weights."""
+    if not (selection.layout.is_cut and grad.dim() == 1 and len(grad) == selection.shape.numel()):
+        return grad
+    dense = grad.new_zeros(selection.shape)
+    selection.scatter(grad, dense)
+    return dense
 
 
 class _Axes(Observer):
@@ -165,9 +188,10 @@ class ColumnAdam(MemoptOptimizer[ColumnAdamOptions]):
             in_order = ((columns >= 0) & (columns < _width(member))).all() & (columns.diff() > 0).all()
             return not member.state["selected_at"] or bool(in_order)
 
-        moments = declare_moments((outer, chosen, inner), member.options.moment_dtype(member.param.dtype))
+        dtype = member.options.moment_dtype(member.param.dtype)
+        moments = declare_moments((outer, chosen, inner), dtype, **_sharding_of_moments(member))
         counts = {"round": Scalar(), "selected_at": Scalar(at_most=member.steps_taken)}
-        return moments | {"columns": Buffer((chosen,), torch.int32, is_safe)} | counts
+        return moments | {"columns": Buffer((chosen,), torch.int32, is_safe, Replicated())} | counts
 
     def update(self, bucket: Sequence[ColumnMember]) -> None:
         options = bucket[0].options
@@ -179,4 +203,5 @@ class ColumnAdam(MemoptOptimizer[ColumnAdamOptions]):
                 state.update(columns=selection.layout.columns, round=options.round_at(state["step"]))
                 state["selected_at"] = state["step"]
             step = member.adam_step(options.column_lr, options.betas, options.eps)
-            self.launches.add(member, grad, state["step"] - state["selected_at"] + 1, step, selection.layout)
+            age = state["step"] - state["selected_at"] + 1
+            self.launches.add(member, _unambiguous(grad, selection), age, step, selection.layout)

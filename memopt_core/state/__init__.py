@@ -1,11 +1,22 @@
 """What an optimizer keeps: declared once, then allocated, checked, counted and saved from that."""
 
-from memopt_core.state.buffers import Buffer, Declaration, Scalar, State, allocate, declared_bytes, flat, write_back
+from memopt_core.state.buffers import (
+    Buffer,
+    Declaration,
+    Replicated,
+    Scalar,
+    State,
+    allocate,
+    declared_bytes,
+    flat,
+    write_back,
+)
 from memopt_core.state.size import state_bytes, unwrap
 
 __all__ = [
     "Buffer",
     "Declaration",
+    "Replicated",
     "Scalar",
     "State",
     "allocate",

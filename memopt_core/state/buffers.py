@@ -10,6 +10,13 @@ from torch import Tensor
 State = dict[str, Any]
 
 
+class Replicated(NamedTuple):
+    """In place of a shard axis: every rank holds the whole buffer."""
+
+    # If the ranks' copies differ: a mask of the entries that this rank alone keeps up to date.
+    in_use: Callable[[], Tensor] | None = None
+
+
 class Buffer(NamedTuple):
     """A tensor that starts as zeros."""
 
@@ -17,6 +24,17 @@ class Buffer(NamedTuple):
     dtype: torch.dtype
     # For indices that a kernel follows. It is asked after a load, and after anyone else has changed them.
     is_safe: Callable[[], bool] | None = None
+    # The dimension along which FSDP2's ranks share it out, as `torch.chunk` would. Without one, a checkpoint of this
+    # parameter loads only on as many ranks.
+    shard_axis: int | Replicated | None = None
+    run: int = 1  # how many consecutive entries along the shard axis always stay together
+
+    @property
+    def saved_shape(self) -> tuple[int, ...]:
+        """Each run becomes a dimension of its own, which no shard's end can fall within."""
+        if self.run <= 1 or not isinstance(axis := self.shard_axis, int):
+            return self.shape
+        return (*self.shape[:axis], self.shape[axis] // self.run, self.run, *self.shape[axis + 1 :])
 
     @property
     def nbytes(self) -> int:

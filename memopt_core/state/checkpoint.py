@@ -14,7 +14,7 @@ from memopt_core._logs import logger
 from memopt_core.options import Group, OptionError, Options
 from memopt_core.state.buffers import State
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SCHEDULED = {"lr", "betas", "total_steps", "warmup_steps"}
 
@@ -110,7 +110,7 @@ def resumed_groups(saved: Sequence[Group], current: Sequence[Group], schema: typ
     if replaced:
         logger.warning("Resuming with the checkpoint's options: %s.", ", ".join(sorted(replaced)))
     return [
-        old | {name: new[name] for name, spec in specs.items() if not spec.saved}
+        old | stamp(old["method"]) | {name: new[name] for name, spec in specs.items() if not spec.saved}
         for old, new in zip(saved, current, strict=True)
     ]
 

@@ -35,9 +35,18 @@ class Member(Generic[OptionsT]):
         self.shard = shard_of(self.param)
         self.weights = self.param if self.shard is None else local(self.param)
 
+    def before_first_step(self) -> "Member[OptionsT]":
+        return replace(self, state={})
+
+    def unsharded(self) -> "Member[OptionsT]":
+        """With the shapes that one process gives it."""
+        whole = replace(self)
+        whole.shard, whole.weights = None, Shard(None, 0, 1).longest_piece(self.param)
+        return whole
+
     def on_first_rank(self, shard: Shard) -> "Member[OptionsT]":
         """This parameter before its first step, with the shapes that the first of these shards gives it."""
-        first = replace(self, state={})
+        first = self.before_first_step()
         first.shard, first.weights = shard._replace(rank=0), shard.longest_piece(self.param)
         return first
 
@@ -55,7 +64,7 @@ class Member(Generic[OptionsT]):
 
     def like_weights(self) -> Buffer:
         """A buffer with an entry for each of this rank's weights, in fp32 or better."""
-        return Buffer(tuple(self.weights.shape), compute_dtype(self.param.dtype))
+        return Buffer(tuple(self.weights.shape), compute_dtype(self.param.dtype), shard_axis=0)
 
     def read_grad(self) -> Tensor:
         """This rank's gradient, in the shape and dtype of `like_weights()`. It must not be changed."""

@@ -156,22 +156,12 @@ def on_each_rank(folder):
     }
 
 
-def on_other_ranks(folder):
-    try:
-        resumed("ldadamw", folder / "ldadamw")
-    except checkpointer.CheckpointException as error:
-        return str(error)
-    return "accepted"
-
-
 @pytest.fixture(scope="module", params=[2, 3])
-def job(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("job")
-    return results_of(on_each_rank, request.param, folder), folder
+def ranks(request, tmp_path_factory):
+    return results_of(on_each_rank, request.param, tmp_path_factory.mktemp("job"))
 
 
-def test_results_resumption_and_sizes(job):
-    ranks, folder = job
+def test_results_resumption_and_sizes(ranks):
     for case, ((continued, after_loading), unbroken) in ranks[0]["runs"].items():
         assert_identical(continued, unbroken[0])
         assert_identical(after_loading, unbroken[0])
@@ -206,8 +196,6 @@ def test_results_resumption_and_sizes(job):
     for name in REGISTRY:  # the table's other columns are tested in test_ddp.py and test_local_rounds.py
         cells = re.search(rf"^\| `{name}` \|(.*)\|$", table, re.MULTILINE)[1].split("|")
         assert cells[2].strip().startswith("no") == (refused[name] != "accepted"), name
-    if len(ranks) == 3:
-        assert "saved_on_2_ranks" in results_of(on_other_ranks, 2, folder)[0]
 
 
 @pytest.mark.parametrize("name", ENTRIES)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from memopt_core import OptionError, use_saved_layout
 from memopt_core.binding import Binding, Capabilities, Original
+from memopt_integrations._hf.sharding import follow_sharding, refuse_unless_bf16
 
 _SUPPORTED_MODES = ("NO", "MULTI_")
 
@@ -42,6 +43,7 @@ def bind(
     wrapped: nn.Module | None,
     compact_grads: bool | None,
     obstacle: str | None = None,
+    keep_bf16: bool = False,
 ) -> Binding:
     """Overrides methods on this one accelerator, until the binding is removed."""
     binding = Binding(optimizer, model)
@@ -67,6 +69,8 @@ def bind(
 
     try:
         refuse_unsupported_mode(accelerator, optimizer.method, binding.capabilities)
+        if keep_bf16:
+            refuse_unless_bf16(model)
         if accelerator.scaler is not None:
             binding.refuse_scaling("fp16's loss scaling")
         binding.refuse_accumulation(accelerator.gradient_accumulation_steps, "gradient_accumulation_steps")
@@ -78,6 +82,7 @@ def bind(
     binding.overrides.add(accelerator, "clip_grad_norm_", clip)
     if _shards(accelerator):
         binding.overrides.add(accelerator, "load_state", load_state)
+        follow_sharding(accelerator, binding, keep_bf16)
     if binding.capabilities.second_order:
         binding.overrides.add(accelerator, "backward", backward)
     return binding

@@ -3,13 +3,23 @@
 from typing import Any
 
 from memopt_core import OptionError
-from memopt_core.binding import Entry
+from memopt_core.binding import Entry, parse_options, split_options
 
 
 def _changed(args: Any, field: str) -> bool:
     from transformers import TrainingArguments
 
     return bool(getattr(args, field) != TrainingArguments.__dataclass_fields__[field].default)
+
+
+def given_options(entry: Entry, optim_args: Any) -> tuple[dict[str, Any], bool]:
+    """The optimizer's options, and `keep_bf16`, which is the adapters' own."""
+    if not isinstance(optim_args, str):
+        return parse_options(entry.schema, optim_args), False
+    values = split_options(optim_args)
+    if (keep_bf16 := values.pop("keep_bf16", "false").lower()) not in ("true", "false"):
+        raise OptionError(f"keep_bf16 must be true or false; got {keep_bf16!r}.")
+    return parse_options(entry.schema, values), keep_bf16 == "true"
 
 
 def options_from(entry: Entry, args: Any, given: dict[str, Any]) -> dict[str, Any]:

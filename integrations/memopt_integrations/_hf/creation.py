@@ -14,10 +14,9 @@ from memopt_core.binding import (
     described_groups,
     logger,
     model_groups,
-    parse_options,
     take_compact_request,
 )
-from memopt_integrations._hf.arguments import options_from
+from memopt_integrations._hf.arguments import given_options, options_from
 
 _OWN_GROUPS = "grouped_by_subclass"
 _GROUP_KEYS = ("params", "model", "optimizer_dict")  # where Trainer looks for a subclass's groups
@@ -50,7 +49,7 @@ class Maker:
 
     def options(self) -> dict[str, Any]:
         entry = self._entry
-        options = options_from(entry, self._args, parse_options(entry.schema, self._args.optim_args))
+        options = options_from(entry, self._args, given_options(entry, self._args.optim_args)[0])
         take_compact_request(entry, options)  # the run turns them on, and off again when it ends
         if entry.takes("total_steps") and self._trainer is not None and self._trainer.is_in_train:
             options.setdefault("total_steps", 1)  # the run supplies the real number before its first step

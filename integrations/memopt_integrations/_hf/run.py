@@ -4,9 +4,12 @@ import sys
 from typing import Any
 
 from memopt_core import REGISTRY, OptionError
-from memopt_core.binding import Binding, Entry, Original, Overrides, capabilities_of, parse_options, unwrap
+from memopt_core.binding import Binding, Entry, Original, Overrides, capabilities_of, unwrap
 from memopt_integrations._extras import needs_extra
 from memopt_integrations._hf.accelerator import before_loading, bind, refuse_unsupported_mode
+from memopt_integrations._hf.arguments import given_options
+from memopt_integrations._hf.creation import RESUMING_FROM
+from memopt_integrations._hf.resuming import OtherKind
 from memopt_integrations.hf_names import require
 
 with needs_extra("hf"):
@@ -50,9 +53,12 @@ def _use_the_average(trainer: Any, binding: Binding) -> None:
         binding.overrides.add(trainer, name, method)
 
 
-def _load_as_saved(trainer: Any, binding: Binding) -> None:
+def _load_as_saved(trainer: Any, binding: Binding, other_kind: OtherKind | None) -> None:
     def load(original: Original, folder: str) -> None:
         before_loading(binding, folder)
+        if other_kind is not None:
+            other_kind.load_optimizer_and_scheduler()
+            return
         with binding.loading([folder]):
             original(folder)
 
@@ -64,7 +70,10 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._entry = chosen_entry(trainer.args)
-        self._given = parse_options(self._entry.schema, trainer.args.optim_args) if self._entry else {}
+        self._given, self._keep_bf16 = (
+            given_options(self._entry, trainer.args.optim_args) if self._entry else ({}, False)
+        )
+        self._other_kind: OtherKind | None = None
         self._overrides = Overrides()
         self._binding: Binding | None = None
 
@@ -84,6 +93,9 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         refuse_unsupported_mode(trainer.accelerator, name, capabilities)
         if capabilities.second_order:
             _allow_second_derivatives(trainer.args, name)
+        self._other_kind = OtherKind.in_folder(trainer, RESUMING_FROM.get(trainer))
+        if self._other_kind is not None:
+            self._other_kind.take_over(self._overrides)
         self._overrides.add(trainer, "create_optimizer", self._create_optimizer)
         trainer.callback_handler.callbacks.insert(0, self)
 
@@ -93,6 +105,8 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
 
     def _create_optimizer(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """Bind here, because Trainer wraps the model in DDP and loads a checkpoint straight afterwards."""
+        if self._other_kind is not None:
+            self._other_kind.before_sharding()
         optimizer = original(*args, **kwargs)
         self._bind()
         return optimizer
@@ -112,13 +126,13 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         obstacle = "DataParallel copies the weights; launch one process per GPU" if args.n_gpu > 1 else None
         requested = self._given.get("compact_grads") if entry else False
         binding = self._binding = bind(
-            trainer.accelerator, optimizer, trainer.model, trainer.model_wrapped, requested, obstacle
+            trainer.accelerator, optimizer, trainer.model, trainer.model_wrapped, requested, obstacle, self._keep_bf16
         )
         self._overrides.on_removal(binding.remove)
         if args.max_grad_norm and args.max_grad_norm > 0:
             binding.refuse_scaling(f"max_grad_norm={args.max_grad_norm}")
         binding.refuse_accumulation(args.gradient_accumulation_steps, "gradient_accumulation_steps")
-        _load_as_saved(trainer, binding)
+        _load_as_saved(trainer, binding, self._other_kind)
         if hasattr(trainer, "_mixed_mesh_grad_norm"):  # it would pass over the accelerator, and so over the binding
             binding.overrides.add(trainer, "_mixed_mesh_grad_norm", self._clip_on_mixed_meshes)
         for module, name in _CHUNKED_LOSSES.items():

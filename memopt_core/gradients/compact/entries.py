@@ -5,6 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 
+from memopt_core.distributed.shards import local
 from memopt_core.gradients.compact.owners import owner_of
 from memopt_core.gradients.selection import Selection
 from memopt_core.kernels.interface import compute_dtype
@@ -23,7 +24,10 @@ class Entries:
         param = self.param()
         if param is None or (store := owner_of(param)) is None:
             return self
-        now, then = (param.shape, param.dtype, param.device), (self.selection.shape, self.dtype, self.values.device)
+        now, then = (
+            (local(param).shape, param.dtype, param.device),
+            (self.selection.shape, self.dtype, self.values.device),
+        )
         if now != then:
             raise ValueError(f"{store.label(param)} was {then} when it got its gradient, and is {now}. {_FIRST_CLEAR}")
         if self.is_stale:

@@ -84,10 +84,11 @@ def _mark_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | N
 
 def route_layers(model: nn.Module, members: Mapping[Any, Member[Any]], selector: Selector[Any], hooks: HookSet) -> None:
     for module in model.modules():
-        transposed = type(module).__name__ == "Conv1D"
+        transposed = type(module).__name__.removeprefix("FSDP") == "Conv1D"
         member = members.get(own_parameter(module, "weight"))
         if member is not None and (transposed or isinstance(module, nn.Linear | nn.Embedding)):
             hooks.add(module.register_forward_pre_hook(_mark_input))
-            if route := CompiledRoute.of(module, selector.kept_inputs(member, 0 if transposed else 1)):
+            route = CompiledRoute.of(module, selector.kept_inputs(member, 0 if transposed else 1))
+            if route and member.shard is None:  # it finds a weight by its address, and a gathered one keeps none
                 hooks.add(module.register_forward_hook(route, prepend=True))
                 hooks.add(route)

@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 if TYPE_CHECKING:
+    from memopt_core.gradients.compact.gathered import GatheredStore
     from memopt_core.gradients.compact.store import SelectedStore
 
-OWNERS: "weakref.WeakValueDictionary[int, SelectedStore[Any]]" = weakref.WeakValueDictionary()
+OWNERS: "weakref.WeakValueDictionary[int, SelectedStore[Any] | GatheredStore]" = weakref.WeakValueDictionary()
 _BY_ADDRESS: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 
 
-def owner_of(param: Any) -> "SelectedStore[Any] | None":
+def owner_of(param: Any) -> "SelectedStore[Any] | GatheredStore | None":
     store = OWNERS.get(id(param))
     return store if store is not None and store.owner_is_alive else None
 

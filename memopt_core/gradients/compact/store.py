@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from memopt_core._compat import never_compiled
 from memopt_core.distributed.averaging import broadcast_, world_size
-from memopt_core.distributed.shards import is_sharded
+from memopt_core.distributed.shards import as_piece, is_sharded, local
 from memopt_core.gradients.compact.entries import Entries
 from memopt_core.gradients.compact.experts import route_experts
+from memopt_core.gradients.compact.gathered import GatheredStore
 from memopt_core.gradients.compact.layers import route_layers
 from memopt_core.gradients.compact.owners import OWNERS, guard_other_optimizers, owner_of
 from memopt_core.gradients.compact.tensor import CompactGradient, entries_of
@@ -25,7 +26,7 @@ from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner
 from memopt_core.stats.devices import format_bytes
 
-SHARDED = "FSDP2 reduces dense gradients itself"
+_WITHIN_SHARDS = "it selects within each shard, so FSDP2 reduces dense gradients; column_adam keeps them compact"
 _LARGE = 1 << 24  # weights
 
 SelectionT = TypeVar("SelectionT", bound=Selection)
@@ -39,9 +40,17 @@ def _after_accumulation(param: Tensor) -> None:
         store.for_backward(param)
 
 
+def _held_by(param: Tensor) -> Entries | None:
+    return None if param.grad is None else entries_of(local(param.grad))
+
+
+def _as_gradient(own: Tensor, param: Tensor) -> Tensor:
+    return as_piece(own, 0, param.shape, param) if is_sharded(param) else own
+
+
 def _drop_gradients(params: dict[Tensor, str]) -> None:
     for param in params:
-        if type(param.grad) is CompactGradient:
+        if param.grad is not None and type(local(param.grad)) is CompactGradient:
             param.grad = None
 
 
@@ -54,16 +63,19 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
         self._watched: dict[Tensor, str] = {}  # with their labels
         self._hooks, self._layer_hooks = HookSet(), HookSet()
         self._upcoming: dict[Tensor, SelectionT] = {}
-        self._has_seen_dense = False
+        self._has_seen_dense = self._is_sharded = False
+        self._gathered: GatheredStore | None = None
         self._model: weakref.ref[nn.Module] | None = None
         weakref.finalize(self, _drop_gradients, self._watched)
 
     # Turning it on and off
 
-    def compact_obstacle(self) -> str | None:
-        groups = self.owner.param_groups
-        sharded = any(is_sharded(param) for group in groups for param in group["params"])
-        return next(filter(None, map(self._selector.compact_obstacle, groups)), SHARDED if sharded else None)
+    def _has_shards(self) -> bool:
+        return any(is_sharded(param) for group in self.owner.param_groups for param in group["params"])
+
+    def compact_obstacle(self, will_shard: bool = False) -> str | None:
+        of_shards = _WITHIN_SHARDS if not self._selector.spans_shards and (will_shard or self._has_shards()) else None
+        return next(filter(None, map(self._selector.compact_obstacle, self.owner.param_groups)), of_shards)
 
     def _refuse_obstacle(self) -> None:
         if obstacle := self.compact_obstacle():
@@ -75,25 +87,40 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
         self._refuse_obstacle()
         guard_other_optimizers()
         ours_to_send = None if self.replicas is None else set(self.replicas.params)  # DDP needs the rest dense
+        self._is_sharded = self._has_shards()
         for member in members:
             param = member.param
             plain = type(param) in (nn.Parameter, Tensor) or param.requires_grad  # unlike quantised weights
             possible = plain and param.is_floating_point() and (ours_to_send is None or param in ours_to_send)
+            if self._is_sharded:  # what FSDP2 ignores is left to whatever else averages it
+                possible = is_sharded(param) and param.is_floating_point()
             if member.compressed and possible:
                 if (previous := owner_of(param)) is not None and previous is not self:
                     previous.remove_hooks()
                 OWNERS[id(param)], self._watched[param] = self, member.label
-                self._hooks.after_accumulation(param, _after_accumulation)
+                if not self._is_sharded:
+                    self._hooks.after_accumulation(param, _after_accumulation)
+        if self._gathered is not None and self._model is not None and (model := self._model()) is not None:
+            self.attach(model)  # for a group that came later
 
     def attach(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
         self._layer_hooks.remove()
+        self._leave_fsdp()
+        if self._watched and self._is_sharded:
+            self._gathered = GatheredStore(self, model, self._watched)
         if self._watched:
             members = {member.param: member for member in self.owner.members() if member.param in self._watched}
             route_layers(model, members, self._selector, self._layer_hooks)
             route_experts(model, members, self._layer_hooks)
 
+    def _leave_fsdp(self) -> None:
+        if self._gathered is not None:
+            self._gathered.remove_hooks()
+            self._gathered = None
+
     def _release(self) -> None:
+        self._leave_fsdp()
         _drop_gradients(self._watched)
         self._hooks.remove()
         self._layer_hooks.remove()
@@ -104,11 +131,12 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
 
     def restart(self) -> None:
         """A checkpoint's groups may make other parameters sparse."""
-        waiting = [(param, param.grad, entries) for param in self._watched if (entries := entries_of(param.grad))]
+        waiting = [(param, param.grad, entries) for param in self._watched if (entries := _held_by(param))]
         self._release()
         self.admit(list(self.owner.members()))
         for param, grad, entries in waiting:
-            param.grad, entries.is_stale = grad if param in self._watched else entries.dense(), True
+            param.grad = grad if param in self._watched else _as_gradient(entries.dense(), param)
+            entries.is_stale = True
         if self._model is not None and (model := self._model()) is not None:
             self.attach(model)
 
@@ -141,7 +169,7 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
 
     @property
     def talks_to_replicas(self) -> bool:
-        return bool(self._watched)
+        return bool(self._watched) and not self._is_sharded
 
     @property
     def needs_adapter(self) -> bool:
@@ -164,7 +192,8 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
         if self.owner.replicated and self.replicas is None and self.needs_adapter:
             raise OptionError(
                 "With several processes, compact gradients would not be synchronised. Wrap the model with "
-                "memopt_core.wrap_ddp(model, optimizer), or set optimizer.replicated = False if each trains alone."
+                "memopt_core.wrap_ddp(model, optimizer), use memopt_integrations.lightning under Lightning or Fabric, "
+                "or set optimizer.replicated = False if each trains alone."
             )
         known = self._upcoming.get(param)
         if known is not None and known.fits(param) and known.is_intact():
@@ -190,7 +219,7 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
 
     def _entries(self, param: Tensor) -> Entries:
         """Makes `.grad` compact. The first call selects, so it sees the weights that the step will see."""
-        grad = param.grad
+        grad = None if param.grad is None else local(param.grad)
         if (entries := entries_of(grad)) is not None and entries.param() is param:
             return entries.current()
         entries = Entries(param, self.choose(param))
@@ -198,7 +227,7 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
             self.owner.checked_member(param)
             self.note_dense(param)
             entries.selection.gather_add(entries.values, grad.clone() if type(grad) is CompactGradient else grad)
-        param.grad = CompactGradient(entries, param)
+        param.grad = _as_gradient(CompactGradient(entries, local(param)), param)
         return entries
 
     def for_backward(self, param: Tensor) -> Entries:
@@ -208,7 +237,23 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
             self.replicas.during_backward()
         return entries
 
+    def discard_held_gradients(self) -> None:
+        if self._gathered is not None:
+            self._gathered.discard()
+
+    def _check_reduced(self) -> None:
+        if self._gathered is not None:
+            self._gathered.refuse_unreduced()
+        reached = () if self._gathered is None else self._gathered.shards
+        if missed := [label for param, label in self._watched.items() if param not in reached]:
+            raise OptionError(
+                f"compact_grads=True needs the module that fully_shard() was applied to, for {missed[0]}. "
+                "Use create_optimizer(), or call optimizer.attach(model)."
+            )
+
     def collect(self) -> None:
+        if self._is_sharded:
+            self._check_reduced()
         for param in self._watched:
             if param.grad is not None and param.grad.layout == torch.strided:  # the step refuses a sparse one
                 self._entries(param)
@@ -216,7 +261,7 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
 
     def selected(self, member: Member[Any], step: int) -> tuple[Tensor, SelectionT]:
         """The gradient, with an entry per slot or per weight, and the selection for this step."""
-        if (entries := entries_of(member.param.grad)) is not None:
+        if (entries := _held_by(member.param)) is not None:
             return entries.values, cast(SelectionT, entries.selection)
         return member.grad, self._selector.choose(member, step)
 
@@ -226,7 +271,7 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
     def applied(self, member: Member[Any]) -> Tensor:
         if not member.compressed:
             return member.grad
-        if (entries := entries_of(member.param.grad)) is not None:
+        if (entries := _held_by(member.param)) is not None:
             return entries.values
         selection = self._selector.choose(self.owner.checked_member(member.param), member.steps_taken + 1)
         values = member.grad.new_zeros(selection.count, dtype=compute_dtype(member.grad.dtype))
@@ -237,5 +282,5 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
         super().end(members)
         self._upcoming.clear()
         for member in members:
-            if (entries := entries_of(member.param.grad)) is not None:
+            if (entries := _held_by(member.param)) is not None:
                 entries.is_stale = True

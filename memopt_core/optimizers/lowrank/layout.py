@@ -45,22 +45,26 @@ def check_rank(member: Member[Any]) -> None:
 
 
 def declare(member: Member[Any], geometry: Geometry, **basis: Buffer) -> Declaration:
-    """The moments and the error, beside the method's own `basis`. Ranks share out each thin tensor's last side."""
+    """The moments and the error, beside the method's own `basis`.
+
+    Ranks share out stacked experts' matrices, and otherwise each thin tensor's last side.
+    """
     options, weights = member.options, member.weights
     moment = Buffer((geometry.matrices, options.rank, geometry.other_side), compute_dtype(weights.dtype))
     declaration: Declaration = {}
     for name, thin in (dict.fromkeys(MOMENTS, moment) | basis).items():
         if member.shard is not None and geometry.split:
             thin = thin._replace(shape=(*thin.shape[:-1], len(member.shard.span(thin.shape[-1]))))
-        declaration[name] = thin
+        declaration[name] = thin._replace(shard_axis=len(thin.shape) - 1 if geometry.split else 0)
     if not getattr(options, "error_feedback", False):
         return declaration
     if options.error_storage == "int8":
-        declaration["error"] = Buffer(tuple(weights.shape), torch.int8)
+        declaration["error"] = Buffer(tuple(weights.shape), torch.int8, shard_axis=0)
         runs = (weights.numel() // geometry.columns, runs_in(geometry.columns))
-        declaration["error_scales"] = Buffer(runs, torch.float32)
+        rows_per_entry = math.prod(weights.shape[1:]) // geometry.columns
+        declaration["error_scales"] = Buffer(runs, torch.float32, shard_axis=0, run=rows_per_entry)
     else:
-        declaration["error"] = Buffer(tuple(weights.shape), weights.dtype)
+        declaration["error"] = Buffer(tuple(weights.shape), weights.dtype, shard_axis=0)
     return declaration
 
 

@@ -42,7 +42,7 @@ def _moments(state: State) -> SparseMoments:
 
 
 class _ByMagnitude:
-    chooses_ahead = False
+    chooses_ahead = spans_shards = False
 
     def choose(self, member: NanoMember, step: int) -> BlockEntries:
         options, kernels = member.options, member.kernels

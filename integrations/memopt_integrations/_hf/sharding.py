@@ -1,0 +1,53 @@
+"""Accelerate's FSDP2 mode, whose `prepare()` replaces every parameter of the model and of the optimizer."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from memopt_core import OptionError
+from memopt_core.binding import Binding, Original, Overrides
+from memopt_integrations.hf_names import require
+
+
+class Disguised:
+    """An accelerator with some attributes replaced, for one call into Accelerate."""
+
+    def __init__(self, accelerator: Any, **attributes: Any) -> None:
+        vars(self).update(attributes, _accelerator=accelerator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
+
+
+def refuse_unless_bf16(model: nn.Module) -> None:
+    for name, param in model.named_parameters():
+        if param.requires_grad and param.dtype != torch.bfloat16:
+            raise OptionError(
+                f"keep_bf16=true needs the trainable weights in bf16, but {name} is {param.dtype}. Load the model "
+                "with dtype=torch.bfloat16, or remove that option."
+            )
+
+
+def _without_upcast(shard: Original, accelerator: Any, model: nn.Module) -> Any:
+    """The plugin's policy still sets the passes' precision."""
+    return shard(Disguised(accelerator, mixed_precision="no"), model)
+
+
+def follow_sharding(accelerator: Any, binding: Binding, keep_bf16: bool) -> None:
+    def prepare(original: Original, *args: Any, **kwargs: Any) -> Any:
+        models = [each for each in args if isinstance(each, nn.Module)]
+        if not any(module is binding.model for model in models for module in model.modules()):
+            return original(*args, **kwargs)
+        overrides = Overrides()
+        if keep_bf16:
+            home = sys.modules["accelerate.accelerator"]
+            require(home, "fsdp2_prepare_model")
+            overrides.add(home, "fsdp2_prepare_model", _without_upcast)
+        try:
+            return binding.shard(lambda: original(*args, **kwargs))
+        finally:
+            overrides.remove()
+
+    binding.overrides.add(accelerator, "prepare", prepare)
