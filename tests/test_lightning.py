@@ -199,6 +199,18 @@ def test_stats_reach_the_logger_and_the_module_is_left_as_it_was(tmp_path):
     assert not module.layers[0]._forward_pre_hooks
 
 
+def test_optimizers_that_are_made_again_in_mid_run_are_used(tmp_path):
+    module, seen = Module("column_adam"), []
+
+    def again():
+        module.trainer.strategy.setup_optimizers(module.trainer)
+        seen.append(module.trainer.optimizers[0])
+
+    module.on_train_start = module.on_train_end = again
+    assert fit(module, tmp_path)[1]
+    assert [optimizer.steps_taken for optimizer in seen] == [STEPS, 0]
+
+
 def test_refusals(tmp_path):
     with pytest.raises(OptionError, match=r"gradient_clip_val=0\.1 cannot be right"):
         fit(Module("ldadamw", error_storage="grad"), tmp_path)

@@ -27,7 +27,7 @@ def _refuse_strategy(strategy: Any, kinds: Any) -> None:
         )
 
 
-def _bind(optimizer: Any, model: nn.Module, strategy: Any, compact_grads: bool | None, overrides: Overrides) -> Binding:
+def _bind(optimizer: Any, model: nn.Module, strategy: Any, precision: Any, overrides: Overrides) -> Binding:
     binding = Binding(optimizer, model)
     overrides.on_removal(binding.remove)
     if binding.capabilities.local and getattr(strategy, "world_size", 1) > 1:
@@ -35,11 +35,8 @@ def _bind(optimizer: Any, model: nn.Module, strategy: Any, compact_grads: bool |
             f"{optimizer.method} keeps different weights on each process, but Lightning would validate and save one "
             "process's as the model. Use another optimizer, or local rounds with Accelerate or in a plain script."
         )
-    if getattr(
-        strategy.precision_plugin if hasattr(strategy, "precision_plugin") else strategy.precision, "scaler", None
-    ):
+    if getattr(precision, "scaler", None) is not None:
         binding.refuse_scaling("16-mixed precision's loss scaling")
-    binding.start(None, compact_grads)
     return binding
 
 
@@ -57,9 +54,10 @@ def _differentiating(bindings: Sequence[Binding], optimizers: int) -> Any:
     return found
 
 
-def _refuse_arguments(optimizer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+def _backward(optimizer: Any, loss: Tensor, *args: Any, **kwargs: Any) -> None:
     if args or kwargs:
         raise OptionError(f"{optimizer.method} runs the backward pass itself. Pass only the loss.")
+    optimizer.backward(loss)
 
 
 class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
@@ -69,64 +67,63 @@ class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
     """
 
     def __init__(self, compact_grads: bool | None = None) -> None:
-        self._compact_grads, self._overrides = compact_grads, Overrides()
+        self._compact_grads, self._on_strategy, self._on_optimizers = compact_grads, Overrides(), Overrides()
+        self._bindings: list[Binding] = []
+        self._made_early = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._overrides.remove()
+        self._remove()
         if stage != "fit":
             return
-        strategy, bindings = trainer.strategy, None
-        _refuse_strategy(strategy, pytorch.strategies)
-
-        def set_up_once(original: Original, trainer: Any) -> None:
-            nonlocal bindings
-            if bindings is None:
-                original(trainer)
-                bindings = self._bind_all(trainer, pl_module)
-
-        def configure_ddp(original: Original) -> None:
-            """Lightning wraps the model first, but DDP must know which gradients to leave alone."""
-            strategy.setup_optimizers(trainer)
-            _wrapped(bindings or (), pl_module, lambda: original() or strategy.model)
-
-        def post_backward(original: Original, loss: Tensor) -> None:
-            """Manual optimization runs this inside DDP's forward pass, whose end is what announces a backward one."""
-            original(loss)
-            for binding in bindings or ():
-                if binding.rule is not None and strategy.model.require_backward_grad_sync:
-                    binding.average_gradients()
-
-        self._overrides.add(strategy, "setup_optimizers", set_up_once)
+        _refuse_strategy(strategy := trainer.strategy, pytorch.strategies)
+        self._on_strategy.add(strategy, "setup_optimizers", self._setup_optimizers)
         if isinstance(strategy, pytorch.strategies.DDPStrategy):
-            self._overrides.add(strategy, "configure_ddp", configure_ddp)
+            self._on_strategy.add(strategy, "configure_ddp", partial(self._configure_ddp, trainer))
             if not pl_module.automatic_optimization:
-                self._overrides.add(strategy, "post_backward", post_backward)
+                self._on_strategy.add(strategy, "post_backward", partial(self._post_backward, strategy))
 
-    def _bind_all(self, trainer: Any, module: Any) -> list[Binding]:
-        ours = [optimizer for optimizer in trainer.optimizers if capabilities_of(optimizer)]
-        if not ours:
+    def _configure_ddp(self, trainer: Any, original: Original) -> None:
+        """Lightning would wrap the model first, but DDP must know which gradients to leave alone."""
+        trainer.strategy.setup_optimizers(trainer)
+        self._made_early = True
+        _wrapped(self._bindings, trainer.lightning_module, lambda: original() or trainer.strategy.model)
+
+    def _setup_optimizers(self, original: Original, trainer: Any) -> None:
+        if self._made_early:
+            self._made_early = False
+            return
+        self._on_optimizers.remove()  # a tuner may ask for new ones in mid-run
+        original(trainer)
+        module, strategy, overrides = trainer.lightning_module, trainer.strategy, self._on_optimizers
+        if not (ours := [optimizer for optimizer in trainer.optimizers if capabilities_of(optimizer)]):
             raise OptionError("MemoptCallback was given, but configure_optimizers() returns none of memopt's.")
-        bindings = [_bind(each, module, trainer.strategy, self._compact_grads, self._overrides) for each in ours]
-        for binding in bindings:
+        self._bindings = [_bind(each, module, strategy, strategy.precision_plugin, overrides) for each in ours]
+        for binding in self._bindings:
             if trainer.gradient_clip_val:
                 binding.refuse_scaling(f"gradient_clip_val={trainer.gradient_clip_val}")
             binding.refuse_accumulation(trainer.accumulate_grad_batches, "accumulate_grad_batches")
+            binding.start(strategy.model, self._compact_grads)
             binding.log_stats(partial(_log, trainer))
-        if (optimizer := _differentiating(bindings, len(trainer.optimizers))) is not None:
+        optimizer = _differentiating(self._bindings, len(trainer.optimizers))
+        if optimizer is not None and type(module).backward is pytorch.LightningModule.backward:
+            overrides.add(module, "backward", lambda _, *args, **kwargs: _backward(optimizer, *args, **kwargs))
 
-            def backward(original: Original, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-                _refuse_arguments(optimizer, args, kwargs)
-                optimizer.backward(loss)
+    def _post_backward(self, strategy: Any, original: Original, loss: Tensor) -> None:
+        """A manual backward pass runs inside DDP's forward pass, whose end would have announced it."""
+        original(loss)
+        for binding in self._bindings if strategy.model.require_backward_grad_sync else ():
+            binding.after_unannounced_pass()
 
-            if type(module).backward is pytorch.LightningModule.backward:  # the module's own must call ours
-                self._overrides.add(module, "backward", backward)
-        return bindings
+    def _remove(self) -> None:
+        self._on_strategy.remove()
+        self._on_optimizers.remove()
+        self._bindings, self._made_early = [], False
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._overrides.remove()
+        self._remove()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._overrides.remove()
+        self._remove()
 
 
 def _log(trainer: Any, stats: dict[str, float]) -> None:
@@ -142,8 +139,10 @@ def setup_fabric(
     overrides, precision = Overrides(), fabric.strategy.precision
     try:
         ours = [optimizer for optimizer in optimizers if capabilities_of(optimizer)]
-        bindings = [_bind(each, model, fabric.strategy, compact_grads, overrides) for each in ours]
+        bindings = [_bind(each, model, fabric.strategy, precision, overrides) for each in ours]
         second_order = _differentiating(bindings, len(optimizers))
+        for binding in bindings:
+            binding.start(None, compact_grads)
     except Exception:
         overrides.remove()
         raise
@@ -155,9 +154,8 @@ def setup_fabric(
         return wrapper
 
     def backward(original: Original, loss: Tensor, module: Any, *args: Any, **kwargs: Any) -> None:
-        _refuse_arguments(second_order, args, kwargs)
         scaler = getattr(precision, "scaler", None)
-        second_order.backward(loss if scaler is None else scaler.scale(loss))
+        _backward(second_order, loss if scaler is None else scaler.scale(loss), *args, **kwargs)
 
     _wrapped(bindings, model, set_up)
     if second_order is not None:

@@ -145,6 +145,11 @@ class Binding:
     def average_gradients(self) -> None:
         self.optimizer.store.complete_averaging()
 
+    def after_unannounced_pass(self) -> None:
+        """Average what DDP does not, after a backward pass that no forward pass of the wrapper has preceded."""
+        if self.rule is not None and self.rule.store.replicas is not None:
+            self.rule.store.replicas.average()
+
     @contextmanager
     def loading(self, folders: list[str]) -> Iterator[None]:
         """The framework reads a checkpoint from the last of `folders`, and then drops what it has read."""

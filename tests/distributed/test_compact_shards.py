@@ -151,7 +151,7 @@ class Largest(TorchDispatchMode):
 
 def costs(compact):
     """The bytes that a backward pass sends, and its largest product. It has no weights to gather."""
-    model = nn.Sequential(nn.Linear(400, 600), nn.Linear(600, 400))
+    model = models.seeded(lambda: nn.Sequential(nn.Linear(400, 600), nn.Linear(600, 400)))
     sharded(model, model, reshard_after_forward=False, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     optimizer = create_optimizer("column_adam", model, density=0.05, compact_grads=compact)
     loss = model(torch.ones(1, 400)).sum()
