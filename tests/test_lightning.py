@@ -145,6 +145,21 @@ def in_lower_precision(folder):
     ]
 
 
+def with_freed_gradients(folder):
+    """By Lightning, and by a plain loop on all of each batch."""
+    results = []
+    for storage in ("int8", "release") if world_size() == 1 else ("int8",):
+        module, alone = (Module("apollo", grad_storage=each) for each in (storage, "dense"))
+        weights, _ = fit(module, folder / storage, gradient_clip_val=None, accumulate_grad_batches=1)
+        optimizer = alone.configure_optimizers()
+        for step in range(STEPS):
+            alone(randn(4, 8, seed=step)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append((weights, alone.weights()))
+    return results
+
+
 def check(name, results):
     expected = plain_loop(name)
     assert_identical(results["resumed"], results["trainer"])
@@ -175,9 +190,18 @@ def test_lower_precision(tmp_path):
     check_precision(in_lower_precision(tmp_path))
 
 
+def test_freed_gradients(tmp_path):
+    int8, released = with_freed_gradients(tmp_path)
+    torch.testing.assert_close(*int8, rtol=0, atol=3e-3)
+    torch.testing.assert_close(*released)
+    with pytest.raises(OptionError, match="accumulate_grad_batches=2"):
+        fit(Module("apollo", grad_storage="release"), tmp_path, gradient_clip_val=None)
+
+
 def on_each_rank(folder):
     return {name: every_way(folder, name) for name in REPLICATED} | {
         "precision": in_lower_precision(folder),
+        "int8": with_freed_gradients(folder)[0],
         "local": refusal(lambda: fit(Module("local_sgd"), folder)),
         "no callback": refusal(lambda: fit(Module("nanoadam", compact_grads=True), folder, callback=False)),
     }
@@ -189,6 +213,7 @@ def test_ddp(tmp_path):
     for name in REPLICATED:
         check(name, first[name])
     check_precision(first["precision"])
+    torch.testing.assert_close(*first["int8"], rtol=0, atol=3e-3)
     assert "would validate and save one process's" in first["local"]
     assert "memopt_integrations.lightning" in first["no callback"]
 
