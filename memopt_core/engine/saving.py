@@ -18,7 +18,7 @@ def state_dict(optimizer: "MemoptOptimizer[Any]") -> dict[str, Any]:
         for member in optimizer.members():
             if member.state:
                 saved["state"][member.index] = sharded.for_checkpoint(member, optimizer._declare)
-        templates.fit_for_checkpointer(saved)
+        templates.fit_for_checkpointer(saved, optimizer.members(), optimizer._declare)
 
     with optimizer.register_state_dict_post_hook(shard, prepend=True):
         return torch.optim.Optimizer.state_dict(optimizer)

@@ -85,7 +85,7 @@ def for_checkpoint(member: Member[Any], declare: Declare) -> State:
 # Loading
 
 
-def _refuse_other_ranks(member: Member[Any], then: int, reason: str, remedy: str) -> None:
+def _refuse_other_ranks(member: Member[Any], then: int, reason: str, remedy: str = "") -> None:
     if then != (now := member.shard.ranks if member.shard else 1):
         raise CheckpointError(
             f"The state of {member.label} was saved in {then} shard{'s' * (then > 1)}, and now has {now}. {reason}. "
@@ -103,7 +103,7 @@ def _own_piece(member: Member[Any], name: str, own: Buffer, whole: Buffer) -> Te
     saved: Tensor = member.state[name]
     if is_sharded(saved):
         reason = "Only torch.distributed.checkpoint or a full state dict can move it between ranks"
-        _refuse_other_ranks(member, shard_count(saved), reason, "")
+        _refuse_other_ranks(member, shard_count(saved), reason)
         saved = local(saved)
     elif member.shard is not None and isinstance(own.shard_axis, int):
         if saved.shape not in (whole.shape, whole.saved_shape):
@@ -112,17 +112,22 @@ def _own_piece(member: Member[Any], name: str, own: Buffer, whole: Buffer) -> Te
     return saved.reshape(own.shape) if saved.shape == own.saved_shape != own.shape else saved
 
 
+def check_ranks(member: Member[Any], marked: int | None, declare: Declare) -> None:
+    """For a state that was saved with this mark."""
+    if _is_tied_to_shards(buffers_in(declare(member.before_first_step()))):
+        reason = f"{member.group['method']} lays it out within each shard, so it cannot be cut anew"
+        _refuse_other_ranks(member, marked or 1, reason)
+    elif marked is not None:
+        _refuse_other_ranks(member, marked, "Format 1 cannot be cut anew", " and save again")
+
+
 def keep_own_parts(member: Member[Any], declare: Declare) -> None:
     """Turn a saved `member.state`, whole or sharded, into this rank's."""
     state, ranks = member.state, marked_ranks(member.state)
     for mark in _marks(state):
         del state[mark]
+    check_ranks(member, ranks, declare)
     buffers = _buffers(member, declare)
-    if _is_tied_to_shards(buffers_in(declare(member.before_first_step()))):
-        reason = f"{member.group['method']} lays it out within each shard, so it cannot be cut anew"
-        _refuse_other_ranks(member, ranks or 1, reason, "")
-    elif ranks is not None:
-        _refuse_other_ranks(member, ranks, "Format 1 cannot be cut anew", " and save again")
     wholes = buffers if member.shard is None else _buffers(member.unsharded(), declare)
     for name, own in buffers.items():
         part = _own_row(member, state[name], own) if ranks else _own_piece(member, name, own, wholes[name])

@@ -7,7 +7,7 @@ other libraries' optimizers are left alone.
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from memopt_core import _compat
 from memopt_core.distributed.averaging import world_size
 from memopt_core.distributed.shards import as_row_of_ranks, is_sharded, local, shard_count
 from memopt_core.state.buffers import State
-from memopt_core.state.sharded import marked_ranks
+from memopt_core.state.member import Member
+from memopt_core.state.sharded import Declare, check_ranks, marked_ranks
 
 Outline = dict[str, tuple[tuple[int, ...], torch.dtype] | None]  # None for what is not a tensor
 
@@ -28,7 +29,7 @@ def _fitted(state: State, outline: Outline) -> State:
     device, like = local(tensors[0]).device if tensors else None, next(filter(is_sharded, tensors), None)
     ranks = marked_ranks(outline)
     is_refused = ranks is not None and (ranks > world_size() if like is None else ranks != shard_count(like))
-    template = {name: value for name, value in state.items() if isinstance(value, dict)}
+    template: State = {name: value for name, value in state.items() if isinstance(value, dict)}
     for name, saved in outline.items():
         own = state.get(name)
         if saved is None:
@@ -98,7 +99,7 @@ def _outlines_in_order(full: Mapping[str, Any]) -> list[Outline]:
     ]
 
 
-def fit_for_checkpointer(state_dict: dict[str, Any]) -> None:
+def fit_for_checkpointer(state_dict: dict[str, Any], members: Iterable[Member[Any]], declare: Declare) -> None:
     """For each new state dict, since any may become a template."""
     if not _compat.checkpointer_is_imported():
         return
@@ -109,6 +110,9 @@ def fit_for_checkpointer(state_dict: dict[str, Any]) -> None:
     message = [_outlines_in_order(full)]
     if only_on_first_rank:
         dist.broadcast_object_list(message, src=0)
-    for index, outline in enumerate(message[0]):
-        if outline and index in state_dict["state"]:
-            state_dict["state"][index] = _fitted(state_dict["state"][index], outline)
+    for member, outline in zip(members, message[0], strict=False):  # the load refuses other groups
+        # Now, because the load may not get as far as our checks: int16 cannot be sent, for one.
+        if (ranks := marked_ranks(outline)) is not None or (outline and outline.keys() == member.state.keys()):
+            check_ranks(member, ranks, declare)
+        if outline and member.state:
+            state_dict["state"][member.index] = _fitted(state_dict["state"][member.index], outline)

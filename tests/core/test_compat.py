@@ -155,6 +155,7 @@ def test_ddp_and_shards(alone):
     assert sharded.full_tensor().sum() == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*returned a view")
 def test_fsdp2s_units(alone):
     model, events = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), []
     fully_shard(model[0], mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float64))
@@ -167,7 +168,8 @@ def test_fsdp2s_units(alone):
     model(torch.ones(2)).sum().backward()
     assert events == [True, True, (2, 2)]
     copy = unit.parameters()[0][1]
-    assert unit.reduction(copy)[1:] == (None, 1, torch.float64, copy.device, None)
+    assert isinstance(unit, _compat.FsdpUnit)
+    assert unit.reduction(copy) == _compat.Reduction(dist.group.WORLD, None, 1, torch.float64, copy.device, None)
     assert not unit.reduces_unused()
     model.set_reduce_scatter_unused_params(True)
     assert unit.reduces_unused()

@@ -30,8 +30,9 @@ class OtherKind:
         if folder is None or not folder.is_dir():
             return None
         own = trainer.accelerator.state.fsdp_plugin.state_dict_type.name if trainer.is_fsdp_enabled else None
-        kinds = [kind for kind, name in _WEIGHTS.items() if (folder / name).exists()] or [None]
-        return None if own in kinds else cls(trainer, folder, kinds[0])
+        kinds = [kind for kind, name in _WEIGHTS.items() if (folder / name).exists()]
+        kind = own if own in kinds else next(iter(kinds), None)
+        return None if kind == own else cls(trainer, folder, kind)
 
     def take_over(self, overrides: Overrides) -> None:
         require(type(self._trainer), "_load_from_checkpoint")
