@@ -21,7 +21,7 @@ from memopt_core.optimizers.lowrank.batch import Batch
 from memopt_core.optimizers.lowrank.options import SubspaceOptions
 from memopt_core.optimizers.lowrank.stores import FixedStorage, store_for
 from memopt_core.options import option
-from memopt_core.state import Buffer, Declaration
+from memopt_core.state import Buffer, Declaration, Replicated
 from memopt_core.state.member import Member, Role
 from memopt_core.state.part import Members, Owner, Part
 
@@ -104,7 +104,8 @@ class Apollo(MemoptOptimizer[ApolloOptions]):
 
     def declare(self, member: Member[ApolloOptions]) -> Declaration:
         geometry = layout.geometry_of(member)
-        limited_norm = Buffer((geometry.matrices,), compute_dtype(member.param.dtype))
+        axis = Replicated() if geometry.split else 0
+        limited_norm = Buffer((geometry.matrices,), compute_dtype(member.param.dtype), shard_axis=axis)
         return layout.declare(member, geometry) | {"limited_norm": limited_norm}
 
     def update(self, bucket: Sequence[Member[ApolloOptions]]) -> None:

@@ -9,8 +9,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint.state_dict as checkpointer
 from torch import nn
 from torch.distributed.algorithms.join import Join
+from torch.distributed.checkpoint import DefaultLoadPlanner
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -152,6 +153,52 @@ def test_ddp_and_shards(alone):
     sharded = distribute_tensor(torch.zeros(2), init_device_mesh("cpu", (1,)), [Shard(0)])
     _compat.local_part(sharded).add_(1)
     assert sharded.full_tensor().sum() == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*returned a view")
+def test_fsdp2s_units(alone):
+    model, events = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), []
+    fully_shard(model[0], mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float64))
+    unit, _ = reversed(_compat.fsdp_units(fully_shard(model)))
+    assert [(shard is model[0].weight, copy) for shard, copy in unit.parameters()] == [(True, None), (False, None)]
+    handles = [
+        unit.after_gathering(lambda: events.append(unit.parameters()[0][1] is model[0].weight)),
+        unit.before_reducing(lambda: events.append(unit.parameters()[0][1].grad.shape)),
+    ]
+    model(torch.ones(2)).sum().backward()
+    assert events == [True, True, (2, 2)]
+    copy = unit.parameters()[0][1]
+    assert isinstance(unit, _compat.FsdpUnit)
+    assert unit.reduction(copy) == _compat.Reduction(dist.group.WORLD, None, 1, torch.float64, copy.device, None)
+    assert not unit.reduces_unused()
+    model.set_reduce_scatter_unused_params(True)
+    assert unit.reduces_unused()
+    model.set_requires_gradient_sync(False)
+    assert unit.reduction(copy) is None
+    for handle in handles:
+        handle.remove()
+    model(torch.ones(2))
+    assert (len(events), unit.parameters()[0][1] is copy) == (3, True)
+
+
+def test_what_the_checkpointer_is_about_to_load(alone, tmp_path, monkeypatch):
+    model, seen = nn.Linear(2, 2), []
+    saved = checkpointer.get_optimizer_state_dict(model, optimizer := torch.optim.Adam(model.parameters()))
+    optimizer.register_state_dict_pre_hook(lambda _: seen.append(_compat.full_state_being_loaded()))
+    options = checkpointer.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    checkpointer.set_optimizer_state_dict(model, optimizer, saved, options=options)
+    checkpointer.get_optimizer_state_dict(model, optimizer, options=options)
+    (full, from_first_rank), while_saving = seen
+    assert (list(full["state"]), from_first_rank, while_saving) == (["weight", "bias"], True, None)
+
+    monkeypatch.setattr(DefaultLoadPlanner, "set_up_planner", DefaultLoadPlanner.set_up_planner)
+    _compat.before_each_load_plan(
+        lambda template, items: template["outer"].update(a=torch.zeros(items["outer.a"].size))
+    )
+    dist.checkpoint.save({"outer": {"a": torch.ones(3)}}, checkpoint_id=tmp_path)
+    dist.checkpoint.load(loaded := {"outer": {}}, checkpoint_id=tmp_path)
+    assert _compat.checkpointer_is_imported()
+    assert loaded["outer"]["a"].tolist() == [1, 1, 1]
 
 
 @pytest.mark.filterwarnings("ignore")
