@@ -33,7 +33,8 @@ def main() -> None:
     parser.add_argument("runs", nargs="+")
     parser.add_argument("--task", choices=["german", "english", "scratch"], default="german")
     parser.add_argument("--model", default=LANGUAGE_MODEL, help="to fine-tune")
-    parser.add_argument("--steps", type=int, default=64, help="of fine-tuning")
+    parser.add_argument("--steps", type=int, default=48, help="of fine-tuning")
+    parser.add_argument("--autocast", action="store_true", help="compute in bf16")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--output", type=Path, default=Path("runs/finetuning.jsonl"))
@@ -41,10 +42,11 @@ def main() -> None:
     task, keys, records = TASKS[args.task], {"task": args.task, "seed": args.seed}, Records(args.output)
     if task.pretrained:
         task = FineTuning(task.title, *task.files, name=args.model, steps=args.steps)
-        keys |= {"model": args.model, "steps": args.steps}
+        keys |= {"model": args.model, "steps": args.steps, "autocast": args.autocast}
+    setting = Setting(args.data, args.device, 1.0, args.autocast)
     for run in args.runs:
         if records.find(run=run, **keys) is None:
-            scores = train(task, partial(optimizers, run, args.seed), args.seed, Setting(args.data, args.device, 1.0))
+            scores = train(task, partial(optimizers, run, args.seed), args.seed, setting)
             records.add(**keys, run=run, **scores._asdict())
         print(f"{run:50} {records.find(run=run, **keys)['test']}", flush=True)
 

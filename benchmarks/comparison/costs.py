@@ -12,19 +12,19 @@ from memory import forget_peak, in_new_process, peak_bytes
 from timing import interleaved
 
 TASK = "german"
-ROUNDS = 7
+ROUNDS = 5
 
 
 class _Run:
     def __init__(self, method: str, setting: Setting) -> None:
-        splits = splits_of(TASKS[TASK], setting, 0)
+        self.setting, splits = setting, splits_of(TASKS[TASK], setting, 0)
         self.model, self.batch = TASKS[TASK].model(splits).to(setting.device).train(), splits.train[0]
         for param in self.model.parameters():
             param.data = param.data.clone()  # out of the mapped file, whose pages would count or not by chance
         self.optimizers = optimizers_for(method, self.model, 1e-6, 1e-6, pretrained=True)
 
     def step(self) -> None:
-        training_step(TASKS[TASK], self.model, self.optimizers, self.batch)
+        training_step(self.setting, self.model, self.optimizers, self.batch)
 
 
 def _timed(method: str, setting: Setting) -> dict[str, float]:

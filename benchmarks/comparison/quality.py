@@ -9,7 +9,9 @@ from comparison.methods import METHODS
 from comparison.tasks import TASKS
 from comparison.training import Scores, Trial, merit
 
-FIRST_RATES = {"german": 3e-4, "english": 3e-4, "banking77": 3e-4, "scratch": 3e-3}
+FIRST_RATES = {"german": 3e-4, "english": 3e-4, "banking77": 1e-3, "scratch": 1e-3}
+# To keep the whole near two hours, these fine-tune on German alone.
+GERMAN_ONLY = {"ldadamw", "dct_adamw", "lora", "adafactor", "galore"}
 
 # From a trial, and the merit that it must reach for its test score to be wanted.
 Runner = Callable[[Trial, float], Scores]
@@ -49,9 +51,14 @@ class Study:
         plain = self.plain_adamw()
         return self._searched(plain._replace(shared_lr=plain.lr), "shared_lr").trial
 
+    def _multiple(self, method: str) -> float | None:
+        fine_tuning, from_scratch = METHODS[method].multiples
+        if not TASKS[self.task].pretrained:
+            return from_scratch
+        return None if method in GERMAN_ONLY and self.task != "german" else fine_tuning
+
     def tuned(self, method: str) -> Outcome | None:
-        multiple = METHODS[method].multiples[not TASKS[self.task].pretrained]
-        if multiple is None:
+        if (multiple := self._multiple(method)) is None:
             return None
         baseline = self.baseline()
         start = baseline._replace(method=method, lr=search.nearest(baseline.lr * multiple))
@@ -59,6 +66,6 @@ class Study:
 
     def renamed(self, method: str) -> Outcome | None:
         """Only the optimizer's name is changed."""
-        if METHODS[method].by_name is None or METHODS[method].multiples[not TASKS[self.task].pretrained] is None:
+        if METHODS[method].by_name is None or self._multiple(method) is None:
             return None
         return self._over_seeds(Outcome(self.plain_adamw()._replace(method=method)), self.seeds)

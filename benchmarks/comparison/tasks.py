@@ -61,7 +61,7 @@ class Banking77:
 
     title, files = "MiniLM on Banking77: accuracy", ("banking77/train.csv", "banking77/test.csv")
     pretrained, higher_is_better = True, True
-    steps, choosing_rows, classes = 200, 1000, 77
+    steps, choosing_rows, classes = 150, 1000, 77
 
     def model(self, splits: Splits) -> nn.Module:
         dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
@@ -133,7 +133,7 @@ class FineTuning:
     pretrained, higher_is_better = True, False
     rows, length, scored_batches = 4, 64, 16
 
-    def __init__(self, title: str, *files: str, name: str = LANGUAGE_MODEL, steps: int = 64) -> None:
+    def __init__(self, title: str, *files: str, name: str = LANGUAGE_MODEL, steps: int = 48) -> None:
         self.title, self.files, self.name, self.steps = title, files, name, steps
 
     def model(self, splits: Splits) -> nn.Module:

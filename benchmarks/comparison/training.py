@@ -18,6 +18,7 @@ class Setting(NamedTuple):
     data: Path
     device: str
     size: float
+    autocast: bool = False  # fp32 weights and bf16 products, as with Trainer's `bf16=True`
 
 
 class Trial(NamedTuple):
@@ -48,15 +49,13 @@ def splits_of(task: Task, setting: Setting, seed: int) -> Splits:
     return task.splits(setting.data, setting.size, seed)
 
 
-def forward(task: Task, model: nn.Module, batch: Batch) -> object:
-    """Pretrained models keep fp32 weights and compute in bf16, as with Trainer's `bf16=True`."""
-    device = next(model.parameters()).device
-    with torch.autocast(device.type, torch.bfloat16, enabled=task.pretrained):
-        return model(**{key: ids.to(device) for key, ids in batch.items()})
+def forward(setting: Setting, model: nn.Module, batch: Batch) -> object:
+    with torch.autocast(torch.device(setting.device).type, torch.bfloat16, enabled=setting.autocast):
+        return model(**{key: ids.to(setting.device) for key, ids in batch.items()})
 
 
-def training_step(task: Task, model: nn.Module, optimizers: list[Optimizer], batch: Batch) -> torch.Tensor:
-    loss = forward(task, model, batch).loss
+def training_step(setting: Setting, model: nn.Module, optimizers: list[Optimizer], batch: Batch) -> torch.Tensor:
+    loss = forward(setting, model, batch).loss
     backward(optimizers[0], loss)
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     for optimizer in optimizers:
@@ -66,9 +65,9 @@ def training_step(task: Task, model: nn.Module, optimizers: list[Optimizer], bat
 
 
 @torch.no_grad()
-def _score(task: Task, model: nn.Module, batches: list[Batch]) -> float | None:
-    with torch.autocast(next(model.parameters()).device.type, enabled=False):  # so that the weights are cast once
-        total = sum(task.score_sum(forward(task, model, batch), batch) for batch in batches)
+def _score(task: Task, setting: Setting, model: nn.Module, batches: list[Batch]) -> float | None:
+    with torch.autocast(torch.device(setting.device).type, enabled=False):  # so that the weights are cast once
+        total = sum(task.score_sum(forward(setting, model, batch), batch) for batch in batches)
     return round(total / sum(len(batch["labels"]) for batch in batches), 5) if math.isfinite(total) else None
 
 
@@ -82,12 +81,13 @@ def train(
     optimizers, steps = build(model), len(splits.train)
     schedules = [get_linear_schedule_with_warmup(optimizer, steps // 10, steps) for optimizer in optimizers]
     for batch in splits.train:
-        if not training_step(task, model, optimizers, batch).isfinite():
+        if not training_step(setting, model, optimizers, batch).isfinite():
             return Scores()
         for schedule in schedules:
             schedule.step()
-    choosing = _score(task, model.eval(), splits.choosing)
-    return Scores(choosing, _score(task, model, splits.test) if merit(task, choosing) >= to_beat else None)
+    choosing = _score(task, setting, model.eval(), splits.choosing)
+    is_wanted = merit(task, choosing) >= to_beat
+    return Scores(choosing, _score(task, setting, model, splits.test) if is_wanted else None)
 
 
 def run_trial(trial: Trial, setting: Setting, to_beat: float) -> Scores:
