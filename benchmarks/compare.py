@@ -104,7 +104,7 @@ def main() -> None:
     records = opened(args, methods)
     quality = measure_quality(args, methods, records)
     for method in [] if args.no_costs else methods:
-        if records.find(kind="cost", method=method) is None:
+        if METHODS[method].multiples[0] is not None and records.find(kind="cost", method=method) is None:
             measured = costs.measure(method, Setting(args.data, args.device, args.size))
             records.add(kind="cost", method=method, machine=machine(args.device), **measured)
     print("\n\n".join(report.tables(quality, records)))

@@ -20,7 +20,7 @@ from peft import LoraConfig, get_peft_model
 
 from memopt_core import REGISTRY, create_optimizer
 from memopt_integrations.cli import main as memopt
-from memory import _resident_bytes, forget_peak, in_new_process
+from memory import forget_peak, in_new_process, resident_bytes
 from timing import machine
 
 SHAPE = {"num_hidden_layers": 6, "hidden_size": 512, "num_attention_heads": 8, "vocab_size": 8192}
@@ -66,9 +66,9 @@ def measured(name: str, method: str, shape: tuple[int, int], checkpointing: bool
     train(name, method, (1, 16), checkpointing, autocast, **TINY)
     gc.collect()
     forget_peak("cpu")
-    baseline = _resident_bytes("VmRSS")
+    baseline = resident_bytes("VmRSS")
     train(name, method, shape, checkpointing, autocast)
-    return _resident_bytes("VmHWM") - baseline
+    return resident_bytes("VmHWM") - baseline
 
 
 def predicted(name: str, method: str, shape: tuple[int, int], checkpointing: bool, autocast: bool) -> int:

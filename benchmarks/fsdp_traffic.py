@@ -17,7 +17,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from memopt_core import create_optimizer, state_bytes
 from memopt_core.distributed.shards import local
-from memory import _resident_bytes
+from memory import resident_bytes
 from shapes import LLAMA
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
@@ -39,7 +39,7 @@ def work(dtype: str, gradients: str, tokens: int) -> None:
     from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM  # noqa: F401  (before the baseline)
 
     dist.init_process_group("gloo")
-    baseline = _resident_bytes("VmRSS")
+    baseline = resident_bytes("VmRSS")
     model = AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA), dtype=getattr(torch, dtype))
     for unit in [*model.model.layers, model]:
         fully_shard(unit, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
@@ -59,7 +59,7 @@ def work(dtype: str, gradients: str, tokens: int) -> None:
         figures["held"] = held + state_bytes(optimizer)
 
     step()
-    figures["sent"], figures["peak"] = sent_by(step), _resident_bytes("VmHWM") - baseline
+    figures["sent"], figures["peak"] = sent_by(step), resident_bytes("VmHWM") - baseline
     model.set_requires_gradient_sync(False)
     figures["gathers"] = sent_by(passes)
     if dist.get_rank() == 0:

@@ -21,7 +21,7 @@ def in_new_process(job: Callable[[], T]) -> T:
         return pool.submit(job).result()
 
 
-def _resident_bytes(field: str) -> int:
+def resident_bytes(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
@@ -37,12 +37,12 @@ def _measured_here(loading: Callable[[], object], job: Callable[[], object], dev
     if device != "cpu":
         job()
         return 0, torch.cuda.max_memory_allocated(device)
-    baseline = _resident_bytes("VmRSS")
+    baseline = resident_bytes("VmRSS")
     loading()
     gc.collect()
-    fixed = _resident_bytes("VmRSS") - baseline
+    fixed = resident_bytes("VmRSS") - baseline
     job()
-    return fixed, _resident_bytes("VmHWM") - baseline
+    return fixed, resident_bytes("VmHWM") - baseline
 
 
 def fixed_and_peak_bytes(loading: Callable[[], object], job: Callable[[], object], device: str) -> tuple[int, int]:

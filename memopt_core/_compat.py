@@ -9,12 +9,16 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
+from torch._subclasses import fake_tensor
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils import _foreach_utils, _pytree
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 BatchNorm = _BatchNorm
+FakeTensor = fake_tensor.FakeTensor
+FakeTensorMode = fake_tensor.FakeTensorMode
+DispatchMode = _python_dispatch.TorchDispatchMode
 tree_map = _pytree.tree_map
 tree_leaves = _pytree.tree_leaves
 foreach_copy_ = torch._foreach_copy_
@@ -53,6 +57,10 @@ def never_compiled(function: Function) -> Function:
 
 def assert_without_waiting(holds: Tensor, message: str) -> None:
     torch._assert_async(holds.cpu() if holds.is_mps else holds, message)  # MPS has only lately gained it
+
+
+def writes_in_place(operation: Any) -> bool:
+    return bool(operation._schema.is_mutable)
 
 
 def version(tensor: Tensor) -> int:

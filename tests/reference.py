@@ -45,7 +45,10 @@ def entries(name, value, level="###"):
 
 
 def page():
-    parts = ["# API reference", "Made from the docstrings by `python tests/test_docs.py`. Each method's page lists its options."]
+    parts = [
+        "# API reference",
+        "Made from the docstrings by `python tests/test_docs.py`. Each method's page lists its options.",
+    ]
     for module, names in MODULES.items():
         parts.append(f"## {module}")
         for name in names:

@@ -1,17 +1,19 @@
 """The benchmark that compares our methods with their peers."""
 
-import json
 import math
 import random
 
 import pytest
 
-from comparison import report, search
+from comparison import costs, plots, report, search
 from comparison.methods import METHODS
+from comparison.quality import Study
+from comparison.records import Records
+from comparison.tasks import TASKS
 from processes import run_script
 from support import ROOT
 
-RECORDED = ROOT / "benchmarks" / "results" / "cpu.json"
+RECORDED = ROOT / "benchmarks" / "results" / "comparison.jsonl"
 
 
 def searched(merit, first):
@@ -36,30 +38,33 @@ def test_a_second_run_adds_only_what_is_missing(tmp_path):
     for name in ("valid.txt", "test.txt"):
         (tmp_path / "wikitext2" / name).write_text(" ".join(random.Random(name).choices("abcdefg", k=3000)))
 
-    def compare(*flags, **keywords):
-        common = ["--tasks=wikitext2", "--methods", "adamw", "lora", "--size=0.01", "--jobs=1", "--models"]
-        script = ROOT / "benchmarks" / "compare.py"
-        return run_script(script, tmp_path, *common, "--output", tmp_path / "results.json", *flags, **keywords)
+    results = tmp_path / "results.jsonl"
 
-    assert compare("--rates=1").count("searches done") == 2
-    output = compare("--rates=2", "--seeds=2")
-    assert output.count("searches done") == 4
-    assert "WikiText-2 loss (seeds: 2)" in output
-    results = json.loads((tmp_path / "results.json").read_text())
-    assert [(trial["lr"], trial["seed"]) for trial in results["trials"]["wikitext2"]["adamw"]] == [
-        (1e-3, 0), (3e-3, 0), (3e-3, 1),
-    ]  # fmt: skip
-    assert results["quality"]["wikitext2"]["adamw"]["test"] < math.log(2000)
-    assert "Choose a new --output" in compare("--size=0.02", succeeds=False)
+    def compare(*flags, **keywords):
+        common = ["--tasks=scratch", "--methods=adamw", "--size=0.01", "--jobs=1", "--rates=1", "--no-costs"]
+        return run_script(
+            ROOT / "benchmarks" / "compare.py", tmp_path, *common, "--output", results, *flags, **keywords
+        )
+
+    compare("--seeds=1")
+    first = Records(results).rows
+    assert "A small Llama from scratch" in compare("--seeds=2")
+    rows = Records(results).rows
+    assert rows[: len(first)] == first
+    assert [(row["shared_lr"], row["seed"]) for row in rows[len(first) :]] == [(1e-3, 1), (None, 1)]
+    assert rows[-1]["test"] < math.log(2000)
 
 
 def test_the_docs_show_the_recorded_results(tmp_path):
-    results = json.loads(RECORDED.read_text())
+    """Going through the recipe again also shows that every search in it ran to its end."""
+    records = Records(RECORDED)
+    studies = [Study(task, lambda trial, to_beat: records.scores(trial), seeds=2) for task in TASKS]
+    quality = report.outcomes(studies, list(METHODS))
     page = (ROOT / "docs" / "comparison.md").read_text()
-    assert [table for table in report.tables(results).split("\n\n") if table not in page] == []
-    assert all(set(methods) == set(METHODS) for part in ("trials", "costs") for methods in results[part].values())
-    report.plot(results, tmp_path / "plot.png")
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    assert [table for table in report.tables(quality, records) if table not in page] == []
+    assert all(records.find(kind="cost", method=method) for method in quality[costs.TASK])
+    plots.draw(quality, records, tmp_path)
+    assert (tmp_path / "loss-time.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(("flag", "message"), [("--seeds=0", "at least 1"), ("--seeds=1", "train.csv is missing")])

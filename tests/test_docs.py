@@ -46,7 +46,7 @@ def test_the_option_table_matches_the_schema(name):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_named_scripts_exist(page):
     text = page.read_text()
-    paths = [page.parent / link for link in re.findall(r"\]\(([\w/.-]+\.(?:md|png|json))", text)]
+    paths = [page.parent / link for link in re.findall(r"\]\(([\w/.-]+\.(?:md|png|jsonl?))", text)]
     paths += [ROOT / script for script in re.findall(r"(?:benchmarks|examples|scripts|tests)/[\w/]+\.(?:py|sh)", text)]
     assert [path for path in paths if not path.exists()] == []
 
@@ -95,7 +95,7 @@ def test_a_snippet_runs(code, tmp_path, monkeypatch, request, model_folder):
     monkeypatch.setattr(sys, "argv", ["script.py"])
     if torch.cuda.is_available():
         pytest.skip("the stand-in model and batches are for a CPU")
-    own_copy = shutil.copytree(model_folder, tmp_path / "model")
+    own_copy = shutil.copytree(model_folder, tmp_path / "with-padding")
     names = readers_own_names(own_copy)
     names["tokenizer"].save_pretrained(own_copy)
     Path("config.yaml").write_text(re.search(r"```yaml\n(.*?)```", RECIPES.read_text(), re.DOTALL)[1])

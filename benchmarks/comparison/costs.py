@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from comparison.methods import METHODS, optimizers_for
+from comparison.methods import optimizers_for
 from comparison.tasks import TASKS
 from comparison.training import Setting, splits_of, training_step
 from memopt_core import state_bytes
@@ -29,8 +29,6 @@ class _Run:
 
 def _timed(method: str, setting: Setting) -> dict[str, float]:
     run, peer = _Run(method, setting), _Run("adamw", setting)
-    for _ in range(METHODS[method].steps_to_fill):
-        run.step()
     seconds = interleaved({"own": run.step, "peer": peer.step}, ROUNDS, setting.device, warm_up=1)
     ratio = (torch.tensor(seconds["own"]) / torch.tensor(seconds["peer"])).median()
     return {"state_bytes": sum(map(state_bytes, run.optimizers)), "time_over_adamw": round(float(ratio), 3)}

@@ -34,7 +34,6 @@ class Method:
     embeddings: Literal["dense", "own", "frozen"] = "dense"  # of a pretrained model
     package: str | None = None  # a peer's module, if it is not torch
     is_ours: bool = False
-    steps_to_fill: int = 0  # before which a step is cheaper than it will be
 
     def load(self) -> None:
         if self.package is not None:
@@ -126,7 +125,7 @@ def _ours(name: str, label: str, multiples: tuple[float | None, float], **option
         return create_optimizer(name, model, lr, **settings())
 
     embeddings = "own" if name in ("column_adam", "nanoadam") else "dense"
-    return Method(label, build, multiples, None if options else by_name, embeddings, None, True, options.get("m", 0))
+    return Method(label, build, multiples, None if options else by_name, embeddings, is_ours=True)
 
 
 METHODS = {

@@ -104,7 +104,7 @@ def test_what_cannot_be_right_names_the_remedy(name, misuse):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_stock_tools_form_nothing_dense(name, dtype, monkeypatch):
     layer, optimizer = after_backward(name, dtype=dtype)
-    monkeypatch.setattr(type(layer.weight.grad.entries), "dense", None)
+    monkeypatch.setattr(type(layer.weight.grad.contents), "dense", None)
     scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
     scaler.scale(layer(randn(5, 12, dtype=dtype)).sum()).backward()
     scaler.unscale_(optimizer)

@@ -48,6 +48,21 @@ def test_no_other_file_of_the_core_uses_a_private_name_or_a_mock():
     assert not [path for path in sources if "unittest" in path.read_text()]
 
 
+def test_tracing_without_memory():
+    writes = []
+
+    class Watching(_compat.DispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            writes.append(_compat.writes_in_place(operation))
+            return operation(*args, **kwargs or {})
+
+    with Watching():
+        torch.ones(2).add_(1)
+    assert writes == [False, True]
+    with _compat.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False):
+        assert type(torch.empty(1 << 40)) is _compat.FakeTensor
+
+
 def test_tensors():
     tensor, source = torch.zeros(3), torch.ones(3)
     before = _compat.version(tensor)

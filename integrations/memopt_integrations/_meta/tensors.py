@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from memopt_core._compat import DispatchMode, FakeTensor, FakeTensorMode, tree_leaves, writes_in_place
 
 _MOST_REAL_ENTRIES = 1 << 22
 
@@ -38,7 +37,7 @@ def silently() -> Iterator[None]:
         logging.disable(before)
 
 
-class Faking(TorchDispatchMode):
+class Faking(DispatchMode):
     """Ids, positions and masks stay real, since a model reads them to choose its attention. The rest is fake.
 
     `peaks` holds the most memory that was in use after each kind of operation, without what existed before.
@@ -75,7 +74,7 @@ class Faking(TorchDispatchMode):
         self._in_use -= self._counted.pop(key)
 
     def _run(self, operation: Any, inputs: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
-        stays_real = operation.is_view or operation._schema.is_mutable
+        stays_real = operation.is_view or writes_in_place(operation)
         if stays_real or any(type(tensor) is FakeTensor for tensor in inputs):
             return operation(*args, **kwargs)
         try:

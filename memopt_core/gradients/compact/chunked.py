@@ -17,13 +17,13 @@ from memopt_core.gradients.compact.tensor import CompactGradient, entries_of
 
 
 def _add_to_rows(rows: Any, first: Tensor, second: Tensor) -> bool:
-    selection, width = rows.entries.selection, rows.entries.selection.shape[1]
+    selection, width = rows.contents.selection, rows.contents.selection.shape[1]
     whole_rows = (
         rows.dim() == 2 and rows.shape[1] == width and rows.is_contiguous() and not rows.storage_offset() % width
     )
     if whole_rows and not selection.narrows(0):
         selection.add_product(
-            rows.entries.values, first.T, selection.narrowed(second, 1), rows.storage_offset() // width
+            rows.contents.values, first.T, selection.narrowed(second, 1), rows.storage_offset() // width
         )
         return True
     return False

@@ -19,6 +19,14 @@ class Entries:
         self.values = torch.zeros(selection.count, dtype=compute_dtype(param.dtype), device=param.device)
         self.is_stale = False  # whether the selection may be an earlier step's
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.selection.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
     def current(self) -> "Entries":
         """Ready to take more of the coming step's gradient, or to be applied."""
         param = self.param()
@@ -54,6 +62,9 @@ class Entries:
         out, whole = torch.zeros_like(self.values), dense.to(self.values.device).expand(self.selection.shape)
         self.selection.gather_add(out, whole if whole.is_floating_point() else whole.to(out.dtype))
         return out
+
+    def assign(self, dense: Tensor) -> None:
+        self.values.copy_(self.gathered(dense))
 
     def dense(self) -> Tensor:
         """A new tensor, with zeros outside the selection."""
