@@ -14,6 +14,7 @@ from memopt_core.binding.binding import refuse_if_requested, take_compact_reques
 from memopt_core.distributed.shards import Shard
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.gradients.compact import experts, layers
+from memopt_core.gradients.store import GradientStore
 from memopt_core.kernels.layout import BlockLayout, Selection
 from memopt_core.options import OptionError
 from memopt_core.registry import create_optimizer, lookup
