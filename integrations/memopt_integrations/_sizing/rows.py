@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from memopt_core import REGISTRY
 from memopt_core.binding import Footprint, adamw_footprint
-from memopt_core.binding.sizes import Plan, plan, rehearsal
+from memopt_core.binding.rehearsal import rehearsal
+from memopt_core.binding.sizes import Plan, plan
 from memopt_integrations._sizing.depth import layer_list
 from memopt_integrations._sizing.peers import PEERS, dequantised_bytes, peer_footprint, with_lora
 from memopt_integrations._sizing.trace import Method, pass_bytes
