@@ -13,6 +13,7 @@ MODULES = {
     "memopt_integrations.accelerate": ["MemoptCallback"],
     "memopt_integrations.deltas": deltas.__all__,
     "memopt_integrations.hf_factory": ["make_optimizer"],
+    "memopt_integrations.lightning": ["MemoptCallback", "setup_fabric"],
     "memopt_integrations.wandb": ["log_to_wandb"],
 }
 METHODS = {
