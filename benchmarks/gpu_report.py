@@ -118,8 +118,12 @@ def main() -> None:
         figures = report["methods"][method] = measure(method, args)
         if "step_seconds" in figures and "step_seconds" in report["methods"]["frozen"]:
             figures["over_frozen"] = figures["step_seconds"] / report["methods"]["frozen"]["step_seconds"]
-        print(method, figures, flush=True)
+        shown = (
+            f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value}" for key, value in figures.items()
+        )
+        print(f"{method:12}", ", ".join(shown), flush=True)
         args.output.write_text(json.dumps(report, indent=2))  # each time, in case a later method hangs
+    print(f"The report is in {args.output}.")
 
 
 if __name__ == "__main__":

@@ -133,7 +133,7 @@ METHODS = {
     "column_adam": _ours("column_adam", "ColumnAdam", (1, 1)),
     "nanoadam": _ours("nanoadam", "NanoAdam", (30, 30)),
     "apollo": _ours("apollo", "APOLLO", (1, 1)),
-    "apollo_int8": _ours("apollo", "APOLLO, int8 gradients", (None, 1), grad_storage="int8"),
+    "apollo_int8": _ours("apollo", "APOLLO, int8 gradients", (1, 1), grad_storage="int8"),
     "ldadamw": _ours("ldadamw", "LDAdamW", (3, 3)),
     "ldadamw_int8": _ours("ldadamw", "LDAdamW, int8 gradients", (None, 3), grad_storage="int8"),
     "dct_adamw": _ours("dct_adamw", "DCT-AdamW", (3, 3)),

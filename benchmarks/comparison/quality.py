@@ -11,7 +11,7 @@ from comparison.training import Scores, Trial, merit
 
 FIRST_RATES = {"german": 3e-4, "english": 3e-4, "banking77": 1e-3, "scratch": 1e-3}
 # To keep the whole near two hours, these fine-tune on German alone.
-GERMAN_ONLY = {"ldadamw", "dct_adamw", "lora", "adafactor", "galore"}
+GERMAN_ONLY = {"apollo_int8", "ldadamw", "dct_adamw", "lora", "adafactor", "galore"}
 
 # From a trial, and the merit that it must reach for its test score to be wanted.
 Runner = Callable[[Trial, float], Scores]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from memopt_core._compat import ignored_by_ddp, never_compiled, runs_on_without_some_ranks
+from memopt_core.distributed.averaging import share_first_ranks_seeds
 from memopt_core.gradients.replicas import Replicas
 from memopt_core.options import OptionError
 from memopt_core.registry import capabilities_of
@@ -118,6 +119,7 @@ def adopt_ddp(ddp: DistributedDataParallel, optimizer: Any) -> None:
         return
     if not leaves_alone(ddp, hidden := compact_parameters(optimizer)):
         raise OptionError("The model was wrapped in DDP before compact gradients were set up. Use wrap_ddp().")
+    share_first_ranks_seeds(optimizer.param_groups, ddp.process_group)
     ignored = _ignored_by(ddp)
     # DDP never reduces a parameter that was frozen when it began, even once that is trained.
     frozen = [param for param in ddp.module.parameters() if not param.requires_grad and param not in ignored]

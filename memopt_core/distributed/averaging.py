@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -70,3 +71,11 @@ def broadcast_(tensors: Iterable[Tensor], group: "dist.ProcessGroup | None" = No
         contiguous = piece.contiguous()
         dist.broadcast(contiguous, group=group, group_src=source)
         piece.copy_(contiguous)
+
+
+def share_first_ranks_seeds(param_groups: list[dict[str, Any]], group: Any) -> None:
+    """Ranks with seeds of their own would choose other columns and round differently, and so drift apart."""
+    seeds = [each["seed"] for each in param_groups]
+    dist.broadcast_object_list(seeds, dist.get_global_rank(group, 0), group)
+    for each, seed in zip(param_groups, seeds, strict=True):
+        each["seed"] = seed

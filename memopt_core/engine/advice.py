@@ -34,7 +34,8 @@ class GeneralAdvice(Part):
             }
             self.owner.warn(
                 f"{self.owner.method} compresses nothing here, and is plain AdamW: all that is trainable is "
-                f"{', '.join(sorted(kinds))}. To save memory, let it train the model's own matrices."
+                f"{', '.join(sorted(kinds))}. To save memory, let it train the model's own matrices"
+                f"{', with a rank below their dimensions' * ('rank' in self.owner.defaults)}."
             )
 
     def attach(self, model: nn.Module) -> None:

@@ -101,7 +101,7 @@ def trained(passes=1, defers=False, set_to_none=True, clip=None, recomputes=Fals
     if hooked:  # a penalty on a gathered weight, beside its routed use
         model.blocks[0].narrow.register_forward_hook(lambda layer, _, output: output + layer.weight.square().sum())
     options = {"density": 0.5, "interval": 2, "weight_decay": 0.1, "eps": 1e-3, "compact_grads": not is_alone}
-    optimizer = create_optimizer("column_adam", model, lr=0.01, **options)
+    optimizer = create_optimizer("column_adam", model, lr=0.01, seed=rank(), **options)
     scaler, norms = torch.amp.GradScaler("cpu", enabled=scaled and not is_alone), []
     for step in range(5):
         for number in range(passes):

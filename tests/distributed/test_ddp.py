@@ -26,7 +26,7 @@ def tied_llama(seed=0, **more):
 def train(name, options, dtype=torch.float64):
     model = tied_llama(seed=rank()).to(dtype)
     options = ({"error_storage": "full"} if ENTRIES[name].takes("error_storage") else {}) | options
-    optimizer = ENTRIES[name].create(model, **small_options(name, **options))
+    optimizer = ENTRIES[name].create(model, **small_options(name, seed=rank(), **options))
     wrapped, norms = wrap_ddp(model, optimizer) if world_size() > 1 else model, []
     for step in range(4):
         for micro_batch in range(2):

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from transformers import Trainer, TrainerCallback
+from transformers import MixtralConfig, MixtralForCausalLM, Trainer, TrainerCallback
 
 import models
 from memopt_core import OptionError, create_optimizer
@@ -149,3 +149,31 @@ def test_a_compact_optimizer_of_the_users_own_is_clipped(tmp_path):
     own = trained(arguments(tmp_path, "adamw_torch", max_grad_norm=0.1), model, optimizers=(optimizer, None))
     by_name = trained(arguments(tmp_path, max_grad_norm=0.1))
     assert logged(own, "grad_norm") == pytest.approx(logged(by_name, "grad_norm"), rel=1e-4)
+
+
+def test_trainers_seed_chooses_the_columns(tmp_path):
+    def changed(**settings):
+        model = trained(arguments(tmp_path, "column_adam", max_steps=1, **settings)).model
+        return (model.lm_head.weight != models.seeded(models.gpt2).lm_head.weight).any(0).tolist()
+
+    assert changed(seed=1) != changed() == changed(seed=1, optim_args="seed=0")
+
+
+@pytest.mark.parametrize("loads", ["to resume", "the best model"])
+def test_experts_that_are_saved_under_other_names_come_back(tmp_path, loads):
+    def mixtral():
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+        config = MixtralConfig(vocab_size=models.VOCABULARY, num_hidden_layers=1, num_local_experts=2, **sizes)
+        return models.seeded(MixtralForCausalLM, config)
+
+    settings = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    if loads == "to resume":
+        args = arguments(tmp_path, "column_adam", **settings)
+        expected, found = trained(args, mixtral()).model, trained(args, mixtral(), tmp_path / "checkpoint-1").model
+    else:  # the worst, in fact, so that it is not the last
+        best = {"eval_strategy": "steps", "load_best_model_at_end": True, "greater_is_better": True}
+        found = trained(
+            arguments(tmp_path, "column_adam", **settings, **best), mixtral(), eval_dataset=models.dataset()
+        )
+        expected, found = MixtralForCausalLM.from_pretrained(tmp_path / "checkpoint-1"), found.model
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)

@@ -35,6 +35,8 @@ def options_from(entry: Entry, args: Any, given: dict[str, Any]) -> dict[str, An
         options["betas"] = tuple(getattr(args, field) if _changed(args, field) else ours for field, ours in defaults)
     if _changed(args, "adam_epsilon"):
         options["eps"] = args.adam_epsilon
+    if _changed(args, "seed") and entry.takes("seed"):
+        options["seed"] = args.seed
     options |= entry.schedule_options(total_steps=max(args.max_steps, 0))
     if args.optim_target_modules:
         raise OptionError(

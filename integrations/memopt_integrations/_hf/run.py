@@ -9,6 +9,7 @@ from memopt_integrations._extras import needs_extra
 from memopt_integrations._hf.accelerator import before_loading, bind, refuse_unsupported_mode
 from memopt_integrations._hf.arguments import given_options
 from memopt_integrations._hf.creation import RESUMING_FROM
+from memopt_integrations._hf.fused_weights import restore_after_loading
 from memopt_integrations._hf.resuming import OtherKind
 from memopt_integrations.hf_names import require
 
@@ -93,6 +94,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         refuse_unsupported_mode(trainer.accelerator, name, capabilities)
         if capabilities.second_order:
             _allow_second_derivatives(trainer.args, name)
+        restore_after_loading(trainer, self._overrides)
         self._other_kind = OtherKind.in_folder(trainer, RESUMING_FROM.get(trainer))
         if self._other_kind is not None:
             self._other_kind.take_over(self._overrides)

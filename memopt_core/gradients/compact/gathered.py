@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from memopt_core._compat import FsdpUnit, fsdp_units, never_compiled
+from memopt_core.distributed.averaging import share_first_ranks_seeds
 from memopt_core.distributed.scattering import scattered_means
 from memopt_core.distributed.shards import shard_of
 from memopt_core.gradients.compact.entries import Entries
@@ -53,6 +54,9 @@ class GatheredStore(Part):
                 self._hooks.add(unit.after_gathering(partial(weakly(self._adopt), unit)))
                 self._hooks.add(unit.before_reducing(partial(weakly(self._reduce), unit)))
                 self._adopt(unit)  # it may be gathered now
+        first: Any = next((param for param in model.parameters() if param in self.shards), None)
+        for group in () if first is None else first.device_mesh.get_all_groups():
+            share_first_ranks_seeds(self.owner.param_groups, group)
 
     def remove_hooks(self) -> None:
         self._hooks.remove()

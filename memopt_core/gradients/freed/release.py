@@ -25,8 +25,8 @@ _CAUSE = "grad_storage='release' applies each gradient during the backward pass"
 _REMEDY = "use grad_storage='int8'"
 
 
-def _refuse(what: str) -> NoReturn:
-    raise RuntimeError(f"{what} cannot be right: {_CAUSE}; {_REMEDY}.")
+def _refuse(what: str, remedy: str = _REMEDY) -> NoReturn:
+    raise RuntimeError(f"{what} cannot be right: {_CAUSE}; {remedy}.")
 
 
 class _Spent:
@@ -37,7 +37,8 @@ class _Spent:
         return self
 
     def dense(self) -> NoReturn:
-        _refuse("Reading, clipping, unscaling or accumulating a gradient")
+        remedy = f"{_REMEDY}, or call remove_hooks() on that optimizer if another has taken over"
+        _refuse("Reading, clipping, unscaling or accumulating a gradient", remedy)
 
     def assign(self, dense: Tensor) -> NoReturn:
         self.dense()
@@ -90,10 +91,10 @@ class ReleasingStore(HookedStore):
         return 0
 
     def scaling_obstacle(self) -> str | None:
-        return f"{_CAUSE}; {_REMEDY}"
+        return f"{_CAUSE}; turn that off (in Trainer, clipping is off at max_grad_norm=0), or {_REMEDY}"
 
     def refuse_accumulation(self, cause: str) -> None:
-        raise OptionError(f"{cause} cannot be right here: {self.scaling_obstacle()}.")
+        raise OptionError(f"{cause} cannot be right here: {_CAUSE}; set it to 1, or {_REMEDY}.")
 
     def gradients(self) -> Iterator[Tensor]:
         return (grad for grad in super().gradients() if type(grad) is not SpentGradient)
@@ -119,7 +120,7 @@ class ReleasingStore(HookedStore):
     @torch.no_grad()
     def take(self, param: Tensor) -> None:
         if param in self._stepped:
-            _refuse("A second backward pass before step(), or reentrant checkpointing of a shared layer,")
+            _refuse("Accumulating or discarding a backward pass, or reentrant checkpointing of a shared layer,")
         member = self.owner.checked_member(param)
         if self._agree_on(member.index, param.device):
             average_([member.grad], self.owner.process_group)
