@@ -241,6 +241,9 @@ def test_refusals(tmp_path):
         fit(Module("ldadamw", error_storage="grad"), tmp_path)
     with pytest.raises(OptionError, match="ModelParallelStrategy"):
         MemoptCallback().setup(SimpleNamespace(strategy=ModelParallelStrategy()), Module("ldadamw"), "fit")
+    older = SimpleNamespace(strategy=pytest.importorskip("pytorch_lightning.strategies").SingleDeviceStrategy())
+    with pytest.raises(OptionError, match=r"Import lightning\.pytorch"):
+        MemoptCallback().setup(older, Module("ldadamw"), "fit")
     module, fabric = Module("adahessian"), lightning.Fabric(accelerator="cpu")
     with pytest.raises(OptionError, match="only optimizer"):
         setup_fabric(fabric, module, module.configure_optimizers(), torch.optim.SGD(module.parameters()))

@@ -17,8 +17,14 @@ with needs_extra("lightning"):
 
 __all__ = ["MemoptCallback", "setup_fabric"]
 
+_OLDER_PACKAGES = {"pytorch_lightning": "lightning.pytorch", "lightning_fabric": "lightning.fabric"}
+
 
 def _refuse_strategy(strategy: Any, kinds: Any) -> None:
+    if (package := type(strategy).__module__.partition(".")[0]) in _OLDER_PACKAGES:
+        raise OptionError(
+            f"memopt works with the `lightning` package. Import {_OLDER_PACKAGES[package]}, not {package}."
+        )
     is_known = isinstance(strategy, kinds.SingleDeviceStrategy | kinds.DDPStrategy)
     if not is_known or isinstance(strategy, kinds.DeepSpeedStrategy):
         raise OptionError(

@@ -15,6 +15,7 @@ from memopt_core.engine.gradient_calls import GradientCalls
 from memopt_core.engine.interruptions import Interruptions
 from memopt_core.engine.launches import Launches
 from memopt_core.engine.parts import Parts
+from memopt_core.engine.replaced import ReplacedParameters
 from memopt_core.engine.roster import Places, buckets_of, members_of
 from memopt_core.kernels import Kernels
 from memopt_core.options import Group, OptionsT
@@ -58,7 +59,7 @@ class MemoptOptimizer(GradientCalls, Reporting, torch.optim.Optimizer, Generic[O
     def _start_process_state(self) -> None:
         """Create the attributes that no checkpoint or copy carries."""
         self.store = self.parts.store(self)
-        self._parts = [self.store, *(make(self) for make in (GeneralAdvice, *self.parts.others))]
+        self._parts = [self.store, *(make(self) for make in (GeneralAdvice, ReplacedParameters, *self.parts.others))]
         self._places, self._checks, self._interruptions = Places(), checks.StateChecks(), Interruptions()
         self.launches = Launches()
         self._warned: set[str] = set()

@@ -98,6 +98,11 @@ def check_groups(saved: Sequence[Group], current: Sequence[Group], method: str, 
         raise CheckpointError("This checkpoint has the same parameters in another order. Pass them as before.")
 
 
+def _as_tuple(value: object) -> object:
+    """The checkpointer may turn a tuple into a list."""
+    return tuple(value) if isinstance(value, list) else value
+
+
 def resumed_groups(saved: Sequence[Group], current: Sequence[Group], schema: type[Options]) -> list[Group]:
     """The saved options win, as in torch, except for those that say how this process runs."""
     specs = schema.specs()
@@ -105,7 +110,7 @@ def resumed_groups(saved: Sequence[Group], current: Sequence[Group], schema: typ
         f"{name}={old[name]!r} (not {new.get(name, spec.default)!r})"
         for old, new in zip(saved, current, strict=True)
         for name, spec in specs.items()
-        if spec.saved and name not in _SCHEDULED and old[name] != new.get(name, spec.default)
+        if spec.saved and name not in _SCHEDULED and _as_tuple(old[name]) != _as_tuple(new.get(name, spec.default))
     }
     if replaced:
         logger.warning("Resuming with the checkpoint's options: %s.", ", ".join(sorted(replaced)))

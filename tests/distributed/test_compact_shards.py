@@ -182,6 +182,13 @@ def lifetime():
     model.set_requires_gradient_sync(False)
     model(torch.ones(8)).sum().backward()
     results["never reduced"] = refusal(optimizer.step)
+    for mistake in ("before sharding", "after a pass"):
+        model = models.seeded(nn.Linear, 8, 8)
+        if mistake == "after a pass":  # which leaves the root gathered
+            fully_shard(model)(torch.ones(8))
+        optimizer = create_optimizer("column_adam", model)
+        (model if mistake == "after a pass" else fully_shard(model))(torch.ones(8)).sum().backward()
+        results[mistake] = refusal(optimizer.step)
     for ending in ("remove_hooks", "collected"):
         model, optimizer = start()
         was_compact = is_compact_after_a_pass(model)
@@ -235,6 +242,7 @@ def test_refusals_and_leaving(results):
     assert not found["no model"][0]
     assert "optimizer.attach(model)" in found["no model"][1]
     assert "has not been reduced" in found["never reduced"]
+    assert all("FSDP2 has replaced" in found[mistake] for mistake in ("before sharding", "after a pass"))
     for ending in ("remove_hooks", "collected"):
         assert found[ending][:2] == (True, False)
         assert torch.equal(found[ending][2], torch.ones(8, 8))

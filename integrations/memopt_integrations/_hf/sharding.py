@@ -26,7 +26,8 @@ def refuse_unless_bf16(model: nn.Module) -> None:
         if param.requires_grad and param.dtype != torch.bfloat16:
             raise OptionError(
                 f"keep_bf16=true needs the trainable weights in bf16, but {name} is {param.dtype}. Load the model "
-                "with dtype=torch.bfloat16, or remove that option."
+                "with dtype=torch.bfloat16, or remove that option. Under FSDP2, Trainer.evaluate() upcasts the "
+                "weights: use eval_on_start=True in place of evaluating before train()."
             )
 
 

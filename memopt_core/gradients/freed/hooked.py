@@ -25,7 +25,8 @@ def _after_accumulation(param: Tensor) -> None:
         if store.owner.replicated and store.replicas is None and world_size(store.owner.process_group) > 1:
             raise OptionError(
                 f"With several processes, grad_storage={store.storage!r} would not be synchronised. Wrap the model "
-                "with memopt_core.wrap_ddp(model, optimizer), or set optimizer.replicated = False if each trains alone."
+                "with memopt_core.wrap_ddp(model, optimizer), use memopt_integrations.lightning under Lightning or "
+                "Fabric, or set optimizer.replicated = False if each trains alone."
             )
         store.take(param)
 

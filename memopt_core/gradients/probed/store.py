@@ -147,8 +147,8 @@ class ProbedStore(GradientStore):
                 self.owner.checked_member(param)
             raise RuntimeError(
                 "AdaHessian needs second derivatives, and a plain loss.backward() gives none. "
-                "Call optimizer.backward(loss) instead, for every micro-batch, and use no loss that runs backward "
-                "passes of its own, as the cached ones of sentence-transformers do."
+                "Call optimizer.backward(loss) instead, for every micro-batch, or have a MemoptCallback do so. "
+                "Use no loss that runs backward passes of its own, as sentence-transformers' cached ones do."
             )
         if self.owner.replicated and world_size(self.owner.process_group) > 1:
             average_([self.estimate_of(member.param) for member in self._due()], self.owner.process_group)
