@@ -67,7 +67,7 @@ def test_the_docs_show_the_recorded_results(tmp_path):
     assert (tmp_path / "loss-time.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(("flag", "message"), [("--seeds=0", "at least 1"), ("--seeds=1", "train.csv is missing")])
+@pytest.mark.parametrize(("flag", "message"), [("--seeds=0", "at least 1"), ("--seeds=1", "train.de is missing")])
 def test_a_mistake_is_refused_before_any_training(flag, message, tmp_path, monkeypatch, capsys):
     import compare
 

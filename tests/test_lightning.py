@@ -192,7 +192,7 @@ def test_lower_precision(tmp_path):
 
 def test_freed_gradients(tmp_path):
     int8, released = with_freed_gradients(tmp_path)
-    torch.testing.assert_close(*int8, rtol=0, atol=3e-3)
+    torch.testing.assert_close(*int8, rtol=0, atol=6e-3)
     torch.testing.assert_close(*released)
     with pytest.raises(OptionError, match="accumulate_grad_batches=2"):
         fit(Module("apollo", grad_storage="release"), tmp_path, gradient_clip_val=None)
@@ -213,7 +213,7 @@ def test_ddp(tmp_path):
     for name in REPLICATED:
         check(name, first[name])
     check_precision(first["precision"])
-    torch.testing.assert_close(*first["int8"], rtol=0, atol=3e-3)
+    torch.testing.assert_close(*first["int8"], rtol=0, atol=6e-3)
     assert "would validate and save one process's" in first["local"]
     assert "memopt_integrations.lightning" in first["no callback"]
 

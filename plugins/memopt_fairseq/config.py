@@ -32,10 +32,14 @@ def _flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
+def _as_field(value: Any) -> Any:
+    return ",".join(map(str, value)) or "()" if isinstance(value, tuple) else value
+
+
 def _default(spec: OptionSpec) -> Any:
     if spec.name in _AUTOMATIC:
         return None
-    return ",".join(map(str, spec.default)) if spec.kind in (Betas, Fragments) else spec.default
+    return _as_field(spec.default)
 
 
 def config_class(entry: Entry) -> type:
@@ -52,7 +56,7 @@ def _flag_value(spec: OptionSpec, text: str) -> Any:
         value = parse_value(spec, text)
     except OptionError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-    return ",".join(map(str, value)) or "()" if isinstance(value, tuple) else value
+    return _as_field(value)
 
 
 def _clash(entry: Entry, flag: str) -> OptionError:

@@ -1,5 +1,7 @@
 """Every test here runs for each registry entry; those that take `method` also for each of its variants."""
 
+import re
+
 import pytest
 
 from harness import Method
@@ -37,3 +39,14 @@ def auto(request):
 def variant(request):
     """Each method on the CPU kernels, with each of its gradient stores."""
     return request.param
+
+
+# Triton's interpreter is slow, so it leaves out what no kernel decides, and the dtypes that tests/kernels covers.
+_ONLY_COMPILED = re.compile(r"stock_tools|scheduler|grad_scaler|deep_copy|frozen_unfrozen|-float16|-float64")
+
+
+def pytest_collection_modifyitems(config, items):
+    interpreted = (item for item in items if item.path.parent.name == "contract" and "triton-cpu" in item.name)
+    dropped = {item for item in interpreted if _ONLY_COMPILED.search(item.nodeid)}
+    items[:] = [item for item in items if item not in dropped]
+    config.hook.pytest_deselected(items=list(dropped))

@@ -99,7 +99,7 @@ def test_any_edited_option_takes_effect_or_is_refused_by_name(variant, after_bac
     start = variant.start(backend="torch")  # where a wrong size is an error and not a crash
     train(*start, 2)
     for name, spec in variant.entry.schema.specs().items():
-        held = start[1].param_groups[0][name]
+        held = start[1].param_groups[0].get(name, spec.default)
         for value in other_values(spec, held) if spec.saved and held is not None else ():
             params, optimizer = copy.deepcopy(start)
             train(params, optimizer, [2])

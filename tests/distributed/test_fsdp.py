@@ -176,8 +176,9 @@ def test_results_resumption_and_sizes(ranks):
     for result in ranks:
         assert result["selects within its shard"]
         for name, (size, sent_per_gradient_byte) in result["sizes"].items():
-            assert size == pytest.approx(state_and_traffic(name)[0] / len(ranks), rel=0.05), name
-            assert sent_per_gradient_byte < {"ldadamw": 0.25, "dct_adamw": 0.3}.get(name, 0.001), name
+            replicated = 2 * 16 * 512 * 4 if name == "apollo" else 0  # its projections
+            assert size - replicated == pytest.approx((state_and_traffic(name)[0] - replicated) / len(ranks), rel=0.05)
+            assert sent_per_gradient_byte < {"apollo": 0.1, "ldadamw": 0.25, "dct_adamw": 0.3}.get(name, 0.001), name
 
     for case, (stats, held, planned) in ranks[0]["stats"].items():
         assert held == planned, case

@@ -12,7 +12,11 @@ HALF_MODES = ["--fp16", "--bf16", "--memory-efficient-fp16", "--memory-efficient
 
 
 def precisions(entry):
-    return ["--memory-efficient-bf16"] if entry.local else ["--amp", *([] if entry.second_order else HALF_MODES)]
+    """The methods with compact gradients take every mode, and the others take turns."""
+    if entry.local or entry.second_order:
+        return ["--memory-efficient-bf16"] if entry.local else ["--amp"]
+    turn = list(REGISTRY).index(entry.name) % 2
+    return ["--amp", *(HALF_MODES if entry.capabilities.compact else HALF_MODES[turn::2])]
 
 
 def stop_and_resume(data, folder, *flags):

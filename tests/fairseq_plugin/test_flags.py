@@ -1,7 +1,17 @@
 import pytest
 import torch
 
-from commands import MODEL, load, logged, needs_fairseq, optimizer_flags, run_commands, train_command, write_corpus
+from commands import (
+    MODEL,
+    TWO_PROCESSES,
+    load,
+    logged,
+    needs_fairseq,
+    optimizer_flags,
+    run_commands,
+    train_command,
+    write_corpus,
+)
 from support import ROOT, documented_commands, python
 
 pytestmark = needs_fairseq
@@ -158,3 +168,16 @@ def test_the_documented_commands_train(data, tmp_path):
         for number, (_, _, *flags) in enumerate(documented)
     ]
     assert [logged(output, "num_updates") for output in run_commands(*commands)] == [[1, 2]] * len(documented)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_freed_gradients_follow_dense_ones(data, tmp_path, processes):
+    flags = [*optimizer_flags("apollo"), "--adam-eps", 1e-2, *(TWO_PROCESSES if processes > 1 else [])]
+    flags += ["--ddp-backend", "legacy_ddp", "--update-freq", 2, "--clip-norm", 0.5]
+    runs = {"dense": [], "int8": ["--grad-storage", "int8"], "still": ["--lr", 0]}
+    commands = [train_command(data, tmp_path / run, *flags, *more) for run, more in runs.items()]
+    released = train_command(data, tmp_path / "release", *flags, "--grad-storage", "release")
+    output = run_commands(*commands, ["!train", *released[1:]], processes=processes)
+    dense, int8, still = (torch.cat([*map(torch.flatten, load(tmp_path / run)["model"].values())]) for run in runs)
+    assert 0 < (int8 - dense).norm() < 0.05 * (dense - still).norm()
+    assert "grad_storage='int8'" in "".join(output).partition("refused: ")[2]

@@ -1,6 +1,6 @@
 """Compile, for one GPU, every kernel that the back end's functions launch. This needs no GPU.
 
-python compile_triton.py cuda 80 32
+python compile_triton.py cuda 80 32 float32 bfloat16
 """
 
 import importlib
@@ -20,7 +20,7 @@ from memopt_core.kernels.layout import BlockLayout, ColumnLayout
 from memopt_core.kernels.matrices import MatrixSum
 from memopt_core.kernels.window import Window
 
-backend, architecture, warp_size = sys.argv[1:]
+backend, architecture, warp_size, *dtypes = sys.argv[1:]
 TARGET = GPUTarget(backend, int(architecture) if architecture.isdigit() else architecture, int(warp_size))
 compiled = set()
 torch.version.hip = "6" if backend == "hip" else None
@@ -81,9 +81,10 @@ def launch_all(dtype, rows, columns, block_size):
 
 
 JITFunction.run = compile_instead
-for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
-    launch_all(dtype, 128, 128, 4096)
-launch_all(torch.float32, 1, 1, 1)
+for dtype in dtypes:
+    launch_all(getattr(torch, dtype), 128, 128, 4096)
+if "float32" in dtypes:
+    launch_all(torch.float32, 1, 1, 1)
 
 for module_info in pkgutil.iter_modules(kernels.__path__):
     module = importlib.import_module(f"{kernels.__name__}.{module_info.name}")

@@ -6,7 +6,9 @@ from support import GPU, needs_triton, python
 
 
 @needs_triton
-@pytest.mark.parametrize("target", ["cuda 80 32", "cuda 90 32", "hip gfx942 64"])
+@pytest.mark.parametrize(
+    "target", ["cuda 80 32 float32 bfloat16 float16 float64", "cuda 90 32 bfloat16", "hip gfx942 64 bfloat16"]
+)
 def test_every_kernel_compiles(target):
     script = Path(__file__).with_name("compile_triton.py")
     assert "compiled" in python(script, *target.split(), env={"TRITON_INTERPRET": None})

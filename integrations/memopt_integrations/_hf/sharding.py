@@ -8,7 +8,6 @@ from torch import nn
 
 from memopt_core import OptionError
 from memopt_core.binding import Binding, Original, Overrides
-from memopt_integrations.hf_names import require
 
 
 class Disguised:
@@ -44,7 +43,6 @@ def follow_sharding(accelerator: Any, binding: Binding, keep_bf16: bool) -> None
         overrides = Overrides()
         if keep_bf16:
             home = sys.modules["accelerate.accelerator"]
-            require(home, "fsdp2_prepare_model")
             overrides.add(home, "fsdp2_prepare_model", _without_upcast)
         try:
             return binding.shard(lambda: original(*args, **kwargs))

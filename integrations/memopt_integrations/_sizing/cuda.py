@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -51,5 +50,6 @@ def like_cuda() -> Iterator[None]:
     ]
     with ExitStack() as stack:
         for home, name, change in changes:
-            stack.enter_context(mock.patch.object(home, name, partial(change, getattr(home, name))))
+            stack.callback(setattr, home, name, original := getattr(home, name))
+            setattr(home, name, partial(change, original))
         yield

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-from unittest import mock
 
 from torch import nn
 
@@ -44,5 +43,9 @@ def stack_of(model: Any) -> Stack:
 def shortened(model: nn.Module, stack: Stack, depth: int) -> Iterator[None]:
     parent, _, name = stack.name.rpartition(".")
     owner = model.get_submodule(parent)
-    with mock.patch.dict(owner._modules, {name: getattr(owner, name)[:depth]}):
+    layers = getattr(owner, name)
+    setattr(owner, name, layers[:depth])
+    try:
         yield
+    finally:
+        setattr(owner, name, layers)

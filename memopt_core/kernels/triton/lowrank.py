@@ -146,8 +146,8 @@ def _project(
     out = partial + split * (rank + SQUARES) * kept + outer
     tl.store(out + ranks * kept, total, mask=(ranks < rank) & (outer < kept))
     if SQUARES:
-        is_first = program // stripes % rank_groups == 0
-        tl.store(out + rank * kept, tl.sum(squares, 0, keep_dims=True), mask=is_first & (outer < kept))
+        written = tl.where(program // stripes % rank_groups == 0, kept, 0)  # by the first group of ranks alone
+        tl.store(out + rank * kept, tl.sum(squares, 0, keep_dims=True), mask=outer < written)
 
 
 def project(matrix: MatrixSum, thin: Tensor, over_rows: bool, with_squares: bool = False) -> Tensor:
