@@ -21,4 +21,6 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        if install_hint(extra) in str(error):  # from an inner block
+            raise
         raise ModuleNotFoundError(f"{error}. {install_hint(extra)}", name=error.name) from error

@@ -19,7 +19,7 @@ class ReplacedParameters(Part):
         self._unchecked, self._were_the_models = weakref.ref(model), set(map(id, model.parameters()))
 
     def prepare(self, members: Members) -> None:
-        model = self._unchecked and self._unchecked()
+        model = None if self._unchecked is None else self._unchecked()
         if model is not None and (pairs := [pair for unit in fsdp_units(model) for pair in unit.parameters()]):
             trained = {shard for shard, _ in pairs} | (set(model.parameters()) - {copy for _, copy in pairs})
             replaced = self._were_the_models - set(map(id, trained))
