@@ -11,7 +11,7 @@ from torch import nn
 import models
 from memopt_core import NanoAdam, state_bytes
 from runs import OPTIONS, model_loss, nanoadam, run
-from support import assert_identical, randn
+from support import on_recent_torch, assert_identical, randn
 
 
 def hook_count(model):
@@ -109,6 +109,7 @@ def test_an_overflow_in_a_buffer_alone_skips_the_step():
     assert_identical(layer.state_dict(), before)
 
 
+@on_recent_torch
 def test_a_product_that_autograd_holds_is_not_saved_again():
     layer, gate, up = nn.Linear(8, 8), randn(5, 8).requires_grad_(), randn(5, 8, seed=1).requires_grad_()
     optimizer = nanoadam(layer)

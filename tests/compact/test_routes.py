@@ -11,6 +11,7 @@ from runs import BUILDERS, assert_compact_equals_dense, column_adam, model_loss
 from support import randn
 
 every_builder = pytest.mark.parametrize("build", BUILDERS)
+with_stacked_experts = pytest.mark.skipif(transformers.__version__ < "5", reason="experts are plain layers in 4.57")
 SIZES = {"vocab_size": models.VOCABULARY, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIZES |= {"num_key_value_heads": 2, "intermediate_size": 40, "num_local_experts": 3, "num_experts_per_tok": 2}
 
@@ -39,12 +40,14 @@ def formed(monkeypatch):
     return names
 
 
+@with_stacked_experts
 @pytest.mark.parametrize(("make", "way"), [*MIXTURES, (mixtral, "batched_mm")])
 def test_stacked_experts(make, way, formed):
     assert_compact_equals_dense(lambda: make(way))
     assert any(name.endswith("_proj") for name in formed) == (way == "batched_mm")  # which copies the weights anyway
 
 
+@with_stacked_experts
 @pytest.mark.parametrize(("make", "way"), MIXTURES)
 def test_an_experts_columns_are_its_inputs_and_the_model_stays_ordinary(make, way):
     model = make(way)

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from memopt_core import NanoAdam, _compat
-from support import ROOT
+from support import ROOT, on_recent_torch
 
 
 @pytest.fixture
@@ -126,7 +126,7 @@ def test_hooks_and_the_engine():
     assert (list(_compat.gradient_hooks(weight).values()), _compat.accumulation_hook_count(weight)) == ([torch.neg], 1)
     product = weight * other
     assert _compat.shape_of_input(product.grad_fn, 0) == (2,)
-    assert _compat.held_operands(product.grad_fn)[1] is other
+    assert _compat.held_operands(product.grad_fn)[1] is (other if torch.__version__ >= "2.7" else None)
     assert _compat.held_operands(checkpoint(torch.mul, weight, other, use_reentrant=False).grad_fn) == (None, None)
     product.register_hook(lambda _: seen.append(_compat.accumulates_into(product.grad_fn.next_functions[0][0])))
     product.register_hook(lambda _: whole.append(_compat.accumulates_into_all()))
@@ -171,6 +171,7 @@ def test_ddp_and_shards(alone):
 
 
 @pytest.mark.filterwarnings("ignore:.*returned a view")
+@on_recent_torch
 def test_fsdp2s_units(alone):
     model, events = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), []
     fully_shard(model[0], mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float64))
