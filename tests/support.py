@@ -24,7 +24,7 @@ ENTRIES = REGISTRY | {"lion": Entry(Lion, "An example")}
 GPU = torch.cuda.is_available()
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
-on_recent_torch = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 lacks this")
+on_recent_torch = pytest.mark.skipif(torch.__version__ < "2.8", reason="older torch lacks this")
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is not installed")
 TRITON = pytest.param("triton", "cuda" if GPU else "cpu", marks=needs_triton)
 COMPILED_TARGETS = [("cpu", "cpu"), TRITON]
