@@ -114,7 +114,7 @@ class MemoptOptimizer(GradientCalls, Reporting, torch.optim.Optimizer, Generic[O
         self._checks.check(member, self._declare) if member.state else admission.check_new(self, member)
 
     def set_options(self, **options: Any) -> None:
-        """Change options in every group, with the constructor's checks. Adapters supply step counts this way."""
+        """Change options in every group, with the constructor's checks. Integrations supply step counts this way."""
         checked = {name: self.schema.spec(name).checked(value) for name, value in options.items()}
         for group in self.param_groups:
             self.schema.of_group(group | checked)

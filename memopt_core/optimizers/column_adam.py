@@ -42,7 +42,7 @@ class ColumnAdamOptions(AdamOptions):
     exclude_layers: Fragments = option((), "Name fragments that stay dense")
     state_dtype: Literal["float32", "bfloat16"] = option("float32", "Precision of the moments")
     compact_grads: bool = option(
-        False, "Keep only the selected columns of each gradient; automatic in adapters", per_group=False, saved=False
+        False, "Keep only the selected columns of each gradient; integrations turn it on", per_group=False, saved=False
     )
 
     @property

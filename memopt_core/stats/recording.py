@@ -77,7 +77,7 @@ class Reporting:
     latest_record: Record | None = None
 
     def stats(self) -> dict[str, float]:
-        """The figures of the latest `log_every`-th step; empty before the first."""
+        """The metrics of the latest `log_every`-th step; empty before the first."""
         record = self.latest_record
         return {} if record is None else record.read() | {"state_bytes": float(state_bytes(self))}
 

@@ -11,7 +11,7 @@ from torch import nn
 import models
 from memopt_core import NanoAdam, state_bytes
 from runs import OPTIONS, model_loss, nanoadam, run
-from support import on_recent_torch, assert_identical, randn
+from support import assert_identical, on_recent_torch, randn
 
 
 def hook_count(model):

@@ -58,7 +58,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
         return alone or self._own_weights is not None or self._position["steps_left"] == 0
 
     def get_local_step(self) -> int:
-        """`H` of the round in progress or, between rounds, of the one that would start at the present rate."""
+        """`H` of the round in progress or, between rounds, of the one that would start at the current learning rate."""
         position = self._position
         return (
             position["length"] if position["steps_left"] else self._round_options().round_length(position["steps_done"])

@@ -12,8 +12,10 @@ _whole = partial(option, per_group=False)
 
 @dataclass(frozen=True)
 class RoundOptions(Options):
-    warmup_steps: int | None = _whole(None, "Steps during which rounds last `init_h`; adapters supply it", at_least=0)
-    total_steps: int | None = _whole(None, "Length of the run, which ends averaged; adapters supply it", at_least=1)
+    warmup_steps: int | None = _whole(
+        None, "Steps during which rounds last `init_h`; integrations supply it", at_least=0
+    )
+    total_steps: int | None = _whole(None, "Length of the run, which ends averaged; integrations supply it", at_least=1)
     alpha: float = _whole(0.0, "A round lasts `(alpha / lr) ** power` steps; 0 keeps it at `init_h`", at_least=0)
     power: float = _whole(2.0, "Exponent of the rule", above=0)
     min_h: int = _whole(1, "Shortest round under the rule", at_least=1)

@@ -24,13 +24,13 @@ class NanoAdamOptions(AdamOptions):
     dynamic_density: bool = option(False, "Shrink the density linearly to `end_density`")
     end_density: float = option(0.04, "Density at `total_steps`", above=0, at_most=1)
     density_interval: int = option(100, "Steps between changes of density", at_least=1)
-    total_steps: int | None = option(None, "Length of the run, for the schedules; adapters supply it", at_least=1)
+    total_steps: int | None = option(None, "Length of the run, for the schedules; integrations supply it", at_least=1)
     exclude_layers: Fragments = option(("classifier", "layernorm"), "Further name fragments that stay dense")
     dense_lr_scale: float = option(1.0, "Multiplies `lr` for the dense parameters", at_least=0)
     compress_heads: bool = option(False, "Make a large untied head sparse too")
     compact_grads: bool = option(
         False,
-        "Keep only the selected entries of each gradient; automatic in adapters",
+        "Keep only the selected entries of each gradient; integrations turn it on",
         per_group=False,
         saved=False,
     )
