@@ -110,7 +110,7 @@ def test_a_snippet_runs(code, tmp_path, monkeypatch, request, model_folder):
 @pytest.mark.parametrize("command", documented_commands("memopt (?:list|estimate)"), ids=shlex.join)
 def test_a_memopt_command_runs(command, capsys):
     main(command[1:])
-    assert "nanoadam" in capsys.readouterr().out
+    assert (command[command.index("--optim") + 1] if "--optim" in command else "nanoadam") in capsys.readouterr().out
 
 
 if __name__ == "__main__":
