@@ -18,6 +18,13 @@ def kernel_tests_split_their_work(request):
     torch.set_num_threads(3 if request.path.parent.name == "kernels" else 1)
 
 
+@pytest.fixture(autouse=True)
+def mixed_precision_does_not_outlast_its_test():
+    """Transformers 4 keeps `bf16=True` in the environment, where the next Trainer would find it."""
+    yield
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+
+
 @pytest.fixture
 def model_folder(tmp_path):
     from tokenizers import Tokenizer

@@ -10,8 +10,11 @@ from comparison.tasks import TASKS
 from comparison.training import Scores, Trial, merit
 
 FIRST_RATES = {"german": 3e-4, "english": 3e-4, "banking77": 1e-3, "scratch": 1e-3}
-# To keep the whole near two hours, these fine-tune on German alone.
-GERMAN_ONLY = {"apollo_int8", "ldadamw", "dct_adamw", "lora", "adafactor", "galore"}
+# German and the task from scratch have every method that applies. To keep the whole short, these have fewer.
+FEWER_METHODS = {
+    "english": {"adamw", "column_adam", "nanoadam", "lora_equal", "paca", "shira"},
+    "banking77": {"adamw", "column_adam", "nanoadam", "lora_equal"},
+}
 
 # From a trial, and the merit that it must reach for its test score to be wanted.
 Runner = Callable[[Trial, float], Scores]
@@ -52,10 +55,9 @@ class Study:
         return self._searched(plain._replace(shared_lr=plain.lr), "shared_lr").trial
 
     def _multiple(self, method: str) -> float | None:
-        fine_tuning, from_scratch = METHODS[method].multiples
-        if not TASKS[self.task].pretrained:
-            return from_scratch
-        return None if method in GERMAN_ONLY and self.task != "german" else fine_tuning
+        if method not in FEWER_METHODS.get(self.task, METHODS):
+            return None
+        return METHODS[method].multiples[not TASKS[self.task].pretrained]
 
     def tuned(self, method: str) -> Outcome | None:
         if (multiple := self._multiple(method)) is None:

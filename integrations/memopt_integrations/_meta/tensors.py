@@ -82,7 +82,8 @@ class Faking(DispatchMode):
                 result = operation(*args, **kwargs)
         except RuntimeError:  # it needs values, and here they exist
             return operation(*args, **kwargs)
-        return operation(*args, **kwargs) if all(map(_is_cheap, _tensors(result))) else result
+        is_mask = operation is torch.ops.aten.ones.default and result.numel() <= _MOST_REAL_ENTRIES  # some are floats
+        return operation(*args, **kwargs) if is_mask or all(map(_is_cheap, _tensors(result))) else result
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
