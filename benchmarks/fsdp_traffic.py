@@ -17,7 +17,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from memopt_core import create_optimizer, state_bytes
 from memopt_core.distributed.shards import local
-from memory import resident_bytes
+from memory import forget_peak, resident_bytes
 from shapes import LLAMA
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
@@ -44,7 +44,7 @@ def work(dtype: str, gradients: str, tokens: int) -> None:
     for unit in [*model.model.layers, model]:
         fully_shard(unit, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     optimizer = create_optimizer("column_adam", model, lr=1e-5, density=0.05, compact_grads=gradients == "compact")
-    Path("/proc/self/clear_refs").write_text("5")  # the peak of building a whole model is not training's
+    forget_peak("cpu")  # the peak of building a whole model is not training's
     ids, figures = torch.randint(LLAMA["vocab_size"], (1, tokens)), {}
 
     def passes() -> None:

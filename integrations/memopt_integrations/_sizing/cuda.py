@@ -1,14 +1,15 @@
 """Where CUDA keeps other tensors than a CPU does. A CPU build of torch cannot trace fake CUDA tensors."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from memopt_core.binding import Overrides
 
 
 def _attention(plain: Callable[..., Tensor], query: Tensor, key: Tensor, *args: Any, **options: Any) -> Tensor:
@@ -48,8 +49,10 @@ def like_cuda() -> Iterator[None]:
         (functional, "softmax", _widened),
         (torch, "pow", _widened),
     ]
-    with ExitStack() as stack:
+    overrides = Overrides()
+    try:
         for home, name, change in changes:
-            stack.callback(setattr, home, name, original := getattr(home, name))
-            setattr(home, name, partial(change, original))
+            overrides.add(home, name, change)
         yield
+    finally:
+        overrides.remove()

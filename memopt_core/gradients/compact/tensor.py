@@ -18,7 +18,8 @@ aten = torch.ops.aten
 
 
 def entries_of(grad: Any) -> Entries | None:
-    return grad.contents if type(grad) is CompactGradient and grad.is_whole else None
+    entries: Entries | None = CompactGradient.contents_of(grad)
+    return entries
 
 
 def _with_scalars(operation: Any, grad: Any, *args: Any, **kwargs: Any) -> Any:
