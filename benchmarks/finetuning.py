@@ -1,13 +1,16 @@
 """Held-out loss of chosen runs on the comparison's language tasks, for any model, options and number of steps.
 
 A run is written `METHOD:LR` or `METHOD:LR:OPTIONS`, such as `column_adam:1e-4:density=0.1`, and has that one learning
-rate for the whole model. Runs that are already in --output are not made again.
+rate for the whole model. `lora` and `lora_equal` train adapters on the layers' matrices, and no embeddings.
+Runs that are already in --output are not made again.
 """
 
 import argparse
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from comparison.methods import METHODS, Optimizer
@@ -15,11 +18,18 @@ from comparison.records import Records
 from comparison.tasks import LANGUAGE_MODEL, TASKS, FineTuning
 from comparison.training import Setting, train
 from memopt_core import REGISTRY, create_optimizer
-from memopt_core.options.text import parse_options
+from memopt_core.binding import parse_options, roles_in
 
 
 def optimizers(run: str, seed: int, model: nn.Module) -> list[Optimizer]:
     method, lr, options = (*run.split(":"), "")[:3]
+    if method.startswith("lora"):
+        roles, named = roles_in(model), model.named_parameters()
+        matrices = [(name, param) for name, param in named if roles[name] == "other" and param.dim() == 2]
+        optimizer = METHODS[method].build(model, matrices, float(lr))
+        for param in optimizer.param_groups[0]["params"]:  # as `get_peft_model` does over a bf16 model
+            param.data = param.data.float()
+        return [optimizer]
     if method not in REGISTRY:
         return [METHODS[method].by_name(model, float(lr))]
     entry = REGISTRY[method]
@@ -29,21 +39,26 @@ def optimizers(run: str, seed: int, model: nn.Module) -> list[Optimizer]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with multi30k and wikitext2")
+    parser.add_argument("data", type=Path, help="a folder with multi30k, wikitext2 and banking77")
     parser.add_argument("runs", nargs="+")
-    parser.add_argument("--task", choices=["german", "english", "scratch"], default="german")
+    parser.add_argument("--task", choices=list(TASKS), default="german")
     parser.add_argument("--model", default=LANGUAGE_MODEL, help="to fine-tune")
     parser.add_argument("--steps", type=int, default=48, help="of fine-tuning")
     parser.add_argument("--autocast", action="store_true", help="compute in bf16")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"], help="of the weights")
+    parser.add_argument("--whole-vocabulary", action="store_true", help="do not cut it to the tokens in use")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--output", type=Path, default=Path("runs/finetuning.jsonl"))
     args = parser.parse_args()
     task, keys, records = TASKS[args.task], {"task": args.task, "seed": args.seed}, Records(args.output)
+    if isinstance(task, FineTuning):
+        task = replace(task, name=args.model, steps=args.steps)
+        keys |= {"model": args.model, "steps": args.steps}
     if task.pretrained:
-        task = FineTuning(task.title, *task.files, name=args.model, steps=args.steps)
-        keys |= {"model": args.model, "steps": args.steps, "autocast": args.autocast}
-    setting = Setting(args.data, args.device, 1.0, args.autocast)
+        task = replace(task, whole_vocabulary=args.whole_vocabulary)
+        keys |= {"autocast": args.autocast, "dtype": args.dtype, "whole_vocabulary": args.whole_vocabulary}
+    setting = Setting(args.data, args.device, 1.0, args.autocast, getattr(torch, args.dtype))
     for run in args.runs:
         if records.find(run=run, **keys) is None:
             scores = train(task, partial(optimizers, run, args.seed), args.seed, setting)

@@ -5,6 +5,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ def _shuffled(count: int, seed: int) -> Tensor:
 
 
 def _renumbered(*parts: list[Batch]) -> Splits:
-    """Cutting the vocabulary to the tokens in use saves most of the embedding's and the head's time."""
+    """Number the tokens in use from zero. Cutting the vocabulary to them saves most of the head's time."""
     batches = [batch for part in parts for batch in part]
     vocabulary = torch.cat([batch["input_ids"].ravel() for batch in batches]).unique()
     for batch in batches:
@@ -48,6 +49,8 @@ def _renumbered(*parts: list[Batch]) -> Splits:
 
 
 def _cut(model: Any, splits: Splits) -> nn.Module:
+    if splits.vocabulary is None:
+        return model
     rows = model.get_input_embeddings().weight[splits.vocabulary].detach()
     model.get_input_embeddings().padding_idx = None
     model.resize_token_embeddings(len(rows), mean_resizing=False).weight.data.copy_(rows)
@@ -56,8 +59,11 @@ def _cut(model: Any, splits: Splits) -> nn.Module:
     return model
 
 
+@dataclass(frozen=True)
 class Banking77:
     """Fine-tuning. The score is accuracy."""
+
+    whole_vocabulary: bool = False
 
     title, files = "MiniLM on Banking77: accuracy", ("banking77/train.csv", "banking77/test.csv")
     pretrained, higher_is_better = True, True
@@ -94,7 +100,8 @@ class Banking77:
         shuffle(rest)
         training = batches(rest[: self.steps * BATCH], pool=25 * BATCH)
         shuffle(training)
-        return _renumbered(training, batches(choosing, len(choosing)), batches(test, len(test)))
+        parts = training, batches(choosing, len(choosing)), batches(test, len(test))
+        return Splits(*parts) if self.whole_vocabulary else _renumbered(*parts)
 
     def score_sum(self, output: Any, batch: Batch) -> float:
         return float((output.logits.argmax(-1) == batch["labels"]).sum())
@@ -127,14 +134,18 @@ class WikiText2:
         return float(output.loss) * len(batch["labels"])
 
 
+@dataclass(frozen=True)
 class FineTuning:
-    """A pretrained language model. The score is the loss per token, among the tokens that the run uses."""
+    """A pretrained language model. The score is the loss per token, by default among the tokens that the run uses."""
+
+    title: str
+    files: tuple[str, str]
+    name: str = LANGUAGE_MODEL
+    steps: int = 48
+    whole_vocabulary: bool = False
 
     pretrained, higher_is_better = True, False
     rows, length, scored_batches = 4, 64, 16
-
-    def __init__(self, title: str, *files: str, name: str = LANGUAGE_MODEL, steps: int = 48) -> None:
-        self.title, self.files, self.name, self.steps = title, files, name, steps
 
     def model(self, splits: Splits) -> nn.Module:
         config = AutoConfig.from_pretrained(self.name, use_cache=False)
@@ -154,7 +165,7 @@ class FineTuning:
             parts.append(rows[_shuffled(len(rows), 0)[: count * self.rows]])
         parts = [parts[0][_shuffled(len(parts[0]), seed)], *parts[1].chunk(2)]
         batches = ([{"input_ids": ids, "labels": ids} for ids in part.split(self.rows)] for part in parts)
-        return _renumbered(*batches)
+        return Splits(*batches) if self.whole_vocabulary else _renumbered(*batches)
 
     def score_sum(self, output: Any, batch: Batch) -> float:
         return float(output.loss) * len(batch["labels"])
@@ -163,8 +174,8 @@ class FineTuning:
 Task = Banking77 | WikiText2 | FineTuning
 
 TASKS: dict[str, Task] = {
-    "german": FineTuning("distilgpt2 on German: loss", "multi30k/train.de", "multi30k/valid.de"),
-    "english": FineTuning("distilgpt2 on English: loss", *WikiText2.files),
+    "german": FineTuning("distilgpt2 on German: loss", ("multi30k/train.de", "multi30k/valid.de")),
+    "english": FineTuning("distilgpt2 on English: loss", WikiText2.files),
     "banking77": Banking77(),
     "scratch": WikiText2(),
 }

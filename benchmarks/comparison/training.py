@@ -19,6 +19,7 @@ class Setting(NamedTuple):
     device: str
     size: float
     autocast: bool = False  # fp32 weights and bf16 products, as with Trainer's `bf16=True`
+    dtype: torch.dtype = torch.float32  # of the weights
 
 
 class Trial(NamedTuple):
@@ -78,6 +79,8 @@ def train(
     splits = splits_of(task, setting, seed)
     torch.manual_seed(seed)
     model = task.model(splits).to(setting.device).train()
+    for param in model.parameters():  # as `from_pretrained` does, this leaves rotary frequencies in fp32
+        param.data = param.data.to(setting.dtype)
     optimizers, steps = build(model), len(splits.train)
     schedules = [get_linear_schedule_with_warmup(optimizer, steps // 10, steps) for optimizer in optimizers]
     for batch in splits.train:
