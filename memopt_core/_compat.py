@@ -2,8 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,6 +11,8 @@ from torch._compile import _disable_dynamo
 from torch._subclasses import fake_tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _foreach_utils, _python_dispatch, _pytree
+
+from memopt_core._overrides import Original, Overrides
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,7 +49,7 @@ _FLATTENED_MARKS = {"_is_flat_param", "_fsdp_flattened"}
 
 
 def never_compiled(function: Function) -> Function:
-    """As `torch.compiler.disable`, which would import the compiler, and Triton with it, on the spot."""
+    """Keep a function out of compiled graphs. `torch.compiler.disable` would import Triton on the spot."""
     return _disable_dynamo(function)  # type: ignore[return-value]
 
 
@@ -64,7 +65,7 @@ def writes_in_place(operation: Any) -> bool:
 
 
 def version(tensor: Tensor) -> int:
-    """It grows with every change in place."""
+    """Return the counter that grows with every change in place."""
     return tensor._version
 
 
@@ -82,7 +83,7 @@ def is_flattened_by_fsdp1(param: Tensor) -> bool:
 
 
 def own_parameter(module: nn.Module, name: str) -> Tensor | None:
-    """Unlike `getattr`, this never computes a parametrised weight."""
+    """Return a module's parameter. Unlike `getattr`, this never computes a parametrised weight."""
     return module._parameters.get(name)
 
 
@@ -92,12 +93,12 @@ def tensor_without_storage(kind: type[Tensor], like: Tensor, device: torch.devic
 
 
 def allow_in_foreach(kind: type[Tensor]) -> None:
-    """Without this, `clip_grad_norm_(foreach=True)` refuses the subclass."""
+    """Make `clip_grad_norm_(foreach=True)` accept a tensor subclass."""
     _foreach_utils._foreach_supported_types.append(kind)
 
 
 def written_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """Those that an ATen operation changes in place."""
+    """Return the arguments that an ATen operation changes in place."""
     return [
         args[place] if place < len(args) else kwargs.get(argument.name)
         for place, argument in enumerate(operation._schema.arguments)
@@ -109,7 +110,7 @@ def written_arguments(operation: Any, args: Sequence[Any], kwargs: dict[str, Any
 
 
 def with_autograd() -> Any:
-    """A context for the inside of a custom operator, where autograd is otherwise switched off."""
+    """Return a context that switches autograd back on inside a custom operator."""
     keys, autograd = torch._C.DispatchKey, torch._C.DispatchKeySet
     wanted = autograd(keys.AutogradFunctionality) | autograd(keys.ADInplaceOrView) | autograd(keys.AutogradOther)
     return torch._C._ForceDispatchKeyGuard(
@@ -118,7 +119,7 @@ def with_autograd() -> Any:
 
 
 def gradient_hooks(leaf: Tensor) -> dict[int, Any]:
-    """What `register_hook` has added. Changing the result changes the hooks."""
+    """Return what `register_hook` has added. Changing the result changes the hooks."""
     return leaf._backward_hooks or {}
 
 
@@ -140,18 +141,18 @@ def accumulates_into_all() -> bool:
 
 
 def shape_of_input(node: Any, place: int) -> torch.Size:
-    """Of the gradient that a node takes there."""
+    """Return the shape of the gradient that a node takes at this place."""
     return torch.Size(node._input_metadata[place].shape)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Run it when the running pass ends. It is queued twice, so as to follow DDP's own callback."""
+    """Run a callback when the running pass ends. It is queued twice, so as to follow DDP's own callback."""
     engine = torch.autograd.Variable._execution_engine
     engine.queue_callback(lambda: engine.queue_callback(callback))
 
 
 def held_operands(product: Any) -> tuple[Tensor | None, Tensor | None]:
-    """What a multiplication's node holds. Under checkpointing or offloading, reading one would bring it back."""
+    """Return the factors that a multiplication's node holds, unless checkpointing or offloading has taken them."""
     if any(getattr(getattr(product, f"_raw_saved_{side}"), "unpack_hook", True) for side in ("self", "other")):
         return None, None
     try:
@@ -161,13 +162,12 @@ def held_operands(product: Any) -> tuple[Tensor | None, Tensor | None]:
 
 
 def before_each_unscaling(widen: Callable[[Any], Any]) -> None:
-    """`GradScaler` has no hook. From now on it unscales the groups of `widen(optimizer)`."""
-    unscale = torch.amp.GradScaler._unscale_grads_
+    """Make `GradScaler`, which has no hook, unscale the groups of `widen(optimizer)` from now on."""
 
-    def unscale_widened(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def unscale_widened(unscale: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         return unscale(scaler, widen(optimizer), *args, **kwargs)
 
-    torch.amp.GradScaler._unscale_grads_ = unscale_widened  # type: ignore[assignment]
+    Overrides().add(torch.amp.GradScaler, "_unscale_grads_", unscale_widened)
 
 
 class StepsOnOverflow:
@@ -179,16 +179,10 @@ class StepsOnOverflow:
 # Several processes
 
 
-@contextmanager
-def ignored_by_ddp(model: nn.Module, names: Iterable[str]) -> Iterator[None]:
-    before = getattr(model, _DDP_IGNORES, None)
+def ignored_by_ddp(model: nn.Module, names: Iterable[str]) -> Overrides:
     # DDP spells a parameter of the root module with a leading dot in one place, and without in another.
     spellings = [spelling for name in names for spelling in ([name] if "." in name else [name, f".{name}"])]
-    setattr(model, _DDP_IGNORES, [*(before or ()), *spellings])
-    try:
-        yield
-    finally:
-        delattr(model, _DDP_IGNORES) if before is None else setattr(model, _DDP_IGNORES, before)
+    return Overrides().set(model, _DDP_IGNORES, [*(getattr(model, _DDP_IGNORES, None) or ()), *spellings])
 
 
 def runs_on_without_some_ranks(ddp: Any) -> bool:
@@ -208,21 +202,6 @@ class Reduction(NamedTuple):
     hook: Callable[[Tensor], None] | None  # the user's, for the result
 
 
-class _Replaced:
-    """A method of one object, until it is removed."""
-
-    def __init__(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
-        self._owner, self._name, self._method, self._before = owner, name, method, vars(owner).get(name)
-        setattr(owner, name, method)
-
-    def remove(self) -> None:
-        """One that has been replaced in turn stays, and must then do nothing more than the original."""
-        if vars(self._owner).get(self._name) is self._method:
-            delattr(self._owner, self._name)
-            if self._before is not None:
-                setattr(self._owner, self._name, self._before)
-
-
 class FsdpUnit:
     """Parameters that FSDP2 gathers and reduces together."""
 
@@ -230,33 +209,30 @@ class FsdpUnit:
         self._group = group
 
     def parameters(self) -> list[tuple[Tensor, Tensor | None]]:
-        """Each shard, with the gathered copy that the passes use. That is one object, from the first gathering on."""
+        """Return each shard with its gathered copy, which is one object from the first gathering on."""
         return [(each.sharded_param, getattr(each, "_unsharded_param", None)) for each in self._group.fsdp_params]
 
-    def after_gathering(self, callback: Callable[[], None]) -> _Replaced:
-        wait = self._group.wait_for_unshard
-
-        def wait_for_unshard() -> None:
+    def after_gathering(self, callback: Callable[[], None]) -> Overrides:
+        def wait_for_unshard(wait: Original) -> None:
             wait()
             callback()
 
-        return _Replaced(self._group, "wait_for_unshard", never_compiled(wait_for_unshard))
+        return Overrides().add(self._group, "wait_for_unshard", never_compiled(wait_for_unshard))
 
-    def before_reducing(self, callback: Callable[[], None]) -> _Replaced:
-        """That is when the unit's part of a backward pass has ended, and perhaps again when the whole pass has."""
-        reduce = self._group.post_backward
+    def before_reducing(self, callback: Callable[[], None]) -> Overrides:
+        """Call back when the unit's part of a backward pass has ended, and perhaps again when the whole pass has."""
 
-        def post_backward(*unused: Any) -> None:
+        def post_backward(reduce: Original, *unused: Any) -> None:
             callback()
             reduce(*unused)
 
-        return _Replaced(self._group, "post_backward", never_compiled(post_backward))
+        return Overrides().add(self._group, "post_backward", never_compiled(post_backward))
 
     def reduces_unused(self) -> bool:
         return bool(getattr(self._group, "reduce_scatter_unused_params", False))
 
     def reduction(self, gathered: Tensor) -> Reduction | None:
-        """None while gradients only accumulate."""
+        """Return how FSDP2 would now reduce the gradients, or None while they only accumulate."""
         group = self._group
         replicas = group._all_reduce_process_group if group._is_hsdp else None
         if not group.reduce_grads or not (replicas is None or group.all_reduce_grads):
@@ -266,6 +242,11 @@ class FsdpUnit:
         divisor = divisor or shards.size() * (1 if replicas is None else replicas.size())
         dtype, hook = group._reduce_dtype or gathered.dtype, getattr(group, "_all_reduce_hook", None)
         return Reduction(shards, replicas, divisor, dtype, gathered.device, hook)
+
+
+def class_name(module: nn.Module) -> str:
+    """Return the name that a module's class had before `fully_shard` renamed it."""
+    return type(module).__name__.removeprefix("FSDP")
 
 
 def fsdp_units(model: nn.Module) -> list[FsdpUnit]:
@@ -283,21 +264,19 @@ def checkpointer_is_imported() -> bool:
 
 
 def before_each_load_plan(fit: Callable[[Any, Any], None]) -> None:
-    """The checkpointer has no hook. From now on it first calls `fit(state dict, the checkpoint's items by key)`."""
+    """Make the checkpointer, which has no hook, call `fit(state dict, saved items by key)` before each load."""
     from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
-    set_up = DefaultLoadPlanner.set_up_planner
-
-    def set_up_planner(planner: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any) -> None:
+    def set_up(original: Original, planner: Any, state_dict: Any, metadata: Any = None, *args: Any, **kw: Any) -> None:
         if metadata is not None:
             fit(state_dict, metadata.state_dict_metadata)
-        set_up(planner, state_dict, metadata, *args, **kwargs)
+        original(planner, state_dict, metadata, *args, **kw)
 
-    DefaultLoadPlanner.set_up_planner = set_up_planner  # type: ignore[method-assign, assignment]
+    Overrides().add(DefaultLoadPlanner, "set_up_planner", set_up)
 
 
 def full_state_being_loaded() -> tuple[Any, bool] | None:
-    """Within `set_state_dict(full_state_dict=True)`: the optimizer's, and whether only rank 0 has it."""
+    """Within `set_state_dict(full_state_dict=True)`, return the optimizer's state and whether only rank 0 has it."""
     frames = {
         frame.f_code.co_name: frame
         for frame, _ in traceback.walk_stack(sys._getframe())
@@ -310,7 +289,7 @@ def full_state_being_loaded() -> tuple[Any, bool] | None:
 
 
 def is_called_by_checkpointer() -> bool:
-    """`torch.distributed.checkpoint` makes a new optimizer allocate by stepping it, and has no other sign of that."""
+    """Whether `torch.distributed.checkpoint` is stepping a new optimizer, only to make it allocate its state."""
     if _CHECKPOINTER not in sys.modules:
         return False
     if not hasattr(sys.modules[_CHECKPOINTER], "_init_optim_state"):

@@ -28,7 +28,7 @@ def announce_compiling(kind: str) -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """For building an optimizer that will never step."""
+    """Silence the logger, such as while building an optimizer that will never step."""
 
     def drop(_: logging.LogRecord) -> bool:
         return False

@@ -1,8 +1,10 @@
-"""Where the modules of release 0.1 went. Their old paths still import, for programs and for pickles."""
+"""Where the modules and names of earlier releases went. The old ones still work, for programs and for pickles."""
 
+import functools
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -10,7 +12,9 @@ from typing import Any
 # An old module, and the modules that now hold its names. An old package's modules moved along with it.
 _CORE = {
     "adapting": ["binding.binding"],
-    "base": ["engine.optimizer"],
+    "base": ["engine.optimizer", "engine.method"],
+    "binding.overrides": ["_overrides"],
+    "binding.rehearsal": ["binding.dry_run"],
     "checkpoint": ["state.checkpoint"],
     "clipping": ["gradients.clipping", "stats.norms"],
     "compact": ["gradients.compact"],
@@ -20,12 +24,22 @@ _CORE = {
     "compact.products": ["gradients.block_entries"],
     "compact.tracking": ["optimizers.nanoadam.observers"],
     "ddp": ["binding.ddp"],
-    "dense": ["engine.dense", "options"],
+    "dense": ["engine.adam", "options"],
     "devices": ["stats.devices"],
+    "engine.admission": ["engine.method"],
+    "engine.dense": ["engine.adam"],
+    "engine.gradient_calls": ["engine.optimizer"],
+    "engine.groups": ["engine.param_groups"],
+    "engine.launches": ["engine.adam"],
+    "engine.parts": ["engine.method"],
+    "engine.replaced": ["engine.checks"],
+    "engine.roster": ["engine.members"],
+    "engine.step": ["engine.optimizer"],
     "feedback": ["stats.feedback"],
     "footprint": ["binding.sizes"],
+    "gradients.stand_in": ["gradients.virtual"],
     "grouping": ["engine.roles"],
-    "groups": ["engine.groups"],
+    "groups": ["engine.param_groups"],
     "hessian": ["gradients.probed"],
     "hessian.optimizer": ["gradients.probed.store"],
     "hooks": ["gradients.hooks", "_compat"],
@@ -60,15 +74,30 @@ MODULES = {
     for old, homes in table.items()
 } | {
     "memopt_integrations.logs": ["memopt_core._logs"],
-    "memopt_integrations.overrides": ["memopt_core.binding.overrides"],
+    "memopt_integrations.overrides": ["memopt_core._overrides"],
 }
 
-# Methods of an optimizer that its gradient store now answers.
-STORE_METHODS = {
-    *("before_unscaling", "declared_gradient_bytes", "discard_held_gradients", "gradients", "refuse_scaling"),
-    *("scaling_obstacle", "compact_obstacle", "compact_parameters", "declared_compact_bytes", "start_replicas"),
-    "use_compact_grads",
+# What an old module called a name of its new home.
+_FORMER_NAMES = {"dry_run": "rehearsal", "MemberIndex": "Places", "VirtualGradient": "StandIn"}
+
+# Methods that every store had in release 0.2, and that have since become its limits or gone to a subclass.
+_FORMER_STORE_METHODS: dict[str, Callable[..., Any]] = {
+    "before_unscaling": lambda store: store.limits.refuse_scaling("Loss scaling") or store.held_gradients(),
+    "compact_obstacle": lambda store: f"{store.owner.method} reads the whole gradient",
+    "compact_parameters": lambda store: [],
+    "declared_compact_bytes": lambda store, member: store.declared_gradient_bytes(member),
+    "refuse_scaling": lambda store, cause: store.limits.refuse_scaling(cause),
+    "scaling_obstacle": lambda store: store.limits.scaling,
 }
+# Methods that an optimizer had in release 0.1, and that its store now answers.
+STORE_METHODS = {"declared_gradient_bytes", "discard_held_gradients", "gradients", "start_replicas"}
+STORE_METHODS |= {"use_compact_grads", *_FORMER_STORE_METHODS}
+
+
+def former_store_method(store: Any, name: str) -> Any:
+    if name in _FORMER_STORE_METHODS:
+        return functools.partial(_FORMER_STORE_METHODS[name], store)
+    return object.__getattribute__(store, name)
 
 
 def _homes(name: str) -> list[str]:
@@ -93,6 +122,7 @@ class OldPaths:
     def exec_module(module: ModuleType) -> None:
         for home in map(importlib.import_module, reversed(_homes(module.__name__))):
             names = {name: value for name, value in vars(home).items() if not name.startswith("__")}
+            names |= {old: names[new] for new, old in _FORMER_NAMES.items() if new in names}
             vars(module).update({name: value for name, value in names.items() if not isinstance(value, ModuleType)})
 
 
@@ -101,7 +131,7 @@ def install() -> None:
 
 
 def attribute(package: str, name: str) -> ModuleType:
-    """For a package's `__getattr__`: importing the package used to import these modules too."""
+    """Import an old module as a package's attribute, which importing the package used to make it."""
     if f"{package}.{name}" not in MODULES:
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
     return importlib.import_module(f"{package}.{name}")

@@ -65,7 +65,7 @@ class Entry:
     def schedule_options(
         self, total_steps: int | None = None, warmup_steps: int | None = None, **_: Any
     ) -> dict[str, int]:
-        """Those of a framework's step counts that are known and that this method takes."""
+        """Return those of a framework's step counts that are known and that this method takes."""
         counts = {"total_steps": total_steps or None, "warmup_steps": warmup_steps}
         return {name: count for name, count in counts.items() if count is not None and self.takes(name)}
 
@@ -96,7 +96,7 @@ _BY_CLASS |= {LocalOptimizer: replace(_LOCAL, wraps=True), MemoptOptimizer: Capa
 
 
 def capabilities_of(optimizer: Any) -> Capabilities | None:
-    """Those of its nearest registered ancestor. None for another library's optimizer."""
+    """Return the capabilities of an optimizer's nearest registered class, or None for another library's."""
     found = next((_BY_CLASS[kind] for kind in type(optimizer).__mro__ if kind in _BY_CLASS), None)
     inner = capabilities_of(optimizer.optim) if found and found.wraps else None
     return replace(found, second_order=inner.second_order) if found and inner else found
@@ -113,6 +113,11 @@ def create_optimizer(
 ) -> MemoptOptimizer[Any]:
     """Build an optimizer by name, with its embeddings, heads and norms told apart by the model.
 
-    `no_decay` names the parameters that are exempt from weight decay.
+    Args:
+        name: A key of `REGISTRY`.
+        model: The module to train. Frozen parameters cost nothing, and train once they are unfrozen.
+        lr: The learning rate.
+        no_decay: The full names of the parameters that are exempt from weight decay.
+        **options: The method's own.
     """
     return lookup(name).create(model, lr, no_decay=no_decay, **options)

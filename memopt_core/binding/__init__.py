@@ -1,9 +1,9 @@
 """What every adapter does, written once. An adapter imports this package and `memopt_core`, and nothing below."""
 
 from memopt_core._logs import logger, quietly
+from memopt_core._overrides import Original, Overrides
 from memopt_core.binding.binding import Binding, take_compact_request
 from memopt_core.binding.ddp import ddp_in, hidden_from_ddp
-from memopt_core.binding.overrides import Original, Overrides
 from memopt_core.binding.sizes import Footprint, adamw_footprint, footprint
 from memopt_core.binding.summary import announce_summary
 from memopt_core.distributed.averaging import average_, rank, world_size

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from memopt_core._logs import logger
+from memopt_core._overrides import Overrides
 from memopt_core.binding import ddp as ddp_setup
-from memopt_core.binding.overrides import Overrides
 from memopt_core.binding.worker_files import loading_own_state, save_worker
-from memopt_core.engine import admission
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.gradients.clipping import clip_factor, scale_
 from memopt_core.gradients.compact.chunked import routed_backward
+from memopt_core.gradients.freed.hooked import FreeingStore
+from memopt_core.gradients.hooked import HookedStore
 from memopt_core.options import OptionError
 from memopt_core.registry import Entry, capabilities_of
 from memopt_core.stats.norms import joint_norm, total_norm
@@ -35,7 +36,7 @@ def refuse_if_requested(requested: bool | None, obstacle: str | None) -> None:
 
 
 class Binding:
-    """An adapter says what its framework does, and routes the framework's calls here. `remove()` undoes it all."""
+    """Sets an optimizer up for a framework's run, and takes the framework's calls. `remove()` undoes it all."""
 
     def __init__(self, optimizer: Any, model: nn.Module) -> None:
         capabilities = capabilities_of(optimizer)
@@ -47,8 +48,10 @@ class Binding:
         self.overrides = Overrides()
         optimizer.attach(model)
         if self.rule is not None:
-            self.rule.store.begin_run()
-            self.overrides.on_removal(self.rule.store.end_run)
+            self.overrides.on_removal((store := self.rule.store).discard_held_gradients)
+            if isinstance(store, FreeingStore):  # any backward pass after the run is none of its business
+                store.begin_run()
+                self.overrides.on_removal(store.remove_hooks)
 
     def remove(self) -> None:
         self.overrides.remove()
@@ -56,13 +59,13 @@ class Binding:
     # Set-up
 
     def refuse_scaling(self, cause: str) -> None:
-        """The framework will clip or scale gradients, for this reason."""
+        """Refuse a framework that will clip or scale gradients, for this cause, if the optimizer cannot take it."""
         if self.rule is not None:
-            self.rule.store.refuse_scaling(cause)
+            self.rule.store.limits.refuse_scaling(cause)
 
     def refuse_accumulation(self, steps: int, setting: str) -> None:
-        if self.rule is not None and steps > 1:
-            self.rule.store.refuse_accumulation(f"{setting}={steps}")
+        if self.rule is not None and steps > 1 and (obstacle := self.rule.store.limits.accumulation):
+            raise OptionError(f"{setting}={steps} cannot be right here: {obstacle}.")
 
     def start(
         self, wrapped: nn.Module | None, compact_grads: bool | None, obstacle: str | None = None, shards: bool = False
@@ -93,7 +96,7 @@ class Binding:
             logger.warning("%s keeps dense gradients, not compact ones: %s.", self.optimizer.method, obstacle)
 
     def set_schedule(self, **counts: int | None) -> None:
-        """`total_steps` and `warmup_steps`, for the methods that take them."""
+        """Give `total_steps` and `warmup_steps` to the methods that take them."""
         taken = {name: count for name, count in counts.items() if name in self.optimizer.defaults and count is not None}
         self.optimizer.set_options(**taken)
 
@@ -101,23 +104,23 @@ class Binding:
         self.overrides.on_removal(on_new_stats(self.optimizer, log, prefix).remove)
 
     def route_chunked_loss(self, function: type[torch.autograd.Function]) -> None:
-        """For one that sums a head's whole gradient itself, as TRL's do."""
+        """Keep the head's gradient compact under a loss that sums that gradient itself, as TRL's do."""
         if self.capabilities.compact:
             self.overrides.add(function, "backward", routed_backward)
 
     def shard(self, prepare: Callable[[], Any]) -> Any:
-        """`prepare()` applies FSDP2 to the model, and puts the new parameters in the optimizer's groups."""
+        """Run `prepare()`, which applies FSDP2 and puts the new parameters in the groups, and check the result."""
         if (rule := self.rule) is None:
             return prepare()
         is_compact = self.capabilities.compact and rule.defaults["compact_grads"]
         if is_compact:
             rule.remove_hooks()
-        rule._places.note([])  # nothing may keep the whole weights alive
+        rule._index.rebuild([])  # nothing may keep the whole weights alive
         prepared = prepare()
-        rule._places.note(rule.param_groups)
+        rule._index.rebuild(rule.param_groups)
         for member in rule.members():
             if member.param.requires_grad:
-                admission.check_new(rule, member)
+                rule._check_new(member)
         if is_compact:
             rule.store.use_compact_grads(self.model)
         return prepared
@@ -125,7 +128,7 @@ class Binding:
     # Replicas
 
     def wrap(self, model: nn.Module, prepare: Callable[[], Any]) -> Any:
-        """`prepare()` returns `model`, perhaps inside DDP."""
+        """Run `prepare()`, which returns `model` perhaps inside DDP, and set that wrapper up."""
         if not any(module is self.model for module in model.modules()):
             return prepare()
         with ddp_setup.hidden_from_ddp(model, ddp_setup.compact_parameters(self.optimizer)):
@@ -139,12 +142,14 @@ class Binding:
             ddp_setup.adopt_ddp(ddp, self.optimizer)
 
     def replicate_over(self, process_group: Any) -> None:
-        """For a wrapper other than torch's. Its framework must call `average_gradients()` where it reduces."""
+        """Set up for a wrapper other than torch's. Its framework must call `average_gradients()` where it reduces."""
         self.optimizer.process_group = process_group
-        self.optimizer.store.start_replicas()
+        if isinstance(self.optimizer.store, HookedStore):
+            self.optimizer.store.start_replicas()
 
     def average_gradients(self) -> None:
-        self.optimizer.store.complete_averaging()
+        if (replicas := self.optimizer.store.replicas) is not None:
+            replicas.complete()
 
     def after_unannounced_pass(self) -> None:
         """Average what DDP does not, after a backward pass that no forward pass of the wrapper has preceded."""
@@ -153,15 +158,13 @@ class Binding:
 
     @contextmanager
     def loading(self, folders: list[str]) -> Iterator[None]:
-        """The framework reads a checkpoint from the last of `folders`, and then drops what it has read."""
-        with loading_own_state(self.optimizer, folders) if self.capabilities.local else nullcontext():
-            if self.rule is not None:
-                self.rule.takes_loaded_tensors = True
-            try:
-                yield
-            finally:
-                if self.rule is not None:
-                    self.rule.takes_loaded_tensors = False
+        """Prepare for the framework to read a checkpoint from the last of `folders`, and drop what it has read."""
+        own_state = loading_own_state(self.optimizer, folders) if self.capabilities.local else nullcontext()
+        with (
+            own_state,
+            nullcontext() if self.rule is None else Overrides().set(self.rule, "takes_loaded_tensors", True),
+        ):
+            yield
 
     # Gradients
 
@@ -169,7 +172,7 @@ class Binding:
     def clip_grad_norm_(
         self, params: Sequence[Tensor], max_norm: float, norm_type: float, unscale: Callable[[], Any]
     ) -> Tensor | None:
-        """By the norm of what will be applied, jointly with any other parameters. None if none is ours."""
+        """Clip by the norm of what will be applied, with any other parameters. Return None if none is ours."""
         rule, given = self.rule, set(params)
         ours = {param for group in self.optimizer.param_groups for param in group["params"] if param.requires_grad}
         if rule is None or ours.isdisjoint(given):
@@ -178,7 +181,7 @@ class Binding:
         if ours == {param for param in given if param in ours or param.grad is not None}:
             return rule.clip_grad_norm_(max_norm, norm_type)
         if max_norm != float("inf"):
-            rule.store.refuse_scaling("Clipping")
+            rule.store.limits.refuse_scaling("Clipping")
         members = [member for member in rule.members() if member.param in given and member.param.grad is not None]
         others = [param.grad for param in params if param not in ours and param.grad is not None]
         own_norm = joint_norm(((member, [rule.store.applied(member)]) for member in members), norm_type)
@@ -193,7 +196,7 @@ class Binding:
         return not self.capabilities.local or bool(self.optimizer.is_averaged)
 
     def averaged(self) -> AbstractContextManager[None]:
-        """Evaluate and save in here, on every process."""
+        """Return the context in which every process evaluates and saves the workers' average."""
         context: AbstractContextManager[None] = self.optimizer.averaged() if self.capabilities.local else nullcontext()
         return context
 

@@ -12,11 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from memopt_core._compat import ignored_by_ddp, never_compiled, runs_on_without_some_ranks
 from memopt_core.distributed.averaging import share_first_ranks_seeds
+from memopt_core.gradients.hooked import HookedStore
 from memopt_core.gradients.replicas import Replicas
 from memopt_core.options import OptionError
 from memopt_core.registry import capabilities_of
 
-_STAND_IN = "memopt_stand_in"
+_UNUSED = "memopt_unused"
 
 
 def ddp_in(model: nn.Module | None) -> DistributedDataParallel | None:
@@ -26,24 +27,24 @@ def ddp_in(model: nn.Module | None) -> DistributedDataParallel | None:
 
 def compact_parameters(optimizer: Any) -> list[Tensor]:
     capabilities = capabilities_of(optimizer)
-    compact = optimizer.store.compact_parameters() if capabilities and not capabilities.local else []
-    return [param for param in compact if param.requires_grad]
+    is_hooked = capabilities and not capabilities.local and isinstance(optimizer.store, HookedStore)
+    return [param for param in optimizer.store.compact_parameters() if param.requires_grad] if is_hooked else []
 
 
 @contextmanager
 def hidden_from_ddp(model: nn.Module, params: Collection[Tensor]) -> Iterator[None]:
-    """A DDP wrapper built in here allocates no buckets for these parameters."""
+    """Make a DDP wrapper that is built in this context ignore these parameters."""
     hidden = set(params)
     names = [name for name, param in model.named_parameters(remove_duplicate=False) if param in hidden]
     hides_all = hidden and all(param in hidden for param in model.parameters() if param.requires_grad)
     if hides_all:  # DDP refuses a model with nothing to reduce, but is content with something that is never used
-        model.register_parameter(_STAND_IN, nn.Parameter(next(iter(hidden)).new_zeros(1)))
+        model.register_parameter(_UNUSED, nn.Parameter(next(iter(hidden)).new_zeros(1)))
     try:
         with ignored_by_ddp(model, names):
             yield
     finally:
         if hides_all:
-            delattr(model, _STAND_IN)
+            delattr(model, _UNUSED)
 
 
 def _ignored_by(ddp: DistributedDataParallel) -> set[Tensor]:
@@ -56,7 +57,7 @@ def leaves_alone(ddp: DistributedDataParallel, params: Collection[Tensor]) -> bo
 
 @dataclass
 class _Link:
-    """Between a DDP wrapper and one optimizer. A copy of the wrapper is linked to none."""
+    """Ties a DDP wrapper to one optimizer. A copy of the wrapper is linked to none."""
 
     hidden: list[Tensor]
     optimizer: Any = lambda: None
@@ -74,7 +75,7 @@ class _Link:
             )
         if optimizer is None or not runs_on_without_some_ranks(ddp):
             return
-        if self.replicas is None or self.replicas.trainable() or optimizer.store.talks_to_replicas:
+        if self.replicas is None or self.replicas.trainable() or optimizer.store.limits.talks_to_replicas:
             raise OptionError(
                 f"{optimizer.method} sends data of its own here, which a rank that has run out of inputs would not. "
                 "Give every rank as many batches, or use join(throw_on_early_termination=True)."
@@ -123,13 +124,21 @@ def adopt_ddp(ddp: DistributedDataParallel, optimizer: Any) -> None:
     ignored = _ignored_by(ddp)
     # DDP never reduces a parameter that was frozen when it began, even once that is trained.
     frozen = [param for param in ddp.module.parameters() if not param.requires_grad and param not in ignored]
-    replicas = Replicas(optimizer.store, [*hidden, *frozen])
-    optimizer.store.start_replicas(replicas)
-    _link(ddp, _Link(hidden, weakref.ref(optimizer), replicas))
+    if isinstance(store := optimizer.store, HookedStore):
+        store.start_replicas([*hidden, *frozen])
+    else:
+        store.replicas = Replicas(store, frozen)
+    _link(ddp, _Link(hidden, weakref.ref(optimizer), store.replicas))
 
 
 def wrap_ddp(model: nn.Module, optimizer: torch.optim.Optimizer, **ddp_options: Any) -> DistributedDataParallel:
-    """`DistributedDataParallel(model, **ddp_options)`, made right for this optimizer, whichever it is."""
+    """Return `DistributedDataParallel(model, **ddp_options)`, set up for this optimizer.
+
+    Args:
+        model: The module to replicate.
+        optimizer: Any optimizer, ours or not, that already holds the model's parameters.
+        **ddp_options: Passed to torch's wrapper.
+    """
     with hidden_from_ddp(model, compact_parameters(optimizer)):
         ddp = DistributedDataParallel(model, **ddp_options)
     adopt_ddp(ddp, optimizer)

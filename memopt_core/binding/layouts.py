@@ -9,10 +9,14 @@ from memopt_core.state import unwrap
 
 
 def use_saved_layout(optimizer: Any, folder: str | os.PathLike[str]) -> None:
-    """Call it on every rank, before `get_state_dict`.
+    """Make each layer dense or compressed as it is in a checkpoint. Call it on every rank, before `get_state_dict`.
 
     The checkpointer loads into the state that the optimizer allocates, so a checkpoint from before a change of
     defaults would not fit. `load_state_dict` needs none of this.
+
+    Args:
+        optimizer: One that has not stepped yet.
+        folder: What `torch.distributed.checkpoint` wrote.
     """
     from torch.distributed.checkpoint.filesystem import FileSystemReader
     from torch.distributed.checkpoint.state_dict_loader import load

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from memopt_core.binding.binding import refuse_if_requested, take_compact_request
 from memopt_core.distributed.shards import Shard
 from memopt_core.engine.optimizer import MemoptOptimizer
+from memopt_core.gradients.compact.store import SelectedStore
 from memopt_core.gradients.store import GradientStore
-from memopt_core.options import OptionError
 from memopt_core.registry import create_optimizer, lookup
 
 _ADAMW_STEP_BYTES = 4  # torch counts each parameter's steps in a tensor
@@ -18,7 +18,7 @@ _ANY_LONG_RUN = 10**9  # a schedule needs a length, and the state is largest at 
 
 
 class Footprint(NamedTuple):
-    """On the device that holds most. Activations and short-lived temporaries come on top."""
+    """A method's memory on the device that holds most. Activations and short-lived temporaries come on top."""
 
     weight_bytes: int
     grad_bytes: int
@@ -51,30 +51,24 @@ def adamw_footprint(model: nn.Module, shards: int = 1) -> Footprint:
     return Footprint(_first_shards_bytes(model.parameters(), shards), gradients, state)
 
 
-def will_be_compact(store: Any, shards: int, requested: bool | None) -> bool:
+def will_be_compact(store: GradientStore, shards: int, requested: bool | None) -> bool:
+    if not isinstance(store, SelectedStore):
+        return False
     obstacle = store.compact_obstacle(will_shard=shards > 1)
     refuse_if_requested(requested, obstacle)
     return obstacle is None and requested is not False
 
 
 def trial_optimizer(name: str, model: nn.Module, options: dict[str, Any]) -> tuple[MemoptOptimizer[Any], bool | None]:
-    """Without compact gradients, and whether they were asked for."""
+    """Return the optimizer without compact gradients, and whether they were asked for."""
     entry = lookup(name)
     options = entry.schedule_options(total_steps=_ANY_LONG_RUN) | options
     requested = take_compact_request(entry, options)
     return create_optimizer(name, model, **options), requested
 
 
-def _accumulates(store: GradientStore) -> bool:
-    try:
-        store.refuse_accumulation("Accumulation")
-    except OptionError:
-        return False
-    return True
-
-
 def plan(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Plan:
-    """For a model that may be on the meta device. As in the adapters, gradients are compact where they can be."""
+    """Size a method for a model, which may be on the meta device. Gradients are compact wherever they can be."""
     entry = lookup(name)
     optimizer, requested = trial_optimizer(name, model, options)
     optimizer.remove_hooks()
@@ -84,15 +78,15 @@ def plan(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Plan:
         shards = 1
     elif shards > 1:
         members = [member.on_first_rank(Shard(None, 0, shards)) for member in members]
-    store = optimizer.store
+    store: Any = optimizer.store
     names: dict[Tensor, str] = {param: label for label, param in model.named_parameters()}
-    is_compact = entry.capabilities.compact and will_be_compact(store, shards, requested)
+    is_compact = will_be_compact(store, shards, requested)
     declared = store.declared_compact_bytes if is_compact else store.declared_gradient_bytes
     gradients = {names[member.param]: declared(member) for member in members}
     probes = 2 * sum(member.weights.nbytes for member in members) if entry.second_order else 0  # z and H·z
     state = sum(optimizer.declared_state_bytes(members).values())
     held = Footprint(_first_shards_bytes(model.parameters(), shards), sum(gradients.values()), state, probes, obstacle)
-    return Plan(held, gradients, store.scaling_obstacle() is None, _accumulates(store))
+    return Plan(held, gradients, not store.limits.scaling, not store.limits.accumulation)
 
 
 def footprint(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Footprint:

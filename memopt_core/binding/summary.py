@@ -15,13 +15,13 @@ _MOST_NAMES = 8
 
 
 def adamw_state_bytes(optimizer: MemoptOptimizer[Any]) -> int:
-    """What `torch.optim.AdamW` would hold: two moments in each trainable parameter's dtype."""
+    """Return what `torch.optim.AdamW` would hold: two moments in each trainable parameter's dtype."""
     params = (member.param for member in optimizer.members())
     return sum(2 * local(param).nbytes for param in params if param.requires_grad)
 
 
 def _dense(optimizer: MemoptOptimizer[Any]) -> list[Member[Any]]:
-    """The largest first."""
+    """Return the trainable members that get AdamW, largest first."""
     dense = (member for member in optimizer.members() if member.param.requires_grad and not member.compressed)
     return sorted(dense, key=lambda member: -member.param.numel())
 

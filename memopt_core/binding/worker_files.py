@@ -1,14 +1,12 @@
 """A file per worker, beside the checkpoint of a framework that saves only rank 0's optimizer."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from memopt_core.binding.overrides import Original, Overrides
+from memopt_core._overrides import Original, Overrides
 from memopt_core.distributed.averaging import rank, world_size
 from memopt_core.state.checkpoint import CheckpointError
 
@@ -19,7 +17,7 @@ def _path(optimizer: Any, folder: str | os.PathLike[str]) -> Path:
 
 
 def save_worker(optimizer: Any, folder: str | os.PathLike[str]) -> None:
-    """Every worker calls this, and it returns when all have written."""
+    """Write this worker's state. Every worker calls this, and it returns when all have written."""
     if world_size(optimizer.process_group) == 1:
         return
     if rank(optimizer.process_group) > 0:
@@ -28,10 +26,9 @@ def save_worker(optimizer: Any, folder: str | os.PathLike[str]) -> None:
     torch.distributed.barrier(optimizer.process_group)
 
 
-@contextmanager
-def loading_own_state(optimizer: Any, folders: list[str]) -> Iterator[None]:
-    """In here, a load of rank 0's state takes this worker's from the last of `folders`, which may grow meanwhile."""
-    group, overrides = optimizer.process_group, Overrides()
+def loading_own_state(optimizer: Any, folders: list[str]) -> Overrides:
+    """Make a load of rank 0's state take this worker's from the last of `folders`, which may grow meanwhile."""
+    group = optimizer.process_group
 
     def load_own(load: Original, state_dict: dict[str, Any]) -> None:
         if rank(group) > 0 and state_dict.get("worker", {}).get("workers") == world_size(group):
@@ -41,8 +38,4 @@ def loading_own_state(optimizer: Any, folders: list[str]) -> Iterator[None]:
             state_dict = torch.load(path, map_location="cpu", weights_only=True)
         load(state_dict)
 
-    overrides.add(optimizer, "load_state_dict", load_own)
-    try:
-        yield
-    finally:
-        overrides.remove()
+    return Overrides().add(optimizer, "load_state_dict", load_own)

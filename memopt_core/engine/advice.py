@@ -49,9 +49,15 @@ class GeneralAdvice(Part):
 
 
 class FragmentAdvice(Part):
-    """For a method with `exclude_layers`."""
+    """Refuses `exclude_layers` where parameters have no names, and warns of a fragment that matches none."""
+
+    def _refuse_unnamed(self, members: Members) -> None:
+        for member in (each for each in members if each.compressed and each.param.requires_grad):
+            if member.options.exclude_layers and not any(member.group["names"]) and "sparse" not in member.group:
+                member.options.refuse_idle(["exclude_layers"], "pass model.named_parameters() so that it has names")
 
     def admit(self, members: Members) -> None:
+        self._refuse_unnamed(members)
         asked = {fragment for member in members for fragment in member.options.exclude_layers}
         asked -= set(members[0].options.spec("exclude_layers").default) if members else set()
         names = [name.lower() for group in self.owner.param_groups for name in group["names"]] if asked else []

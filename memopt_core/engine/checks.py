@@ -1,17 +1,19 @@
-"""What is checked before a kernel gets a raw pointer: all that a user can resize, replace or edit between steps."""
+"""The checks before a step, of all that a user can resize, replace or edit: a kernel gets raw pointers."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from memopt_core._compat import is_flattened_by_fsdp1, version
-from memopt_core.options import Options
+from memopt_core._compat import fsdp_units, is_flattened_by_fsdp1, version
+from memopt_core.options import OptionError, Options
 from memopt_core.state import Buffer, Declaration, Scalar, checkpoint
 from memopt_core.state.buffers import mismatch
 from memopt_core.state.checkpoint import CheckpointError
 from memopt_core.state.member import Member
+from memopt_core.state.part import Members, Owner, Part
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -49,7 +51,7 @@ def _changed(before: Options, now: Options) -> list[str]:
 
 
 class StateChecks:
-    """Sizes are compared at every step. Indices are read only if someone else has touched them since ours."""
+    """Compares state with its declaration. Indices are read only if someone has touched them since our last step."""
 
     is_optimizer_state = False
 
@@ -86,7 +88,7 @@ class StateChecks:
         return self._last_compared[2]
 
     def check(self, member: Member[Any], declare: Declare) -> None:
-        """For a member with state, which also follows its parameter to another device."""
+        """Refuse state that no longer fits its parameter, after moving it to the parameter's device."""
         state, device = member.state, member.param.device
         checkpoint.check_shape(member.label, state, member.param)
         if any(type(held) is Tensor and held.device != device for held in state.values()):
@@ -102,7 +104,7 @@ class StateChecks:
             )
 
     def trust(self, member: Member[Any], declare: Declare) -> None:
-        """The state is as our own step left it."""
+        """Remember the state as our own step left it, so that the next check need not read its indices."""
         self._options[member.param] = member.options
         if member.param not in self._indices:
             declared = declare(member).items()
@@ -111,3 +113,28 @@ class StateChecks:
         for name in known.keys() & member.state.keys():
             indices = member.state[name]
             known[name] = indices, version(indices), indices.data_ptr()
+
+
+class ReplacedParameters(Part):
+    """Refuses parameters that FSDP2 has replaced in the model, which would silently never get a gradient."""
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner)
+        self._unchecked: weakref.ref[nn.Module] | None = None
+        self._were_the_models: set[int] = set()
+
+    def attach(self, model: nn.Module) -> None:
+        self._unchecked, self._were_the_models = weakref.ref(model), set(map(id, model.parameters()))
+
+    def prepare(self, members: Members) -> None:
+        model = None if self._unchecked is None else self._unchecked()
+        if model is not None and (pairs := [pair for unit in fsdp_units(model) for pair in unit.parameters()]):
+            trained = {shard for shard, _ in pairs} | (set(model.parameters()) - {copy for _, copy in pairs})
+            replaced = self._were_the_models - set(map(id, trained))
+            for member in self.owner.members():
+                if member.param.requires_grad and id(member.param) in replaced:
+                    raise OptionError(
+                        f"FSDP2 has replaced {member.label} in the model, so it would never be trained. Create the "
+                        "optimizer after fully_shard(), and call model.reshard() first if the model has already run."
+                    )
+        self._unchecked = None

@@ -1,181 +1,193 @@
-"""The base class. A method names its schema and its parts, and writes at most five functions."""
+"""The base class of every method: its step, and the calls that a training loop makes around it."""
 
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from memopt_core._compat import never_compiled
-from memopt_core.engine import admission, checks, saving, step
-from memopt_core.engine.advice import GeneralAdvice
-from memopt_core.engine.dense import declare_dense
-from memopt_core.engine.gradient_calls import GradientCalls
+from memopt_core._compat import is_called_by_checkpointer, never_compiled
+from memopt_core._moved import STORE_METHODS
+from memopt_core.engine import saving
+from memopt_core.engine.adam import Launches
+from memopt_core.engine.checks import StateChecks
 from memopt_core.engine.interruptions import Interruptions
-from memopt_core.engine.launches import Launches
-from memopt_core.engine.parts import Parts
-from memopt_core.engine.replaced import ReplacedParameters
-from memopt_core.engine.roster import Places, buckets_of, members_of
-from memopt_core.kernels import Kernels
-from memopt_core.options import Group, OptionsT
-from memopt_core.state import Declaration, State, allocate, declared_bytes
-from memopt_core.state.member import Member, Role
-from memopt_core.stats.recording import Record, Reporting
-
-Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
-PartT = TypeVar("PartT")
+from memopt_core.engine.members import buckets_of
+from memopt_core.engine.method import Method
+from memopt_core.gradients.clipping import clip_factor, scale_
+from memopt_core.options import OptionError, OptionsT
+from memopt_core.state.member import Member
+from memopt_core.stats.norms import joint_norm
+from memopt_core.stats.recording import Observer, Record, Reporting
 
 
-class MemoptOptimizer(GradientCalls, Reporting, torch.optim.Optimizer, Generic[OptionsT]):
-    """The base of every method: a torch optimizer that resumes exactly, and checks its options and state."""
+@contextmanager
+def _without_autograd_or_autocast() -> Iterator[None]:
+    with torch.no_grad(), ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu", "mps")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
 
-    method: ClassVar[str]
-    schema: type[OptionsT]
-    parts: ClassVar[Parts] = Parts()
-    group_switch: ClassVar[str | None] = None  # the group key that overrides `compresses`
-    averageable_state: ClassVar[bool] = False  # whether its moments mean the same on workers that step alone
 
-    # Whether the processes of `process_group` train one model in step, as under DDP.
-    replicated: bool = True
-    process_group: "torch.distributed.ProcessGroup | None" = None
-    # Whether a load may keep the tensors that it is given, which saves a second copy of the state on a GPU.
-    takes_loaded_tensors: bool = False
+class MemoptOptimizer(Reporting, Method[OptionsT]):
+    """The base of every method: a torch optimizer that resumes exactly, and checks its options and state.
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if "schema" in vars(cls):  # so that help() and editors show the options
-            cls.__signature__ = admission.signature(vars(cls)["schema"])  # type: ignore[attr-defined]
+    Args:
+        params: Parameters, `(name, parameter)` pairs or groups. Names tell norms and heads from other layers.
+        lr: The learning rate.
+        **options: The method's own, which a group may override.
+    """
 
-    def __init__(self, params: Params, lr: float | None = None, **options: Any) -> None:
-        given = options if lr is None else options | {"lr": lr}
-        self.defaults = dataclasses.asdict(self.schema.validated(given))  # an option may choose the store
-        self._start_process_state()
-        self._is_built = False
-        super().__init__(params, self.defaults)
-        admission.admit(self, first_group=0)
-        self._is_built = True
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self.store, name) if name in STORE_METHODS else super().__getattribute__(name)
 
     def _start_process_state(self) -> None:
-        """Create the attributes that no checkpoint or copy carries."""
-        self.store = self.parts.store(self)
-        self._parts = [self.store, *(make(self) for make in (GeneralAdvice, ReplacedParameters, *self.parts.others))]
-        self._places, self._checks, self._interruptions = Places(), checks.StateChecks(), Interruptions()
-        self.launches = Launches()
-        self._warned: set[str] = set()
-        self._is_built, self._knows_model, self.latest_record = True, False, None
+        super()._start_process_state()
+        self._forget_steps()
+        self.latest_record = None
 
-    # What a method writes
+    def _forget_steps(self) -> None:
+        self._checks, self._interruptions, self.launches = StateChecks(), Interruptions(), Launches()
+        self._stepped_early: set[int] = set()  # the members that `step_alone` has updated
 
-    def compresses(self, param: Tensor, name: str, role: Role, options: OptionsT) -> bool:
-        """Whether the method applies. The rest of these functions never see a parameter that gets plain AdamW."""
-        return True
-
-    def check(self, member: Member[OptionsT]) -> None:
-        """Refuse, at set-up, a parameter that the method cannot handle with these options."""
-
-    def declare(self, member: Member[OptionsT]) -> Declaration:
-        """The tensors and numbers that this parameter's state holds."""
-        raise NotImplementedError
-
-    def update(self, bucket: Sequence[Member[OptionsT]]) -> None:
-        """Update these parameters, which share their options, step count, device and dtype."""
-        raise NotImplementedError
-
-    def finish(self, members: Sequence[Member[OptionsT]]) -> None:
-        """After the last bucket, for a rule that couples them."""
-
-    # Release 0.1 had subclasses override `_compresses`, `_declare`, `_update` and `_measure`, and call `_kernels`.
-
-    def _compresses(self, param: Tensor, name: str, role: Role, options: OptionsT) -> bool:
-        return self.compresses(param, name, role, options)
-
-    def _kernels(self, member: Member[Any]) -> Kernels:
-        return member.kernels
-
-    # Groups
-
-    def add_param_group(self, param_group: Group) -> None:
-        admission.append_group(self, param_group)
-        if self._is_built:
-            admission.admit(self, first_group=len(self.param_groups) - 1)
-
-    def members(self, groups: Sequence[Group] | None = None) -> Iterator[Member[OptionsT]]:
-        return members_of(self.param_groups if groups is None else groups, self.schema, self.state)
-
-    def checked_member(self, param: Tensor) -> Member[OptionsT]:
-        """With state and a gradient that a kernel may trust."""
-        self._check_member_now(member := self._places.member(self, param))
-        return member
-
-    def _check_member_now(self, member: Member[OptionsT]) -> None:
-        checks.check_steppable(member)
-        _ = member.kernels
-        self._checks.check(member, self._declare) if member.state else admission.check_new(self, member)
-
-    def set_options(self, **options: Any) -> None:
-        """Change options in every group, with the constructor's checks. Integrations supply step counts this way."""
-        checked = {name: self.schema.spec(name).checked(value) for name, value in options.items()}
-        for group in self.param_groups:
-            self.schema.of_group(group | checked)
-        for group in (self.defaults, *self.param_groups):
-            group.update(checked)
-
-    def attach(self, model: nn.Module) -> None:
-        """Show the optimizer the model that its parameters belong to. `create_optimizer` does this."""
-        self._knows_model = True
-        for part in reversed(self._parts):  # the store's hooks follow what the others learn
-            part.attach(model)
-
-    def part(self, kind: type[PartT]) -> PartT:
-        return next(part for part in self._parts if isinstance(part, kind))
-
-    def warn(self, message: str) -> None:
-        admission.warn_once(self._warned, message, self.process_group)
-
-    def sharding_obstacle(self, member: Member[OptionsT]) -> str | None:
-        """Why this parameter cannot be sharded with these options, and what to do instead."""
-        return self.store.sharding_obstacle(member) or member.options.sharding_obstacle()
-
-    # State
-
-    def _declare(self, member: Member[OptionsT]) -> Declaration:
-        return self.declare(member) if member.compressed else declare_dense(member)
-
-    def _new_state(self, member: Member[OptionsT]) -> State:
-        return {"step": 0, "shape": tuple(member.param.shape)} | allocate(self._declare(member), member.param.device)
-
-    def declared_state_bytes(self, members: Iterable[Member[OptionsT]] | None = None) -> dict[bool, int]:
-        """The size of the trainable parameters' state once they have stepped, by whether it is compressed."""
-        trainable = [member for member in members or self.members() if member.param.requires_grad]
-        sizes = {True: sum(part.shared_bytes(trainable) for part in self._parts), False: 0}
-        for member in trainable:
-            sizes[member.compressed] += declared_bytes(self._declare(member))
-        return sizes
+    # Gradients
 
     @property
-    def steps_taken(self) -> int:
-        return max((int(state.get("step", 0)) for state in self.state.values()), default=0)
+    def needs_adapter(self) -> bool:
+        """Whether a framework that knows only `loss.backward()` and `.grad` would get it wrong."""
+        return self.store.limits.needs_adapter
 
-    # The step
+    def backward(self, loss: Tensor) -> None:
+        """Run `loss.backward()`, and whatever else this optimizer needs from the pass.
+
+        Args:
+            loss: A scalar, already multiplied by any loss scale.
+        """
+        self.store.backward(loss)
+
+    def remove_hooks(self) -> None:
+        """Take this optimizer's hooks off the model. They also go when the optimizer does."""
+        for part in self._parts:
+            part.remove_hooks()
+
+    @torch.no_grad()
+    def scale_gradients_(self, factor: Tensor | float) -> None:
+        """Multiply all that the backward passes left, as if the loss had been multiplied.
+
+        Args:
+            factor: A number, or a tensor with one entry.
+        """
+        self.store.limits.refuse_scaling("Scaling gradients")
+        scale_([*self.store.held_gradients(), *self.store.gradients()], factor)
+
+    @torch.no_grad()
+    def grad_norm(self, norm_type: float = 2.0) -> Tensor:
+        """Return the norm of the gradient entries that the next step will apply.
+
+        Args:
+            norm_type: The norm's order, which may be `inf`.
+        """
+        return joint_norm(((member, [self.store.applied(member)]) for member in self._with_gradients()), norm_type)
+
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Scale the gradients so that `grad_norm()` is at most `max_norm`, and return what it was.
+
+        Args:
+            max_norm: The limit. With `inf`, nothing is changed.
+            norm_type: The norm's order, which may be `inf`.
+        """
+        if not max_norm >= 0:
+            raise OptionError(f"max_norm must be at least 0; got {max_norm!r}.")
+        if max_norm == math.inf:
+            return self.grad_norm(norm_type)
+        self.store.limits.refuse_scaling("Clipping")
+        self.store.before_clipping()
+        norm = self.grad_norm(norm_type)
+        scale_(self.store.gradients(), clip_factor(norm, max_norm))
+        return norm
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         self.store.discard_held_gradients()
 
+    # The step
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         return self._run_step(closure)
-
-    def step_alone(self, member: Member[OptionsT]) -> None:
-        """For a store that applies a gradient during the backward pass. `step()` still follows."""
-        step.step_alone(self, member)
 
     @never_compiled
     def _run_step(self, closure: Callable[[], Any] | None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        step.take_step(self)
+        self._interruptions.refuse_if_broken()
+        with _without_autograd_or_autocast():
+            if self._is_checkpointers_dummy_step():
+                self._prepare()
+            else:
+                self.store.collect()
+                if members := self._prepare():
+                    self._take_step(members)
         return loss
+
+    def _is_checkpointers_dummy_step(self) -> bool:
+        """`torch.distributed.checkpoint` steps a new optimizer on zeros at `lr=0` to make it allocate."""
+        if self.state or any(group["lr"] for group in self.param_groups):
+            return False
+        return all(not grad.is_sparse and not grad.any() for grad in self.store.gradients()) and (
+            is_called_by_checkpointer()
+        )
+
+    def _with_gradients(self) -> list[Member[OptionsT]]:
+        return [member for member in self.members() if member.param.grad is not None]
+
+    def _prepare(self) -> list[Member[OptionsT]]:
+        """Run every check that can refuse the step, allocate any missing state, and return the members that step."""
+        members = self._with_gradients()
+        for member in members:
+            self._check_member_now(member)
+        for part in self._parts:
+            part.prepare(members)
+        for member in members:
+            if not member.state:
+                member.state = self.state[member.param] = self._new_state(member)
+        return members
+
+    def _take_step(self, members: Sequence[Member[OptionsT]]) -> None:
+        with self._interruptions.whole_step():
+            waiting = [member for member in members if member.index not in self._stepped_early]
+            self._stepped_early.clear()
+            for member in waiting:
+                member.state["step"] += 1
+            for part in self._parts:
+                part.begin(members)
+            step, log_every = self.steps_taken, self.defaults["log_every"]
+            record = Record(member.param.device for member in members) if log_every and step % log_every == 0 else None
+            self._update([member for member in waiting if member.param.numel()])
+            for part in self._parts:
+                part.end(members)
+            for member in members:
+                self._checks.trust(member, self._declare)
+        if record is not None:
+            record.finish(step)
+            self._measure([member for member in members if member.param.numel()], record)
+            self.latest_record = record
+
+    @_without_autograd_or_autocast()
+    def step_alone(self, member: Member[OptionsT]) -> None:
+        """Update one member during the backward pass. `step()` still follows, and only then do the parts hear of it."""
+        self._interruptions.refuse_if_broken()
+        if not member.state:
+            member.state = self.state[member.param] = self._new_state(member)
+        with self._interruptions.whole_step():
+            member.state["step"] += 1
+            self._update([member] if member.param.numel() else [])
+            self._checks.trust(member, self._declare)
+            self._stepped_early.add(member.index)
 
     def _update(self, members: Sequence[Member[OptionsT]]) -> None:
         for bucket in buckets_of(members):
@@ -189,7 +201,9 @@ class MemoptOptimizer(GradientCalls, Reporting, torch.optim.Optimizer, Generic[O
             self.finish(compressed)
 
     def _measure(self, members: Sequence[Member[OptionsT]], record: Record) -> None:
-        step.measure(self, members, record)
+        for part in self._parts:
+            if isinstance(part, Observer):
+                part.measure(members, record)
 
     # Save and load
 
@@ -203,14 +217,12 @@ class MemoptOptimizer(GradientCalls, Reporting, torch.optim.Optimizer, Generic[O
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Runs for a copy, and during a load."""
+        """Restore a copy. torch also calls this during a load."""
         super().__setstate__(state)
         self.defaults.pop("differentiable")  # torch adds it, and it is no option of ours
         for group in self.param_groups:
             self.schema.drop_unused(group)
-        if "store" not in vars(self):
-            self._start_process_state()
-        self._checks, self._interruptions, self.launches = checks.StateChecks(), Interruptions(), Launches()
+        self._forget_steps() if "store" in vars(self) else self._start_process_state()
         for part in self._parts:
             part.restart()
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from memopt_core._compat import class_name
 from memopt_core.options import Group
 from memopt_core.state.member import Role
 
@@ -55,7 +56,7 @@ def _role_in_model(name: str, owners: list[nn.Module], is_output_embedding: bool
 
 
 def _adapters_in(model: nn.Module) -> set[Tensor]:
-    """Each of peft's layers lists the attributes that hold its adapters."""
+    """Return peft's adapter weights. Each of its layers lists the attributes that hold them."""
     holders = [
         getattr(module, name, None) if name != "modules_to_save" else None
         for module in model.modules()
@@ -68,7 +69,7 @@ def _adapters_in(model: nn.Module) -> set[Tensor]:
 
 
 def _outside_the_backbone(model: nn.Module, roles: dict[Tensor, Role]) -> list[Tensor]:
-    """What a task has put on top of a Transformers model. If that is most of the weights, it is no head."""
+    """Return what a task has put on top of a Transformers model. If that is most of the weights, it is no head."""
     bodies = [module.base_model for module in model.modules() if hasattr(type(module), "base_model_prefix")]
     inside = {param for body in bodies for param in body.parameters()}  # type: ignore[union-attr]
     outside = [param for param, role in roles.items() if role == "other" and param not in inside]
@@ -96,7 +97,7 @@ def roles_in(model: nn.Module) -> dict[str, Role]:
 
 
 def _input_axis(module: nn.Module, param: Tensor) -> int:
-    kind = type(module).__name__.removeprefix("FSDP")  # `fully_shard` renames a module's class
+    kind = class_name(module)
     if kind == "Conv1D" or getattr(module, "transposed", False) is True:
         return 0
     if param.dim() != 3 or hasattr(module, "kernel_size"):
@@ -106,13 +107,13 @@ def _input_axis(module: nn.Module, param: Tensor) -> int:
 
 
 def input_axes(model: nn.Module) -> dict[Tensor, int]:
-    """The dimension of each parameter along which its layer's input features run."""
+    """Return the dimension of each parameter along which its layer's input features run."""
     pairs = ((module, param) for module in model.modules() for param in module.parameters(recurse=False))
     return {param: _input_axis(module, param) for module, param in pairs}
 
 
 def is_new_or_small(role: Role) -> bool:
-    """These start from nothing or decide much for their size, and every method gives them plain AdamW by default."""
+    """Whether every method gives this role AdamW by default: it starts from nothing, or decides much for its size."""
     return role in ("adapter", "pooler", "task_head")
 
 
@@ -122,7 +123,7 @@ def is_large_head(role: Role, param: Tensor) -> bool:
 
 
 def model_groups(model: nn.Module, no_decay: Collection[str] = ()) -> list[Group]:
-    """A group for the parameters that decay and one for those named in `no_decay`.
+    """Return a group for the parameters that decay and one for those named in `no_decay`.
 
     Frozen parameters are included, at no cost, so that they train if they are unfrozen later.
     """
@@ -139,7 +140,7 @@ def model_groups(model: nn.Module, no_decay: Collection[str] = ()) -> list[Group
 
 
 def described_groups(params: Iterable[Any], *models: nn.Module) -> list[Group]:
-    """Someone else's parameters or groups, with the name and role of each from the first model that has it.
+    """Return these parameters or groups, with the name and role of each from the first model that has it.
 
     A later model is a loss or the like around the first, so its own matrices are heads.
     """

@@ -1,19 +1,17 @@
 """Exact save and load. torch gets only the groups, since it would cast the state to the parameters' dtype."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from memopt_core.engine.checks import StateChecks
+from memopt_core.engine.method import Method
 from memopt_core.state import State, checkpoint, sharded, templates
 from memopt_core.state.member import Member
 
-if TYPE_CHECKING:
-    from memopt_core.engine.optimizer import MemoptOptimizer
 
-
-def state_dict(optimizer: "MemoptOptimizer[Any]") -> dict[str, Any]:
+def state_dict(optimizer: Method[Any]) -> dict[str, Any]:
     def shard(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
         for member in optimizer.members():
             if member.state:
@@ -24,7 +22,7 @@ def state_dict(optimizer: "MemoptOptimizer[Any]") -> dict[str, Any]:
         return torch.optim.Optimizer.state_dict(optimizer)
 
 
-def _take(optimizer: "MemoptOptimizer[Any]", member: Member[Any], saved: State) -> None:
+def _take(optimizer: Method[Any], member: Member[Any], saved: State) -> None:
     checkpoint.check_shape(member.label, saved, member.param)
     # Accelerate's `prepare()` loads an optimizer's own state into it.
     share = optimizer.takes_loaded_tensors or saved is optimizer.state.get(member.param)
@@ -35,7 +33,7 @@ def _take(optimizer: "MemoptOptimizer[Any]", member: Member[Any], saved: State) 
         raise checkpoint.damaged(f"for {member.label}, {problem}")
 
 
-def _checked_states(optimizer: "MemoptOptimizer[Any]", loading: dict[str, Any]) -> dict[Tensor, State]:
+def _checked_states(optimizer: Method[Any], loading: dict[str, Any]) -> dict[Tensor, State]:
     saved, current = loading["param_groups"], optimizer.param_groups
     checkpoint.check_groups(saved, current, optimizer.method, optimizer.schema)
     members = list(
@@ -51,8 +49,8 @@ def _checked_states(optimizer: "MemoptOptimizer[Any]", loading: dict[str, Any]) 
     return {member.param: member.state for member in members if member.state}
 
 
-def load_state_dict(optimizer: "MemoptOptimizer[Any]", state_dict: dict[str, Any]) -> None:
-    """Working from hooks keeps the user's own hooks around the whole load."""
+def load_state_dict(optimizer: Method[Any], state_dict: dict[str, Any]) -> None:
+    """Check a checkpoint and load it. Working from hooks keeps the user's own hooks around the whole load."""
     states: dict[Tensor, State] = {}
 
     def take_states(_: torch.optim.Optimizer, loading: dict[str, Any]) -> dict[str, Any]:

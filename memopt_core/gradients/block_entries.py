@@ -8,7 +8,7 @@ from torch import Tensor
 from memopt_core._compat import version
 from memopt_core.gradients.selection import add_each_expert
 from memopt_core.kernels import Kernels, reference
-from memopt_core.kernels.layout import Selection
+from memopt_core.kernels.layout import BlockSelection
 from memopt_core.state import flat
 
 # The highest density at which the sampled product is used. docs/compact-gradients.md gives the grounds.
@@ -23,7 +23,9 @@ _GPU_TILE_ENTRIES = 1 << 26
 _TILE_ROWS = 64  # cuBLAS takes much slower kernels for a slice that starts or ends elsewhere
 
 
-def _add_band(kernels: Kernels, out: Tensor, left: Tensor, right: Tensor, selection: Selection, first_row: int) -> None:
+def _add_band(
+    kernels: Kernels, out: Tensor, left: Tensor, right: Tensor, selection: BlockSelection, first_row: int
+) -> None:
     """Form these rows of the product, and gather from the blocks that they touch."""
     size, start = selection.layout.block_size, first_row * right.shape[1]
     stop = start + left.shape[1] * right.shape[1]
@@ -35,7 +37,7 @@ def _add_band(kernels: Kernels, out: Tensor, left: Tensor, right: Tensor, select
 
 
 def add_tiled_product(
-    kernels: Kernels, out: Tensor, left: Tensor, right: Tensor, selection: Selection, first_row: int = 0
+    kernels: Kernels, out: Tensor, left: Tensor, right: Tensor, selection: BlockSelection, first_row: int = 0
 ) -> None:
     """Form `leftᵀ·right` a band of rows at a time, and gather from each."""
     width = right.shape[1]
@@ -45,7 +47,7 @@ def add_tiled_product(
 
 
 def add_product(
-    kernels: Kernels, out: Tensor, left: Tensor, right: Tensor, selection: Selection, first_row: int = 0
+    kernels: Kernels, out: Tensor, left: Tensor, right: Tensor, selection: BlockSelection, first_row: int = 0
 ) -> None:
     """Add the selected entries of `leftᵀ·right`, whose rows start at `first_row`. Both have one row per token."""
     layout, start = selection.layout, first_row * right.shape[1]
@@ -59,7 +61,7 @@ def add_product(
 
 
 def add_embedding(
-    kernels: Kernels, out: Tensor, ids: Tensor, grads: Tensor, padding_idx: int | None, selection: Selection
+    kernels: Kernels, out: Tensor, ids: Tensor, grads: Tensor, padding_idx: int | None, selection: BlockSelection
 ) -> None:
     """Add the selected entries of an embedding's gradient, given one id and one row of `grads` per token."""
     rows = selection.layout.numel // grads.shape[1]
@@ -71,8 +73,11 @@ def add_embedding(
 
 
 class BlockEntries:
-    def __init__(self, kernels: Kernels, blocks: Selection, shape: torch.Size) -> None:
+    """A `Selection` of single entries. `is_new` says whether it replaces the one that the state holds."""
+
+    def __init__(self, kernels: Kernels, blocks: BlockSelection, shape: torch.Size, is_new: bool = False) -> None:
         self.kernels, self.blocks, self.shape, self.count = kernels, blocks, shape, blocks.layout.count
+        self.is_new = is_new
         self._made_from = version(blocks.offsets), blocks.offsets.data_ptr()
 
     def fits(self, param: Tensor) -> bool:

@@ -9,7 +9,7 @@ from memopt_core._compat import foreach_mul_
 
 
 def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
-    """torch's factor, kept on the device so that nothing waits for the host."""
+    """Return torch's clipping factor, kept on the device so that nothing waits for the host."""
     return (max_norm / (norm + 1e-6)).clamp(max=1.0)
 
 

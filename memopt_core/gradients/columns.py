@@ -11,6 +11,7 @@ from memopt_core._compat import version
 from memopt_core.distributed.shards import Shard, local
 from memopt_core.gradients.selection import Gathered, add_each_expert
 from memopt_core.kernels.layout import ColumnLayout
+from memopt_core.kernels.reference.columns import selected_columns
 
 _ALIGNMENT = 16  # tensor cores need rows of half-precision operands to be a multiple of this long
 
@@ -20,8 +21,10 @@ def padded_width(columns: int, dtype: torch.dtype) -> int:
 
 
 class Columns:
-    def __init__(self, layout: ColumnLayout, shape: torch.Size, axis: int) -> None:
-        self.layout, self.shape, self.count = layout, shape, layout.count
+    """A `Selection` of columns along this axis of the weights. `round` numbers it among a run's selections."""
+
+    def __init__(self, layout: ColumnLayout, shape: torch.Size, axis: int, round: int = 0) -> None:
+        self.layout, self.shape, self.count, self.round = layout, shape, layout.count, round
         self._axis = axis
         self._side = axis - len(shape) + 2  # of the last two dimensions; negative for a convolution
         self._chosen, self._padded = len(layout.columns), layout.columns
@@ -48,25 +51,15 @@ class Columns:
         bounds = [edge * layout.count // max(edges[-1], 1) for edge in edges]
         return Gathered(Columns(layout, shape, axis), bounds, bounds[shard.rank] if self.layout.is_cut else 0)
 
-    def _of(self, tensor: Tensor, width: int) -> Tensor:
-        return tensor.view(self.layout.outer, width, self.layout.inner)
-
     def gather_add(self, out: Tensor, dense: Tensor) -> None:
-        layout, columns = self.layout, self.layout.columns
-        if not layout.width:
-            return
-        own = (columns - layout.first_column).clamp(0, layout.width - 1) if layout.is_cut else columns
-        selected = dense.detach().reshape(layout.outer, layout.width, layout.inner).index_select(1, own)
-        if layout.is_cut:
-            selected.masked_fill_((own + layout.first_column != columns)[:, None], 0)
-        self._of(out, self._chosen).add_(selected)
+        out.view(self.layout.thin_shape).add_(selected_columns(dense, self.layout))
 
     def scatter(self, values: Tensor, dense: Tensor) -> None:
-        layout, columns, slots = self.layout, self.layout.columns, self._of(values, self._chosen)
+        layout, columns, slots = self.layout, self.layout.columns, values.view(self.layout.thin_shape)
         if layout.is_cut:
             is_here = (columns >= layout.first_column) & (columns < layout.first_column + layout.width)
             columns, slots = columns[is_here] - layout.first_column, slots[:, is_here]
-        self._of(dense, layout.width)[:, columns] = slots.to(dense.dtype)
+        dense.view(layout.outer, layout.width, layout.inner)[:, columns] = slots.to(dense.dtype)
 
     def narrows(self, side: int) -> bool:
         return side == self._side

@@ -12,7 +12,7 @@ class RemovableHandle(Protocol):
 
 
 def weakly(method: Callable[..., None]) -> Callable[..., None]:
-    """A hook that does not keep the method's object alive."""
+    """Return a hook that does not keep the method's object alive."""
     reference = weakref.WeakMethod(method)
     return lambda *args: None if (alive := reference()) is None else alive(*args)
 

@@ -15,7 +15,7 @@ from memopt_core._compat import after_backward, version
 from memopt_core.distributed.averaging import broadcast_, world_size
 from memopt_core.gradients.hooks import HookSet, weakly
 from memopt_core.gradients.scaler import show_to_scalers
-from memopt_core.gradients.store import GradientStore
+from memopt_core.gradients.store import GradientStore, Limits
 from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner
 
@@ -31,7 +31,7 @@ def any_error_in_grad(owner: Owner) -> bool:
 
 
 class InErrorStore(GradientStore):
-    """A dense store for the parameters that keep their error elsewhere."""
+    """Lends each parameter's error to autograd as its `.grad`. Parameters with no such error are stored as usual."""
 
     def __init__(self, owner: Owner) -> None:
         super().__init__(owner)
@@ -56,21 +56,12 @@ class InErrorStore(GradientStore):
     def declared_gradient_bytes(self, member: Member[Any]) -> int:
         return 0 if shares_memory(member) else super().declared_gradient_bytes(member)
 
-    def sharding_obstacle(self, member: Member[Any]) -> str | None:
-        return "FSDP2 owns the gradient's memory; use error_storage='int8'" if member.options.error_in_grad else None
-
-    def scaling_obstacle(self) -> str | None:
-        if any_error_in_grad(self.owner):
-            return "error_storage='grad' keeps the error inside the gradient; use 'int8' or 'full'"
-        return None
-
     @property
-    def needs_adapter(self) -> bool:
-        return self.scaling_obstacle() is not None
-
-    @property
-    def talks_to_replicas(self) -> bool:
-        return self.needs_adapter
+    def limits(self) -> Limits:
+        if not any_error_in_grad(self.owner):
+            return Limits()
+        obstacle = "error_storage='grad' keeps the error inside the gradient; use 'int8' or 'full'"
+        return Limits(scaling=obstacle, needs_adapter=True, talks_to_replicas=True)
 
     def _lend(self, param: Tensor) -> None:
         if param.grad is None or param.grad.is_sparse:
@@ -84,7 +75,7 @@ class InErrorStore(GradientStore):
         after_backward(lambda: after_backward(self._note_versions))  # after DDP and `Replicas` have written
 
     def _note_versions(self) -> None:
-        """Of all, since averaging also writes those that only an earlier pass used."""
+        """Note every lent gradient's version, since averaging also writes those that only an earlier pass used."""
         for param, (lent, _) in self._lent.items() if self._unnoted else ():
             self._spoilt |= param.grad is None
             self._lent[param] = (lent, -1) if param.grad is None else (weakref.ref(param.grad), version(param.grad))
@@ -100,7 +91,7 @@ class InErrorStore(GradientStore):
         super().collect()
 
     def _lenders(self, members: Members) -> list[list[bool]]:
-        """For each member, which replicas had added the error to the gradient that DDP averaged."""
+        """Return, for each member, which replicas had added the error to the gradient that DDP averaged."""
         own, group = [member.param in self._lent for member in members], self.owner.process_group
         if not (members and self.owner.replicated and world_size(group) > 1):
             return [[lent] for lent in own]

@@ -7,13 +7,12 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import is_dataclass
 from itertools import compress
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from memopt_core._compat import accumulates_into_all, after_backward, tree_leaves
-from memopt_core.gradients.store import GradientStore
 
 
 def _tensors_in(output: Any) -> list[Tensor]:
@@ -22,9 +21,24 @@ def _tensors_in(output: Any) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)] + nested
 
 
+def gradient_to_reduce(param: Tensor) -> Tensor:
+    """Return a parameter's gradient, after making it zeros if this rank has none."""
+    if param.grad is None:
+        param.grad = torch.zeros_like(param)
+    return param.grad
+
+
+class _Store(Protocol):
+    @property
+    def owner_is_alive(self) -> bool: ...
+
+    def average(self, flags: Tensor, params: Sequence[Tensor]) -> None: ...
+
+
 class Replicas:
-    def __init__(self, store: GradientStore, params: Sequence[Tensor]) -> None:
-        """`params` may be frozen, and must be in the same order on every rank."""
+    """Decides when a store averages the gradients of `params`, which must be in the same order on every rank."""
+
+    def __init__(self, store: _Store, params: Sequence[Tensor]) -> None:
         self.params, self._store = params, weakref.ref(store)
         self._is_averaged = self.is_wanted = self._is_queued = False
 
@@ -45,7 +59,7 @@ class Replicas:
             after_backward(self.average)
 
     def complete(self) -> None:
-        """For passes that no DDP wrapper has announced."""
+        """Average now, if the backward pass has not, as when no DDP wrapper announced it."""
         if not self._is_averaged:
             self.average()
 
@@ -54,7 +68,7 @@ class Replicas:
 
     @torch.no_grad()
     def average(self) -> None:
-        """Equal weights give equal selections, so only the values travel. Averaging twice changes nothing."""
+        """Average the gradients, and drop those that no rank had. Averaging twice changes nothing."""
         store, params = self._store(), self.trainable()
         if store is not None and store.owner_is_alive and params:
             missing = [param.grad is None for param in params]

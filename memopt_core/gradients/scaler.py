@@ -23,7 +23,8 @@ def _with_held_gradients(optimizer: Any) -> Any:
     groups = optimizer.param_groups  # wrappers such as Accelerate's share this list
     for store in list(_stores):
         if store.owner_is_alive and store.owner.param_groups is groups:
-            carriers = {"params": [_as_gradient(values) for values in store.before_unscaling()]}
+            store.limits.refuse_scaling("Loss scaling")
+            carriers = {"params": [_as_gradient(values) for values in store.held_gradients()]}
             return SimpleNamespace(param_groups=[*groups, carriers])
     return optimizer
 

@@ -1,7 +1,8 @@
 """Which entries of a parameter a step trains."""
 
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,11 +13,11 @@ from memopt_core.state.member import Member
 
 
 class Selection(Protocol):
-    """Its entries are numbered by *slot*. `out` and `values` are flat, with one entry per slot, in fp32 or better."""
+    """Some entries of a tensor, numbered by *slot*. `out` and `values` have one entry per slot, in fp32 or better."""
 
     @property
     def shape(self) -> torch.Size:
-        """Of the weights that it selects from."""
+        """The shape of the weights that it selects from."""
 
     @property
     def count(self) -> int: ...
@@ -28,7 +29,7 @@ class Selection(Protocol):
         """Whether the slots are known to mean the same. It never waits for a device."""
 
     def equals(self, other: Any) -> bool:
-        """The same, by comparing their indices."""
+        """Whether the slots mean the same, by comparing their indices."""
 
     def is_intact(self) -> bool:
         """Whether no one has changed its indices since it was made."""
@@ -43,7 +44,7 @@ class Selection(Protocol):
         """Whether it needs only some features of the left (0) or right (1) factor of `add_product`."""
 
     def narrowed(self, factor: Tensor, side: int) -> Tensor:
-        """Those features, which are the last dimension. Nothing else need be kept for the backward pass."""
+        """Return those features, which are the last dimension. The backward pass needs no others."""
 
     def add_product(self, out: Tensor, left: Tensor, right: Tensor, first_row: int = 0) -> None:
         """Add the selected entries of `leftᵀ·right`. Both are narrowed, and have one row per token.
@@ -52,7 +53,7 @@ class Selection(Protocol):
         """
 
     def add_grouped_product(self, out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
-        """The same for all stacked experts, each of which has the tokens up to its entry of `ends`."""
+        """Do `add_product` for all stacked experts, each of which has the tokens up to its entry of `ends`."""
 
     def add_embedding(self, out: Tensor, ids: Tensor, grads: Tensor, padding_idx: int | None) -> None:
         """Add the selected entries of an embedding's gradient, given one id and one row of `grads` per token."""
@@ -67,13 +68,13 @@ class Gathered(NamedTuple):
 
 
 class ShardSelection(Selection, Protocol):
-    """That of one shard, if it is part of a selection that every rank knows."""
+    """One shard's part of a selection that every rank knows."""
 
     def gathered(self, whole: Tensor, shard: Shard) -> Gathered: ...
 
 
 def add_each_expert(selection: Selection, out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
-    """`add_grouped_product` by a loop, which waits for the device."""
+    """Do `add_grouped_product` by a loop, which waits for the device."""
     bounds = [0, *ends.tolist()]
     for expert, (start, stop) in enumerate(pairwise(bounds)):
         if start < stop:
@@ -83,20 +84,29 @@ def add_each_expert(selection: Selection, out: Tensor, left: Tensor, right: Tens
 SelectionT_co = TypeVar("SelectionT_co", bound=Selection, covariant=True)
 
 
+@dataclass(slots=True)
+class SelectedGradient(Generic[SelectionT_co]):
+    """A gradient, with the selection that the step applies it to."""
+
+    values: Tensor
+    selection: SelectionT_co
+    is_compact: bool  # whether `values` has one entry for each slot, and not for each weight
+
+
 class Selector(Protocol[SelectionT_co]):
-    """A method's way of selecting."""
+    """Chooses a method's selection for each parameter and step."""
 
     chooses_ahead: bool  # whether the forward pass may choose, as it must if the selection narrows anything
     spans_shards: bool  # whether it chooses a `ShardSelection`, as compact gradients under FSDP2 need
 
     def choose(self, member: Member[Any], step: int) -> SelectionT_co:
-        """The selection that this step will use. It leaves the state alone: the step may yet be skipped."""
+        """Return the selection that this step will use. It leaves the state alone: the step may yet be skipped."""
 
     def count(self, member: Member[Any]) -> int:
-        """How many entries are selected, for a parameter that may be on the meta device."""
+        """Return how many entries are selected, for a parameter that may be on the meta device."""
 
     def kept_inputs(self, member: Member[Any], side: int) -> int | None:
-        """How many features of that factor its selections need, if not all."""
+        """Return how many features of that factor its selections need, if not all."""
 
     def compact_obstacle(self, group: Group) -> str | None:
-        """Why this group cannot select before its gradients exist."""
+        """Return why this group cannot select before its gradients exist."""

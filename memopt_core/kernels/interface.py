@@ -1,14 +1,13 @@
 """What every back end provides. Tensors are flat and contiguous unless a function says otherwise."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from memopt_core.kernels.jobs import AdamJob
-from memopt_core.kernels.layout import BlockLayout, Selection
+from memopt_core.kernels.jobs import AdamJob, AdamStep
+from memopt_core.kernels.layout import BlockLayout, BlockSelection
 from memopt_core.kernels.matrices import MatrixSum
 from memopt_core.kernels.window import Window
 
@@ -21,25 +20,8 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def gradient_limit(dtype: torch.dtype) -> float:
-    """Finite gradients are clamped to this, since a square that overflowed would freeze its weight."""
+    """Return what finite gradients are clamped to, since a square that overflowed would freeze its weight."""
     return 1e150 if dtype == torch.float64 else 1e18
-
-
-class AdamStep(NamedTuple):
-    """The scalars of one parameter's step."""
-
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    decay: float  # the factor that multiplies the weights
-    noise_key: int
-
-    def corrections(self, age: int) -> tuple[float, float]:
-        return 1 - self.beta1**age, 1 - self.beta2**age
-
-    def log_betas(self) -> tuple[float, float]:
-        return math.log(max(self.beta1, 1e-300)), math.log(max(self.beta2, 1e-300))
 
 
 class SparseMoments(NamedTuple):
@@ -61,26 +43,30 @@ class Curvature(NamedTuple):
 
 
 class Kernels(Protocol):
-    def select_blocks(self, values: Tensor, layout: BlockLayout, largest: bool) -> Selection:
+    def select_blocks(self, values: Tensor, layout: BlockLayout, largest: bool) -> BlockSelection:
         """Select each block's smallest or largest magnitudes. Ties go to the lower index; NaN is largest."""
 
-    def gather_add(self, out: Tensor, values: Tensor, selection: Selection) -> None:
+    def gather_add(self, out: Tensor, values: Tensor, selection: BlockSelection) -> None:
         """Add the selected entries of `values` to `out`."""
 
-    def sampled_product(self, out: Tensor, left: Tensor, right: Tensor, selection: Selection) -> None:
+    def sampled_product(self, out: Tensor, left: Tensor, right: Tensor, selection: BlockSelection) -> None:
         """Add the selected entries of `leftᵀ·right` to an fp32 `out`. Both have one row per token."""
 
-    def sampled_row_sums(self, out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: Selection) -> None:
+    def sampled_row_sums(
+        self, out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: BlockSelection
+    ) -> None:
         """Add the selected entries of the matrix whose row r sums `grads[order[starts[r]:starts[r + 1]]]`."""
 
-    def move_moments(self, moments: SparseMoments, old: Selection, new: Selection, elapsed: int) -> SparseMoments:
+    def move_moments(
+        self, moments: SparseMoments, old: BlockSelection, new: BlockSelection, elapsed: int
+    ) -> SparseMoments:
         """Entries that stay keep their moments and age by `elapsed` steps; newcomers start from zero."""
 
     def sparse_adamw(
         self,
         weights: Tensor,
         grad: Tensor,
-        selection: Selection,
+        selection: BlockSelection,
         moments: SparseMoments,
         elapsed: int,
         step: AdamStep,
@@ -98,7 +84,7 @@ class Kernels(Protocol):
     def adamw_many(self, jobs: Sequence[AdamJob]) -> None:
         """Many updates of one kind, on one device and in the same dtypes, in one launch.
 
-        Without `where` each is `dense_adamw`, and with a `Selection` it is `sparse_adamw`, whose decay may take a
+        Without `where` each is `dense_adamw`, and with a `BlockSelection` it is `sparse_adamw`, whose decay may take a
         second launch. With a `ColumnLayout`, only those columns are decayed and updated.
         """
 

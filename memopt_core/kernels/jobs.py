@@ -1,14 +1,12 @@
 """AdamW updates of many tensors, as the table from which one launch serves them all."""
 
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from memopt_core.kernels.layout import ColumnLayout, Selection
-
-if TYPE_CHECKING:
-    from memopt_core.kernels.interface import AdamStep
+from memopt_core.kernels.layout import BlockSelection, ColumnLayout
 
 # The places in a row of integers. The first six are addresses.
 WEIGHTS, GRAD, EXP_AVG, EXP_AVG_SQ, INDICES, AGES, NUMEL, COUNT, IS_DENSE_GRAD, KEY = range(10)
@@ -21,32 +19,55 @@ INTEGERS = 15
 REALS = 12
 
 
-class ConfinedSelection(Selection):
-    """Nothing outside it changes, not even by weight decay."""
+class AdamStep(NamedTuple):
+    """The scalars of one parameter's step."""
+
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    decay: float  # the factor that multiplies the weights
+    noise_key: int
+
+    def corrections(self, age: int) -> tuple[float, float]:
+        return 1 - self.beta1**age, 1 - self.beta2**age
+
+    def log_betas(self) -> tuple[float, float]:
+        return math.log(max(self.beta1, 1e-300)), math.log(max(self.beta2, 1e-300))
+
+
+class ConfinedSelection(BlockSelection):
+    """A selection outside which nothing changes, not even by weight decay."""
 
 
 class AdamJob(NamedTuple):
-    """The tensors are contiguous, in any shape. `grad` has one entry per weight or one per slot."""
+    """One tensor's update. The tensors are contiguous, in any shape."""
 
     weights: Tensor
     grad: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
     age: int  # added to each slot's own, if there are `ages`
-    step: "AdamStep"
-    where: Selection | ColumnLayout | None = None
+    step: AdamStep
+    where: BlockSelection | ColumnLayout | None = None
     ages: Tensor | None = None
+    is_compact: bool | None = None  # whether `grad` has an entry for each slot, and not for each weight
+
+    @property
+    def has_dense_grad(self) -> bool:
+        # `sparse_adamw` and release 0.2's callers do not say.
+        return self.grad.numel() == self.weights.numel() if self.is_compact is None else not self.is_compact
 
 
-def decays(step: "AdamStep", where: Selection | ColumnLayout | None) -> tuple[float, float]:
-    """The factor as each kind of job applies it, and the further one for the entries of a selection."""
+def decays(step: AdamStep, where: BlockSelection | ColumnLayout | None) -> tuple[float, float]:
+    """Return the decay of all that the job decays, and the further decay of a selection's entries."""
     return (1.0, step.decay) if isinstance(where, ConfinedSelection) else (step.decay, 1.0)
 
 
 def integers_of(job: AdamJob) -> tuple[int, ...]:
-    weights, grad, exp_avg, exp_avg_sq, _, step, where, ages = job
+    weights, grad, exp_avg, exp_avg_sq, _, step, where, ages, _ = job
     numel, count, given = weights.numel(), exp_avg.numel(), grad.numel()
-    if isinstance(where, Selection):
+    if isinstance(where, BlockSelection):
         assert ages is not None
         fits = numel == where.layout.numel and count == where.offsets.numel() == ages.numel() == where.layout.count
         indices = where.offsets.data_ptr(), ages.data_ptr()
@@ -57,10 +78,10 @@ def integers_of(job: AdamJob) -> tuple[int, ...]:
         rest = where.width, where.columns.numel(), where.inner, where.first_column, where.origin
     else:
         fits, indices, rest = count == numel, (0, 0), (0, 0, 0, 0, 0)
-    if not (fits and count == exp_avg_sq.numel() and given in (numel, count)):
+    if not (fits and count == exp_avg_sq.numel() and given == (numel if job.has_dense_grad else count)):
         raise ValueError(f"{numel} weights, {given} gradients and {count} moments do not fit {type(where).__name__}.")
     addresses = weights.data_ptr(), grad.data_ptr(), exp_avg.data_ptr(), exp_avg_sq.data_ptr()
-    return *addresses, *indices, numel, count, given == numel, step.noise_key, *rest
+    return *addresses, *indices, numel, count, job.has_dense_grad, step.noise_key, *rest
 
 
 def reals_of(job: AdamJob, limit: float) -> tuple[float, ...]:

@@ -44,25 +44,25 @@ class BlockLayout:
 
 
 @dataclass(frozen=True)
-class Selection:
-    """One int16 offset per slot, ascending within each block."""
+class BlockSelection:
+    """The selected entries of each block: one int16 offset per slot, ascending within each block."""
 
     layout: BlockLayout
     offsets: Tensor
 
     def positions(self, start: int = 0, stop: int | None = None) -> Tensor:
-        """The flat int64 positions of a range of slots."""
+        """Return the flat int64 positions of a range of slots."""
         offsets = self.offsets[start:stop]
         slots = torch.arange(start, start + len(offsets), device=offsets.device)
         return slots // self.layout.per_block * self.layout.block_size + offsets
 
-    def of_blocks(self, blocks: slice) -> tuple[slice, slice, "Selection"]:
-        """The slots and the entries of a range of blocks, and their selection as a tensor of its own."""
+    def of_blocks(self, blocks: slice) -> tuple[slice, slice, "BlockSelection"]:
+        """Return the slots and the entries of a range of blocks, and their selection as a tensor of its own."""
         size, per_block = self.layout.block_size, self.layout.per_block
         slots = slice(blocks.start * per_block, blocks.stop * per_block)
         entries = slice(blocks.start * size, min(blocks.stop * size, self.layout.numel))
         layout = BlockLayout(entries.stop - entries.start, size, self.layout.density)
-        return slots, entries, Selection(layout, self.offsets[slots])
+        return slots, entries, BlockSelection(layout, self.offsets[slots])
 
     def is_valid(self) -> bool:
         """Whether kernels can follow these offsets without leaving the tensor."""
@@ -71,6 +71,9 @@ class Selection:
         positions = self.positions()
         in_block = (self.offsets >= 0) & (self.offsets <= self.layout.block_size - 1)
         return bool((in_block & (positions < self.layout.numel)).all() & (positions.diff() > 0).all())
+
+
+Selection = BlockSelection  # its name in releases 0.1 and 0.2
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,10 @@ class ColumnLayout:
     first_column: int = 0
     origin: int = 0  # where a shard starts in its parameter, which sets its rounding noise
     is_cut: bool = False
+
+    @property
+    def thin_shape(self) -> tuple[int, int, int]:
+        return self.outer, self.columns.numel(), self.inner
 
     @property
     def count(self) -> int:

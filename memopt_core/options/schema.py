@@ -47,7 +47,7 @@ class Options:
 
     @classmethod
     def of_group(cls: type[OptionsT], group: Mapping[str, Any]) -> OptionsT:
-        """A group's options as they are now, after whatever a scheduler or the user has written."""
+        """Return a group's options as they are now, after whatever a scheduler or the user has written."""
         values = {name: group[name] for name, spec in cls.specs().items() if name in group or not spec.added}
         lr = values.pop("lr")
         key = cls, repr(values)
@@ -66,7 +66,7 @@ class Options:
 
     @classmethod
     def respelled(cls, group: Group, defaults: Mapping[str, Any]) -> Group:
-        """The group, with any other spelling of an option replaced by ours."""
+        """Return the group, with any other spelling of an option replaced by ours."""
         return group
 
     @property
@@ -78,7 +78,7 @@ class Options:
         return compute_dtype(weights)
 
     def sharding_obstacle(self) -> str | None:
-        """Why these options cannot be right under FSDP2, and what to do instead."""
+        """Return why these options cannot be right under FSDP2, and what to do instead."""
         return None
 
     def check_combination(self) -> None:

@@ -78,7 +78,7 @@ class OptionSpec:
         return OptionError(f"{self.name} must be {self.accepts}; got {value!r}.")
 
     def checked(self, value: Any) -> Any:
-        """`value` as a plain Python value, which `torch.load(weights_only=True)` can read back."""
+        """Return `value` as a plain Python value, which `torch.load(weights_only=True)` can read back."""
         if value is None and self.default is None:
             return None
         if self.kind in (int, float):

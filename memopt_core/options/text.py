@@ -75,11 +75,11 @@ def _pairs(given: Any) -> list[tuple[str, Any]]:
     return [pair for item in given for pair in _pairs(item)]
 
 
-def parse_options(schema: type[Options], text: Any) -> dict[str, Any]:
-    """From text, or from the mapping or list that a YAML file gives."""
-    options = {}
+def parse_options(schema: type[Options], text: Any, extra: Iterable[OptionSpec] = ()) -> dict[str, Any]:
+    """Read options from text, or from the mapping or list that a YAML file gives. `extra` are an adapter's own."""
+    options, own = {}, {spec.name: spec for spec in extra}
     for name, value in _pairs(text):
-        spec = schema.spec(str(name))
+        spec = own.get(name) or schema.spec(str(name))
         if name in options:
             raise OptionError(f"{name} is given twice.")
         options[name] = parse_value(spec, value) if isinstance(value, str) else spec.checked(value)

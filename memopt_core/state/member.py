@@ -39,13 +39,13 @@ class Member(Generic[OptionsT]):
         return replace(self, state={})
 
     def unsharded(self) -> "Member[OptionsT]":
-        """With the shapes that one process gives it."""
+        """Return this member with the shapes that one process gives it."""
         whole = replace(self)
         whole.shard, whole.weights = None, Shard(None, 0, 1).longest_piece(self.param)
         return whole
 
     def on_first_rank(self, shard: Shard) -> "Member[OptionsT]":
-        """This parameter before its first step, with the shapes that the first of these shards gives it."""
+        """Return this member before its first step, with the shapes that the first of these shards gives it."""
         first = self.before_first_step()
         first.shard, first.weights = shard._replace(rank=0), shard.longest_piece(self.param)
         return first
@@ -56,18 +56,18 @@ class Member(Generic[OptionsT]):
 
     @property
     def steps_taken(self) -> int:
-        """During an update, this step included."""
+        """The parameter's step count, which during an update includes this step."""
         steps: int = self.state.get("step", 0)
         return steps
 
     # All that a rule in plain torch needs
 
     def like_weights(self) -> Buffer:
-        """A buffer with an entry for each of this rank's weights, in fp32 or better."""
+        """Declare a buffer with an entry for each of this rank's weights, in fp32 or better."""
         return Buffer(tuple(self.weights.shape), compute_dtype(self.param.dtype), shard_axis=0)
 
     def read_grad(self) -> Tensor:
-        """This rank's gradient, in the shape and dtype of `like_weights()`. It must not be changed."""
+        """Return this rank's gradient, in the shape and dtype of `like_weights()`. It must not be changed."""
         return self.grad.detach().to(compute_dtype(self.param.dtype))
 
     def apply(self, update: Tensor) -> None:
@@ -105,7 +105,7 @@ class Member(Generic[OptionsT]):
 
     @contextmanager
     def flat_weights(self) -> Iterator[Tensor]:
-        """This rank's weights in row-major order, to be changed in place."""
+        """Yield this rank's weights in row-major order, to be changed in place."""
         entries = flat(self.weights)
         yield entries
         write_back(self.weights, entries)

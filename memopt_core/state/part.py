@@ -34,7 +34,7 @@ class Owner(Protocol):
 
 
 class Part:
-    """Hears of each event in its optimizer's life. A copy of the optimizer gets new parts, so none is ever saved."""
+    """A set of callbacks for the events of an optimizer's life. A copy of the optimizer gets new parts."""
 
     is_optimizer_state = False  # whether `state_bytes` counts the tensors that it holds
 
@@ -52,30 +52,33 @@ class Part:
         return self._owner() is not None
 
     def admit(self, members: Members) -> None:
-        """These parameters have joined. An exception refuses them."""
+        """Called with the parameters of new groups. An exception refuses them."""
 
     def attach(self, model: nn.Module) -> None:
-        """This is the model that the parameters belong to."""
+        """Called with the model that the parameters belong to."""
+
+    def remove_hooks(self) -> None:
+        """Leave the model as it was before."""
 
     def restart(self) -> None:
-        """The groups and the state have been replaced, by a load or a copy."""
+        """Called when a load or a copy has replaced the groups and the state."""
 
     def prepare(self, members: Members) -> None:
-        """These parameters are about to get state, if they have none. An exception refuses the step."""
+        """Called before a step allocates any missing state. An exception refuses the step."""
 
     def begin(self, members: Members) -> None:
-        """The step begins. The members' counts include it, and no weight has moved."""
+        """Called as the step begins. The members' counts include it, and no weight has moved."""
 
     def end(self, members: Members) -> None:
-        """The step has ended."""
+        """Called when the step has ended."""
 
     def before_saving(self) -> None:
         """Write to the groups whatever must outlast this process."""
 
     def check_loaded(self, members: Members) -> str | None:
-        """What is wrong with the loaded state that belongs to no one parameter."""
+        """Return what is wrong with the loaded state that belongs to no one parameter."""
         return None
 
     def shared_bytes(self, members: Members) -> int:
-        """The size of that state, once these parameters have stepped."""
+        """Return the size of that state, once these parameters have stepped."""
         return 0

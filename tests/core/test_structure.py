@@ -4,7 +4,8 @@ import inspect
 
 import pytest
 
-from memopt_core import REGISTRY, LocalOptimizer, MemoptOptimizer, OptionError, create_optimizer
+from memopt_core import REGISTRY, LocalOptimizer, MemoptOptimizer, create_optimizer
+from memopt_core.gradients.compact.store import SelectedStore
 from memopt_core.registry import Capabilities, capabilities_of
 from models import ConvNet
 from support import ENTRIES, ROOT, small_options
@@ -22,13 +23,10 @@ def test_declared_capabilities_are_true(name):
     entry, model = REGISTRY[name], ConvNet()
     optimizer = create_optimizer(name, model, **small_options(name))
     assert capabilities_of(optimizer) == entry.capabilities
-    assert entry.capabilities.compact == entry.takes("compact_grads") == (optimizer.store.compact_obstacle() is None)
+    assert entry.capabilities.compact == entry.takes("compact_grads") == isinstance(optimizer.store, SelectedStore)
     assert entry.capabilities.shards == (optimizer.sharding_obstacle(next(optimizer.members())) is None)
     assert entry.local == (not optimizer.replicated)
     assert optimizer.needs_adapter == (entry.local or entry.second_order)
-    if not entry.capabilities.compact:
-        with pytest.raises(OptionError, match="whole gradient"):
-            optimizer.store.use_compact_grads(model)
 
 
 def test_a_wrapper_needs_what_its_optimizer_does():

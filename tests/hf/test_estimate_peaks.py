@@ -8,10 +8,10 @@ import peft
 import pytest
 import torch
 import transformers
+from memopt_core.binding.rehearsal import rehearsal
 
 import models
 from memopt_core import REGISTRY, create_optimizer, state_bytes
-from memopt_core.binding.rehearsal import rehearsal
 from memopt_core.gradients.probed.graphs import nodes_behind
 from memopt_integrations._meta.tensors import Faking
 from memopt_integrations._sizing import depth, peers, trace

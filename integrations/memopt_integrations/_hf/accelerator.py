@@ -45,7 +45,7 @@ def bind(
     obstacle: str | None = None,
     keep_bf16: bool = False,
 ) -> Binding:
-    """Overrides methods on this one accelerator, until the binding is removed."""
+    """Bind the optimizer, and override methods on this one accelerator until the binding is removed."""
     binding = Binding(optimizer, model)
 
     def prepare_model(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> Any:

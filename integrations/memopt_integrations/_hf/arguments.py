@@ -3,7 +3,9 @@
 from typing import Any
 
 from memopt_core import OptionError
-from memopt_core.binding import Entry, parse_options, split_options
+from memopt_core.binding import Entry, OptionSpec, parse_options
+
+_KEEP_BF16 = OptionSpec("keep_bf16", bool, False, (), "Keep bf16 weights under FSDP2", False, False, {})
 
 
 def _changed(args: Any, field: str) -> bool:
@@ -13,17 +15,13 @@ def _changed(args: Any, field: str) -> bool:
 
 
 def given_options(entry: Entry, optim_args: Any) -> tuple[dict[str, Any], bool]:
-    """The optimizer's options, and `keep_bf16`, which is the adapters' own."""
-    if not isinstance(optim_args, str):
-        return parse_options(entry.schema, optim_args), False
-    values = split_options(optim_args)
-    if (keep_bf16 := values.pop("keep_bf16", "false").lower()) not in ("true", "false"):
-        raise OptionError(f"keep_bf16 must be true or false; got {keep_bf16!r}.")
-    return parse_options(entry.schema, values), keep_bf16 == "true"
+    """Return the optimizer's options from text or a mapping, and `keep_bf16`, which is the adapters' own."""
+    options = parse_options(entry.schema, optim_args, extra=[_KEEP_BF16])
+    return options, options.pop("keep_bf16", False)
 
 
 def options_from(entry: Entry, args: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """Trainer's own settings, overridden by the `given` ones."""
+    """Return the options that Trainer's own settings imply, overridden by the `given` ones."""
     options = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
     beta_fields = ("adam_beta1", "adam_beta2")
     for name, fields in (("betas", beta_fields), ("eps", ("adam_epsilon",))):

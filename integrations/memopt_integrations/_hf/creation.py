@@ -27,7 +27,7 @@ RESUMING_FROM: "weakref.WeakKeyDictionary[Any, Path]" = weakref.WeakKeyDictionar
 
 
 def _saved_with_the_models_groups(trainer: Any) -> bool:
-    """Release 0.1 never asked the subclass, and a resumed run must keep its groups."""
+    """Whether the run resumes from release 0.1, which never asked a subclass for its groups. It must keep those."""
     if (folder := RESUMING_FROM.get(trainer)) is None or not (path := folder / "optimizer.pt").exists():
         return False
     groups = torch.load(path, map_location="meta", weights_only=True)["param_groups"]
@@ -39,8 +39,8 @@ def _models_groups(trainer: Any) -> list[dict[str, Any]]:
     return model_groups(trainer.model, no_decay=names - set(trainer.get_decay_parameter_names(trainer.model)))
 
 
-class Maker:
-    """Stands in for the optimizer's class, and tells it which layer each parameter is."""
+class OptimizerFactory:
+    """Takes the place of the optimizer's class in Trainer, and tells the optimizer each parameter's name and role."""
 
     def __init__(self, entry: Entry, args: Any, model: nn.Module | None) -> None:
         self.__name__, self._entry, self._args = entry.optimizer.__name__, entry, args
@@ -80,7 +80,7 @@ def create(trainer: Any, entry: Entry) -> Any:
     kind, options = trainer.get_optimizer_cls_and_kwargs(trainer.args, trainer.model)
     if given := [options.pop(key) for key in _GROUP_KEYS if key in options]:
         return kind(given[-1], **options)
-    if isinstance(kind, Maker):
+    if isinstance(kind, OptimizerFactory):
         return kind.from_groups(_models_groups(trainer), options)
     raise OptionError(
         f"optim={entry.name!r} was asked for, but this Trainer would use {getattr(kind, '__name__', kind)}. "

@@ -43,12 +43,8 @@ def restore_after_loading(trainer: Any, overrides: Overrides) -> None:
             else:
                 warn(load_result)
 
-        watching = Overrides()
-        watching.add(trainer, "_issue_warnings_after_load", complete)
-        try:
+        with Overrides().add(trainer, "_issue_warnings_after_load", complete):
             original(*args, **kwargs)
-        finally:
-            watching.remove()
 
     def resume(original: Original, folder: str, *args: Any, **kwargs: Any) -> None:
         load(original, folder, folder, *args, **kwargs)

@@ -11,7 +11,7 @@ import torch
 
 from memopt_core import OptionError
 from memopt_core.binding import Original, Overrides, unwrap
-from memopt_integrations._hf.sharding import Disguised
+from memopt_integrations._hf.sharding import AcceleratorView
 from memopt_integrations.hf_names import require
 
 _FULL, _SHARDED = "FULL_STATE_DICT", "SHARDED_STATE_DICT"
@@ -19,14 +19,16 @@ _WEIGHTS = {_SHARDED: "pytorch_model_fsdp_0", _FULL: "pytorch_model_fsdp.bin"}
 _OPTIMIZER = {None: "optimizer.pt", _FULL: "optimizer.bin", _SHARDED: "optimizer_0"}
 
 
-class OtherKind:
+class CheckpointConverter:
+    """Loads the weights and the optimizer from a checkpoint of this `kind`, which is None for an unsharded one."""
+
     def __init__(self, trainer: Any, folder: Path, kind: str | None) -> None:
         self._trainer, self._folder, self._kind = trainer, folder, kind
         self._has_weights = False
 
     @classmethod
-    def in_folder(cls, trainer: Any, folder: Path | None) -> "OtherKind | None":
-        """None if Trainer can read it unaided."""
+    def in_folder(cls, trainer: Any, folder: Path | None) -> "CheckpointConverter | None":
+        """Return a converter for the checkpoint, or None if Trainer can read it unaided."""
         if folder is None or not folder.is_dir():
             return None
         own = trainer.accelerator.state.fsdp_plugin.state_dict_type.name if trainer.is_fsdp_enabled else None
@@ -40,15 +42,15 @@ class OtherKind:
         overrides.add(self._trainer, "_load_from_checkpoint", self._load_weights)
 
     def _as_fsdp2(self) -> tuple[Any, Any]:
-        """The plugin and the accelerator that Accelerate's loaders would be given for this kind."""
+        """Return the plugin and the accelerator that Accelerate's loaders would be given for this kind."""
         from torch.distributed.fsdp import StateDictType
 
         kind = StateDictType[str(self._kind)]
         plugin = SimpleNamespace(fsdp_version=2, state_dict_type=kind, state_dict_config=SimpleNamespace())
-        return plugin, Disguised(self._trainer.accelerator, is_fsdp2=True)
+        return plugin, AcceleratorView(self._trainer.accelerator, is_fsdp2=True)
 
     def before_sharding(self) -> None:
-        """Trainer's own loader knows all forms of unsharded weights, but needs a whole model."""
+        """Load unsharded weights now. Trainer's own loader knows all their forms, but needs a whole model."""
         trainer = self._trainer
         if self._kind is not None or self._has_weights:
             return
@@ -57,11 +59,8 @@ class OtherKind:
                 f"{self._folder} was saved without FSDP2, and must be read before the model is sharded. "
                 "Resume with a new Trainer, and evaluate only afterwards."
             )
-        trainer.is_fsdp_enabled = False
-        try:
+        with Overrides().set(trainer, "is_fsdp_enabled", False):
             self._load_unsharded(str(self._folder))
-        finally:
-            trainer.is_fsdp_enabled = True
         self._has_weights = True
 
     def _load_weights(self, original: Original, folder: str, model: Any = None) -> None:

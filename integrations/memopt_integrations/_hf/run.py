@@ -10,7 +10,7 @@ from memopt_integrations._hf.accelerator import before_loading, bind, refuse_uns
 from memopt_integrations._hf.arguments import given_options
 from memopt_integrations._hf.creation import RESUMING_FROM
 from memopt_integrations._hf.fused_weights import restore_after_loading
-from memopt_integrations._hf.resuming import OtherKind
+from memopt_integrations._hf.resuming import CheckpointConverter
 from memopt_integrations.hf_names import require
 
 with needs_extra("hf"):
@@ -54,11 +54,11 @@ def _use_the_average(trainer: Any, binding: Binding) -> None:
         binding.overrides.add(trainer, name, method)
 
 
-def _load_as_saved(trainer: Any, binding: Binding, other_kind: OtherKind | None) -> None:
+def _load_as_saved(trainer: Any, binding: Binding, converter: CheckpointConverter | None) -> None:
     def load(original: Original, folder: str) -> None:
         before_loading(binding, folder)
-        if other_kind is not None:
-            other_kind.load_optimizer_and_scheduler()
+        if converter is not None:
+            converter.load_optimizer_and_scheduler()
             return
         with binding.loading([folder]):
             original(folder)
@@ -74,13 +74,13 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         self._given, self._keep_bf16 = (
             given_options(self._entry, trainer.args.optim_args) if self._entry else ({}, False)
         )
-        self._other_kind: OtherKind | None = None
+        self._converter: CheckpointConverter | None = None
         self._overrides = Overrides()
         self._binding: Binding | None = None
 
     @staticmethod
     def is_needed(trainer: Any) -> bool:
-        """For `optim=NAME`, and for an optimizer in `optimizers=` that Trainer could not drive unaided."""
+        """Whether the run has `optim=NAME`, or an optimizer in `optimizers=` that Trainer could not drive unaided."""
         optimizer = unwrap(trainer.optimizer)
         return chosen_entry(trainer.args) is not None or bool(
             capabilities_of(optimizer) and (optimizer.needs_adapter or optimizer.defaults.get("compact_grads"))
@@ -95,9 +95,9 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         if capabilities.second_order:
             _allow_second_derivatives(trainer.args, name)
         restore_after_loading(trainer, self._overrides)
-        self._other_kind = OtherKind.in_folder(trainer, RESUMING_FROM.get(trainer))
-        if self._other_kind is not None:
-            self._other_kind.take_over(self._overrides)
+        self._converter = CheckpointConverter.in_folder(trainer, RESUMING_FROM.get(trainer))
+        if self._converter is not None:
+            self._converter.take_over(self._overrides)
         self._overrides.add(trainer, "create_optimizer", self._create_optimizer)
         trainer.callback_handler.callbacks.insert(0, self)
 
@@ -106,9 +106,9 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         self._trainer.remove_callback(self)
 
     def _create_optimizer(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        """Bind here, because Trainer wraps the model in DDP and loads a checkpoint straight afterwards."""
-        if self._other_kind is not None:
-            self._other_kind.before_sharding()
+        """Create the optimizer and bind it, since Trainer next wraps the model in DDP and loads a checkpoint."""
+        if self._converter is not None:
+            self._converter.before_sharding()
         optimizer = original(*args, **kwargs)
         self._bind()
         return optimizer
@@ -134,7 +134,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         if args.max_grad_norm and args.max_grad_norm > 0:
             binding.refuse_scaling(f"max_grad_norm={args.max_grad_norm}")
         binding.refuse_accumulation(args.gradient_accumulation_steps, "gradient_accumulation_steps")
-        _load_as_saved(trainer, binding, self._other_kind)
+        _load_as_saved(trainer, binding, self._converter)
         if hasattr(trainer, "_mixed_mesh_grad_norm"):  # it would pass over the accelerator, and so over the binding
             binding.overrides.add(trainer, "_mixed_mesh_grad_norm", self._clip_on_mixed_meshes)
         for module, name in _CHUNKED_LOSSES.items():
@@ -154,7 +154,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
             binding.set_schedule(**{name: self._given.get(name, count) for name, count in steps.items()})
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Trainer clears only the model's gradients, and a subclass may train a loss's parameters too."""
+        """Clear our gradients. Trainer clears only the model's, and a subclass may train a loss's parameters too."""
         self._bind().optimizer.zero_grad()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

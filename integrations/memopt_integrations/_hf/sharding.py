@@ -10,7 +10,7 @@ from memopt_core import OptionError
 from memopt_core.binding import Binding, Original, Overrides
 
 
-class Disguised:
+class AcceleratorView:
     """An accelerator with some attributes replaced, for one call into Accelerate."""
 
     def __init__(self, accelerator: Any, **attributes: Any) -> None:
@@ -31,8 +31,8 @@ def refuse_unless_bf16(model: nn.Module) -> None:
 
 
 def _without_upcast(shard: Original, accelerator: Any, model: nn.Module) -> Any:
-    """The plugin's policy still sets the passes' precision."""
-    return shard(Disguised(accelerator, mixed_precision="no"), model)
+    """Shard the model without upcasting its weights. The plugin's policy still sets the passes' precision."""
+    return shard(AcceleratorView(accelerator, mixed_precision="no"), model)
 
 
 def follow_sharding(accelerator: Any, binding: Binding, keep_bf16: bool) -> None:
@@ -40,13 +40,9 @@ def follow_sharding(accelerator: Any, binding: Binding, keep_bf16: bool) -> None
         models = [each for each in args if isinstance(each, nn.Module)]
         if not any(module is binding.model for model in models for module in model.modules()):
             return original(*args, **kwargs)
-        overrides = Overrides()
-        if keep_bf16:
-            home = sys.modules["accelerate.accelerator"]
-            overrides.add(home, "fsdp2_prepare_model", _without_upcast)
-        try:
+        with Overrides() as overrides:
+            if keep_bf16:
+                overrides.add(sys.modules["accelerate.accelerator"], "fsdp2_prepare_model", _without_upcast)
             return binding.shard(lambda: original(*args, **kwargs))
-        finally:
-            overrides.remove()
 
     binding.overrides.add(accelerator, "prepare", prepare)

@@ -1,7 +1,5 @@
 """`stats()` in a `Trainer`'s logs, and so in whatever it reports to."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,7 +12,7 @@ with needs_extra("hf"):
 
 
 class _StatsCallback(TrainerCallback):  # type: ignore[misc]
-    """It comes last, so it knows whether Trainer will log this step anyway."""
+    """Adds `stats()` to the logs. It comes last, so it knows whether Trainer will log this step anyway."""
 
     def __init__(self, trainer: Any, overrides: Overrides) -> None:
         self._trainer, self._overrides = trainer, overrides
@@ -36,12 +34,9 @@ class _StatsCallback(TrainerCallback):  # type: ignore[misc]
         return original(logs, *args, **kwargs)
 
 
-@contextmanager
-def logging_stats(trainer: Any) -> Iterator[None]:
+def logging_stats(trainer: Any) -> Overrides:
+    """Log each new `stats()` through this Trainer, until the result is removed."""
     overrides = Overrides()
     trainer.add_callback(callback := _StatsCallback(trainer, overrides))
-    try:
-        yield
-    finally:
-        overrides.remove()
-        trainer.remove_callback(callback)
+    overrides.on_removal(partial(trainer.remove_callback, callback))
+    return overrides

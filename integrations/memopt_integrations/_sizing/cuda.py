@@ -1,7 +1,6 @@
 """Where CUDA keeps other tensors than a CPU does. A CPU build of torch cannot trace fake CUDA tensors."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,20 +38,10 @@ def _widened(plain: Callable[..., Tensor], input: Any, *args: Any, **options: An
     return plain(*wide, **options)
 
 
-@contextmanager
-def like_cuda() -> Iterator[None]:
-    """Patches, because a torch function mode is off while checkpointing recomputes a layer."""
-    changes: list[tuple[Any, str, Callable[..., Tensor]]] = [
-        (functional, "scaled_dot_product_attention", _attention),
-        (functional, "dropout", _dropout),
-        (functional, "layer_norm", _widened),
-        (functional, "softmax", _widened),
-        (torch, "pow", _widened),
-    ]
-    overrides = Overrides()
-    try:
-        for home, name, change in changes:
-            overrides.add(home, name, change)
-        yield
-    finally:
-        overrides.remove()
+def like_cuda() -> Overrides:
+    """Patch torch to keep what CUDA would. A torch function mode would be off while checkpointing recomputes."""
+    overrides = Overrides().add(functional, "scaled_dot_product_attention", _attention)
+    overrides.add(functional, "dropout", _dropout)
+    for home, name in ((functional, "layer_norm"), (functional, "softmax"), (torch, "pow")):
+        overrides.add(home, name, _widened)
+    return overrides

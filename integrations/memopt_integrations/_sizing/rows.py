@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from memopt_core import REGISTRY
 from memopt_core.binding import Footprint, adamw_footprint
-from memopt_core.binding.rehearsal import rehearsal
+from memopt_core.binding.dry_run import dry_run
 from memopt_core.binding.sizes import Plan, plan
 from memopt_integrations._sizing.depth import layer_list
 from memopt_integrations._sizing.peers import PEERS, dequantised_bytes, peer_footprint, with_lora
@@ -31,7 +31,7 @@ def _bytes(module: nn.Module) -> int:
 
 
 class Sizer:
-    """Methods whose passes are alike share one trace."""
+    """Sizes methods on one model. Those whose passes are alike share one trace."""
 
     def __init__(self, model: nn.Module, shards: int) -> None:
         self.model, self.shards = model, shards
@@ -55,7 +55,7 @@ class Sizer:
         return self.plan(name, options).footprint
 
     def _gradient_shares(self, name: str, options: dict[str, Any]) -> dict[str, float]:
-        """How much of each dense gradient stays once it is complete, where that is less than all."""
+        """Return how much of each dense gradient stays once it is complete, where that is less than all."""
         kept = self.plan(name, options).gradient_bytes
         shares = {
             label: round(kept.get(label, param.nbytes / self.shards) / max(1, param.nbytes), 3)
@@ -64,7 +64,7 @@ class Sizer:
         return {label: share for label, share in shares.items() if share < 1}
 
     def _passing_gradient_bytes(self, name: str, options: dict[str, Any]) -> int:
-        """The largest dense gradient that `grad_storage` frees. No total has it, since it does not stay."""
+        """Return the largest dense gradient that `grad_storage` frees. No total has it, since it does not stay."""
         if options.get("grad_storage", "dense") == "dense":
             return 0
         return max(
@@ -72,7 +72,7 @@ class Sizer:
         )
 
     def _gathered_bytes(self) -> int:
-        """FSDP2 holds whole what lies outside the layers, the running layer and the next."""
+        """Return what FSDP2 holds whole: what lies outside the layers, the running layer and the next."""
         layers = (layer_list(self.model) or ("", nn.ModuleList()))[1]
         return _bytes(self.model) - _bytes(layers) + 2 * max(map(_bytes, layers), default=0)
 
@@ -83,7 +83,7 @@ class Sizer:
         if name in ("lora", "qlora"):
             kind, method = "lora", with_lora
         elif can and (can.second_order or (can.compact and self.shards == 1)):
-            kind, method = f"{name} {options}", partial(rehearsal, name, **options)
+            kind, method = f"{name} {options}", partial(dry_run, name, **options)
         else:
             kind, shares, method = "dense", self._gradient_shares(name, options), lambda _: nullcontext(Tensor.backward)
         if (key := (workload, kind, frozenset(shares.items()))) not in self._passes:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from memopt_core.gradients.compact.entries import Entries
-from memopt_core.gradients.compact.functions import destination, is_routed
+from memopt_core.gradients.compact.functions import is_routed, own_entries
 from memopt_core.gradients.compact.tensor import CompactGradient, entries_of
 
 
@@ -48,15 +48,15 @@ class _Sink(TorchFunctionMode):
 
 
 def routed_backward(backward: Callable[..., Any], context: Any, *grads: Any) -> Any:
-    """`backward(context, *grads)`, for an autograd function with one weight matrix among its inputs."""
+    """Run `backward(context, *grads)`, for an autograd function with one weight matrix among its inputs."""
     nodes = [node for node, _ in context.next_functions if is_routed(getattr(node, "variable", None))]
     if len(nodes) != 1:
         return backward(context, *grads)
     weight = nodes[0].variable
     # With as many tokens as words, the zeros for the hidden states' gradient would look the same.
     is_ambiguous = any(grad is not None and grad.shape[:1] == weight.shape[:1] for grad in grads)
-    target = False if is_ambiguous else destination(weight, nodes[0], weight.shape)
-    if not isinstance(target, Entries):
+    target = None if is_ambiguous else own_entries(weight, nodes[0], weight.shape)
+    if target is None:
         return backward(context, *grads)
     with _Sink(weight, target) as sink:
         results = backward(context, *grads)

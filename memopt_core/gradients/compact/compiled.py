@@ -13,8 +13,14 @@ from torch.nn import functional
 
 from memopt_core._compat import with_autograd
 from memopt_core.gradients.columns import padded_width
-from memopt_core.gradients.compact.entries import Entries
-from memopt_core.gradients.compact.functions import ahead, destination, factors_for, stand_in, token_rows
+from memopt_core.gradients.compact.functions import (
+    factors_for,
+    needs_gradient,
+    next_selection,
+    own_entries,
+    temporary_entries,
+    token_rows,
+)
 from memopt_core.gradients.compact.owners import parameter_at
 
 _LINEAR, _TRANSPOSED, _EMBEDDING = range(3)
@@ -29,7 +35,7 @@ _library.define(
 
 
 def _narrow(inputs: Tensor, weight: Tensor, kind: int, width: int) -> Tensor:
-    selection = ahead(parameter_at(weight), kind == _TRANSPOSED)
+    selection = next_selection(parameter_at(weight), kind == _TRANSPOSED)
     kept = None if selection is None else selection.narrowed(inputs, 0 if kind == _TRANSPOSED else 1)
     if kept is None or kept.shape[-1] != width:
         raise RuntimeError("This model was compiled for another selection. Call torch.compiler.reset().")
@@ -40,16 +46,17 @@ def _accumulate(grad: Tensor, kept: Tensor, weight: Tensor, kind: int, narrowed:
     param = parameter_at(weight)
     with with_autograd():
         node = get_gradient_edge(param).node if param.requires_grad else None
-        if node is None or not (target := destination(param, node, weight.shape)):
+        if node is None or not needs_gradient(param, node):
             return torch.zeros((), device="cpu")
-        entries = target if isinstance(target, Entries) else stand_in(param, node, None)
+        own = own_entries(param, node, weight.shape)
+        entries = own or temporary_entries(param, node, None)
         selection = entries.selection
         if kind == _EMBEDDING:
             selection.add_embedding(entries.values, kept.reshape(-1), token_rows(grad.detach()), padding)
         else:
             pair = factors_for(selection, kept, grad, kind == _TRANSPOSED, selection if narrowed else None)
             selection.add_product(entries.values, *pair)
-        if entries is not target:  # so that the user's hooks see it
+        if own is None:  # so that the user's hooks see it
             torch.autograd.backward(param, entries.dense())
     return torch.zeros((), device="cpu")
 
@@ -63,7 +70,7 @@ torch.library.register_fake(
 
 
 class _Tap(torch.autograd.Function):
-    """`anchor` gets the operator's result for its gradient, or the compiler would drop the operator."""
+    """Adds the weight's gradient. `anchor` takes the operator's result, or the compiler would drop the operator."""
 
     @staticmethod
     def forward(
@@ -95,7 +102,7 @@ class CompiledRoute:
 
     @classmethod
     def of(cls, module: nn.Module, kept_inputs: int | None) -> "CompiledRoute | None":
-        """Only for a layer whose `forward` is known to be its product and no more."""
+        """Return a route for a layer whose `forward` is known to be its product and no more."""
         forward = getattr(module.forward, "__func__", None)
         if forward is nn.Embedding.forward:
             is_plain = not (module.max_norm or module.scale_grad_by_freq or module.sparse)

@@ -14,6 +14,8 @@ _FIRST_CLEAR = "Call zero_grad() first."
 
 
 class Entries:
+    """The values of one gradient's selected entries."""
+
     def __init__(self, param: Tensor, selection: Selection) -> None:
         self.param, self.dtype, self.selection = weakref.ref(param), param.dtype, selection
         self.values = torch.zeros(selection.count, dtype=compute_dtype(param.dtype), device=param.device)
@@ -28,7 +30,7 @@ class Entries:
         return self.values.device
 
     def current(self) -> "Entries":
-        """Ready to take more of the coming step's gradient, or to be applied."""
+        """Return these entries after checking that they belong to the coming step, or moving them to it if zero."""
         param = self.param()
         if param is None or (store := owner_of(param)) is None:
             return self
@@ -58,7 +60,7 @@ class Entries:
             store.note_dense(param)
 
     def gathered(self, dense: Tensor) -> Tensor:
-        """The selected entries of any tensor that broadcasts to the parameter."""
+        """Return the selected entries of any tensor that broadcasts to the parameter."""
         out, whole = torch.zeros_like(self.values), dense.to(self.values.device).expand(self.selection.shape)
         self.selection.gather_add(out, whole if whole.is_floating_point() else whole.to(out.dtype))
         return out
@@ -67,7 +69,7 @@ class Entries:
         self.values.copy_(self.gathered(dense))
 
     def dense(self) -> Tensor:
-        """A new tensor, with zeros outside the selection."""
+        """Return a new tensor, with zeros outside the selection."""
         dense = self.values.new_zeros(self.selection.shape, dtype=self.dtype)
         self.selection.scatter(self.values, dense)
         return dense

@@ -13,8 +13,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from memopt_core._compat import functorch_is_active, subclasses_as_plain_tensors
-from memopt_core.gradients.compact.entries import Entries
-from memopt_core.gradients.compact.functions import WHOLE_GRADIENT, ahead, destination, factors_for, is_routed, stand_in
+from memopt_core.gradients.compact.functions import (
+    WHOLE_GRADIENT,
+    factors_for,
+    is_routed,
+    needs_gradient,
+    next_selection,
+    own_entries,
+    temporary_entries,
+)
 from memopt_core.gradients.hooks import HookSet
 
 _TRANSPOSES = {"t", "T", "mT"}
@@ -38,7 +45,7 @@ class _Tap(torch.autograd.Function):
         route: _Route,
         transposed: bool,
     ) -> Tensor:
-        narrowing = context.narrowing = ahead(weight, transposed)
+        narrowing = context.narrowing = next_selection(weight, transposed)
         context.save_for_backward(narrowing.narrowed(inputs, 0 if transposed else 1) if narrowing else inputs, ends)
         context.route, context.transposed, context.shape = route, transposed, weight.shape
         return output.detach()
@@ -48,9 +55,10 @@ class _Tap(torch.autograd.Function):
         (kept, ends), (weight, expert, _), node = context.saved_tensors, context.route, context.next_functions[0][0]
         if torch.is_grad_enabled():
             raise RuntimeError(WHOLE_GRADIENT.format("stacked experts"))
-        if not (target := destination(weight, node, context.shape)):
+        if not needs_gradient(weight, node):
             return None, grad, None, None, None, None
-        entries = target if isinstance(target, Entries) else stand_in(weight, node, context.narrowing)
+        own = own_entries(weight, node, context.shape)
+        entries = own or temporary_entries(weight, node, context.narrowing)
         selection, rows = entries.selection, weight.shape[1]
         left, right = factors_for(selection, kept, grad, context.transposed, context.narrowing)
         if ends is not None:
@@ -60,7 +68,7 @@ class _Tap(torch.autograd.Function):
         else:  # as many tokens for each
             for index, pair in enumerate(zip(left.chunk(len(weight)), right.chunk(len(weight)), strict=True)):
                 selection.add_product(entries.values, pair[0], pair[1], index * rows)
-        return None if entries is target else entries.dense(), grad, None, None, None, None
+        return None if own else entries.dense(), grad, None, None, None, None
 
 
 def _name(function: Any) -> str:

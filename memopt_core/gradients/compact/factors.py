@@ -18,14 +18,14 @@ _RESHAPING_NODES = ("AliasBackward0", "ViewBackward0")
 _waiting: list[tuple[Tensor, Tensor]] = []
 
 
-def _witness(inputs: Tensor) -> Tensor:
-    """A checksum of each token's bits. Integers wrap round, so the order of the sum cannot matter."""
+def _checksum(inputs: Tensor) -> Tensor:
+    """Return a checksum of each token's bits. Integers wrap round, so the order of the sum cannot matter."""
     integer = SAME_SIZE_INTEGER[inputs.element_size()]
     return inputs.detach().view(integer).sum(-1, dtype=integer)
 
 
 def _compare_all() -> None:
-    """Once for a whole pass."""
+    """Compare all the checksums of a pass at once."""
     alike = defaultdict(list)
     while _waiting:
         found, expected = _waiting.pop()
@@ -42,11 +42,11 @@ class Check:
     """Exposes a rewrite of a layer's input that autograd was not told about."""
 
     def __init__(self, inputs: Tensor) -> None:
-        self._expected = _witness(inputs)
+        self._expected = _checksum(inputs)
 
     def multiply_again(self, first: Tensor, second: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         inputs = (first * second).to(dtype).reshape(shape)
-        _waiting.append((_witness(inputs), self._expected))
+        _waiting.append((_checksum(inputs), self._expected))
         after_backward(_compare_all)
         return inputs
 
@@ -57,7 +57,7 @@ class Factors(NamedTuple):
 
 
 def held_factors(inputs: Tensor, cast: Tensor) -> Factors | None:
-    """Two tensors that autograd already holds and whose product is `inputs`, which the layer reads as `cast`."""
+    """Return two tensors that autograd already holds and whose product is `inputs`, which is read as `cast`."""
     node = inputs.grad_fn
     while node is not None and node.name() in _RESHAPING_NODES:
         node = node.next_functions[0][0]

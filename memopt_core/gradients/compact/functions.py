@@ -19,7 +19,7 @@ WHOLE_GRADIENT = (
 
 
 def is_routed(weight: Any, dimensions: int = 2) -> bool:
-    """Hooks of the user's own expect a gradient to pass through autograd, so a weight that has any gets one."""
+    """Whether this weight's gradient may bypass autograd. With hooks of the user's own, it may not."""
     return (
         owner_of(weight) is not None
         and weight.requires_grad
@@ -30,23 +30,35 @@ def is_routed(weight: Any, dimensions: int = 2) -> bool:
     )
 
 
-def ahead(weight: Tensor, transposed: bool) -> Selection | None:
-    """The coming selection, if it needs only some features of this layer's input."""
+def next_selection(weight: Tensor, transposed: bool) -> Selection | None:
+    """Return the coming step's selection, if it needs only some features of this layer's input."""
     store = owner_of(weight)
-    return None if store is None else store.ahead(weight, 0 if transposed else 1)
+    return None if store is None else store.next_selection(weight, 0 if transposed else 1)
 
 
-def destination(weight: Tensor, node: Any, shape: torch.Size) -> Entries | bool:
-    """The entries that this pass adds to. Otherwise, whether it wants an ordinary gradient for the weight's node."""
+def needs_gradient(weight: Tensor, node: Any) -> bool:
+    """Whether the running pass wants this weight's gradient, for `.grad` or for `autograd.grad`."""
     accumulates = accumulates_into(node)
-    if accumulates is False or (accumulates and not weight.requires_grad):
-        return False
+    return accumulates is None or (accumulates and weight.requires_grad)
+
+
+def own_entries(weight: Tensor, node: Any, shape: torch.Size) -> Entries | None:
+    """Return the entries of `.grad` that the running pass adds to, or None if it must go through autograd."""
     store = owner_of(weight)
-    if accumulates is None or store is None or torch.is_grad_enabled() or not is_routed(weight, len(shape)):
-        return True
+    if store is None or not accumulates_into(node) or torch.is_grad_enabled() or not is_routed(weight, len(shape)):
+        return None
     if weight.shape != shape:
         raise ValueError(f"{store.label(weight)} was resized between the forward pass and the backward pass.")
-    return store.for_backward(weight)
+    entries: Entries = store.for_backward(weight)
+    return entries
+
+
+def temporary_entries(weight: Tensor, node: Any, selection: Selection | None) -> Entries:
+    """Return new entries for a gradient that must go through autograd, such as to reach a hook that came late."""
+    store = owner_of(weight)
+    if store is None or accumulates_into(node) is None or torch.is_grad_enabled():
+        raise RuntimeError(WHOLE_GRADIENT.format("a weight" if store is None else store.label(weight)))
+    return Entries(weight, selection or store.choose(weight))
 
 
 def token_rows(tensor: Tensor) -> Tensor:
@@ -56,7 +68,7 @@ def token_rows(tensor: Tensor) -> Tensor:
 def factors_for(
     selection: Selection, kept: Tensor, grad: Tensor, transposed: bool, narrowed_by: Selection | None
 ) -> tuple[Tensor, Tensor]:
-    """The two factors of the weight gradient, from what the forward pass kept of the input."""
+    """Return the two factors of the weight gradient, from what the forward pass kept of the input."""
     if narrowed_by is not None and not selection.is_same(narrowed_by):
         raise RuntimeError("The optimizer stepped or was loaded between a forward pass and its backward pass.")
     side = 0 if transposed else 1
@@ -65,16 +77,8 @@ def factors_for(
     return (kept, grad) if transposed else (grad, kept)
 
 
-def stand_in(weight: Tensor, node: Any, selection: Selection | None) -> Entries:
-    """Entries of their own, for a gradient that must pass through autograd, such as for a hook that came late."""
-    store = owner_of(weight)
-    if store is None or accumulates_into(node) is None or torch.is_grad_enabled():
-        raise RuntimeError(WHOLE_GRADIENT.format("a weight" if store is None else store.label(weight)))
-    return Entries(weight, selection or store.choose(weight))
-
-
 class Linear(torch.autograd.Function):
-    """The weight is outputs by inputs, or the reverse if `transposed`. `inputs` sets the dtype."""
+    """`F.linear`, in the dtype of `inputs`. The weight is outputs by inputs, or the reverse if `transposed`."""
 
     @staticmethod
     def forward(
@@ -106,13 +110,14 @@ class Linear(torch.autograd.Function):
             input_grad = (grad_rows @ (matrix.T if transposed else matrix)).view(context.input_shape)
         if context.needs_input_grad[2]:
             bias_grad = grad_rows.sum(0)
-        if target := destination(context.weight, node, context.shape):
+        if needs_gradient(context.weight, node):
+            own = own_entries(context.weight, node, context.shape)
             kept = context.check.multiply_again(*saved, context.input_shape, grad.dtype) if context.check else saved[0]
-            if isinstance(target, Entries) or context.narrowing is not None:
-                entries = target if isinstance(target, Entries) else stand_in(context.weight, node, context.narrowing)
+            if own or context.narrowing is not None:
+                entries = own or temporary_entries(context.weight, node, context.narrowing)
                 pair = factors_for(entries.selection, kept, grad_rows, transposed, context.narrowing)
                 entries.selection.add_product(entries.values, *pair)
-                weight_grad = None if entries is target else entries.dense()
+                weight_grad = None if own else entries.dense()
             else:
                 weight_grad = token_rows(kept).T @ grad_rows if transposed else grad_rows.T @ token_rows(kept)
         return weight_grad, input_grad, bias_grad, None, None, None
@@ -128,11 +133,10 @@ class Embedding(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
         (ids,), weight, padding_idx = context.saved_tensors, context.weight, context.padding_idx
-        weight_grad = None
-        target = destination(weight, context.next_functions[0][0], context.shape)
-        if isinstance(target, Entries):
-            target.selection.add_embedding(target.values, ids.reshape(-1), token_rows(grad.detach()), padding_idx)
-        elif target:
+        weight_grad, node = None, context.next_functions[0][0]
+        if own := own_entries(weight, node, context.shape):
+            own.selection.add_embedding(own.values, ids.reshape(-1), token_rows(grad.detach()), padding_idx)
+        elif needs_gradient(weight, node):
             padding = -1 if padding_idx is None else padding_idx % len(weight)
             weight_grad = torch.ops.aten.embedding_dense_backward(grad, ids, len(weight), padding, False)
         return weight_grad, None, None

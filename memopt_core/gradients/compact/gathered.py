@@ -8,7 +8,7 @@ each rank adds its own part to its shard's compact gradient.
 import weakref
 from collections.abc import Container
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,18 +18,14 @@ from memopt_core.distributed.averaging import share_first_ranks_seeds
 from memopt_core.distributed.scattering import scattered_means
 from memopt_core.distributed.shards import shard_of
 from memopt_core.gradients.compact.entries import Entries
-from memopt_core.gradients.compact.owners import OWNERS, owner_of
+from memopt_core.gradients.compact.owners import OWNERS, CompactOwner, owner_of
 from memopt_core.gradients.hooks import HookSet, weakly
 from memopt_core.gradients.selection import Gathered, Selection, ShardSelection
-from memopt_core.state.part import Part
-
-if TYPE_CHECKING:
-    from memopt_core.gradients.compact.store import SelectedStore
 
 
 @never_compiled
 def _take_dense(copy: Tensor) -> None:
-    """For a weight that was used in a way that is not routed."""
+    """Take the dense gradient of a weight that was used in a way that is not routed."""
     if (store := owner_of(copy)) is not None and (grad := copy.grad) is not None:
         if grad.layout != torch.strided:
             raise TypeError(f"{store.label(copy)} has a sparse gradient. Build its layer with sparse=False.")
@@ -37,12 +33,12 @@ def _take_dense(copy: Tensor) -> None:
         store.for_backward(copy).add_dense(grad.detach())
 
 
-class GatheredStore(Part):
-    """Answers the routed layers for the gathered copies, as the shards' store does for an ordinary parameter."""
+class GatheredStore(CompactOwner):
+    """Takes the gradients of the gathered copies, and reduces them into the shards' store."""
 
-    def __init__(self, shards_store: "SelectedStore[Any]", model: nn.Module, watched: Container[Tensor]) -> None:
+    def __init__(self, shards_store: CompactOwner, model: nn.Module, watched: Container[Tensor]) -> None:
         super().__init__(shards_store.owner)
-        self._shards_store: SelectedStore[Any] = weakref.proxy(shards_store)
+        self._shards_store: CompactOwner = weakref.proxy(shards_store)
         self._hooks = HookSet()
         self._shard_of: dict[Tensor, Tensor] = {}  # by gathered copy
         self._selections: dict[Tensor, tuple[Selection, Gathered]] = {}  # by shard: its own, and the whole one
@@ -84,7 +80,7 @@ class GatheredStore(Part):
 
     def _gathered(self, copy: Tensor) -> Gathered:
         param = self._shard_of[copy]
-        own: ShardSelection = self._shards_store.choose(param)
+        own = cast(ShardSelection, self._shards_store.choose(param))
         known = self._selections.get(param)
         if known is None or not known[0].is_same(own):
             shard = shard_of(param)
@@ -94,9 +90,6 @@ class GatheredStore(Part):
 
     def choose(self, param: Tensor) -> Selection:
         return self._gathered(param).selection
-
-    def ahead(self, param: Tensor, side: int) -> Selection | None:
-        return selection if (selection := self.choose(param)).narrows(side) else None
 
     def for_backward(self, param: Tensor) -> Entries:
         if (shard := self._shard_of[param]) not in self._waiting:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from memopt_core._compat import functorch_is_active, own_parameter, subclasses_as_plain_tensors
+from memopt_core._compat import class_name, functorch_is_active, own_parameter, subclasses_as_plain_tensors
 from memopt_core.gradients.compact.compiled import CompiledRoute
 from memopt_core.gradients.compact.factors import held_factors
-from memopt_core.gradients.compact.functions import Embedding, Linear, ahead, is_routed
+from memopt_core.gradients.compact.functions import Embedding, Linear, is_routed, next_selection
 from memopt_core.gradients.hooks import HookSet
 from memopt_core.gradients.selection import Selector
 from memopt_core.state.member import Member
@@ -33,7 +33,7 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bo
         return None
     if bias is not None and bias.dim() != 1:
         return None
-    narrowing = ahead(weight, transposed)
+    narrowing = next_selection(weight, transposed)
     return Linear.apply(weight, inputs, bias, transposed, narrowing, None if narrowing else held_factors(given, inputs))
 
 
@@ -84,7 +84,7 @@ def _mark_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | N
 
 def route_layers(model: nn.Module, members: Mapping[Any, Member[Any]], selector: Selector[Any], hooks: HookSet) -> None:
     for module in model.modules():
-        transposed = type(module).__name__.removeprefix("FSDP") == "Conv1D"
+        transposed = class_name(module) == "Conv1D"
         member = members.get(own_parameter(module, "weight"))
         if member is not None and (transposed or isinstance(module, nn.Linear | nn.Embedding)):
             hooks.add(module.register_forward_pre_hook(_mark_input))

@@ -6,26 +6,52 @@ of the model is an ordinary one.
 
 import functools
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-if TYPE_CHECKING:
-    from memopt_core.gradients.compact.gathered import GatheredStore
-    from memopt_core.gradients.compact.store import SelectedStore
+from memopt_core.gradients.selection import Selection
+from memopt_core.state.part import Part
 
-OWNERS: "weakref.WeakValueDictionary[int, SelectedStore[Any] | GatheredStore]" = weakref.WeakValueDictionary()
+
+class CompactOwner(Part):
+    """What a routed layer asks of the store that takes its weight's gradient."""
+
+    def label(self, param: Tensor) -> str:
+        raise NotImplementedError
+
+    def compact_parameters(self) -> list[Tensor]:
+        raise NotImplementedError
+
+    def choose(self, param: Tensor) -> Selection:
+        """Return the selection that the coming step will use."""
+        raise NotImplementedError
+
+    def next_selection(self, param: Tensor, side: int) -> Selection | None:
+        """Return that selection during the forward pass, if it needs only some features of this factor."""
+        return selection if (selection := self.choose(param)).narrows(side) else None
+
+    def for_backward(self, param: Tensor) -> Any:
+        """Return the `Entries` that the running pass adds to."""
+        raise NotImplementedError
+
+    def note_dense(self, param: Tensor) -> None:
+        """Called when this parameter's dense gradient has been formed after all."""
+        raise NotImplementedError
+
+
+OWNERS: "weakref.WeakValueDictionary[int, CompactOwner]" = weakref.WeakValueDictionary()
 _BY_ADDRESS: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 
 
-def owner_of(param: Any) -> "SelectedStore[Any] | GatheredStore | None":
+def owner_of(param: Any) -> CompactOwner | None:
     store = OWNERS.get(id(param))
     return store if store is not None and store.owner_is_alive else None
 
 
 def parameter_at(alias: Tensor) -> Tensor:
-    """The compiler may hand an operator another tensor in the parameter's memory."""
+    """Return the parameter in this tensor's memory. The compiler may hand an operator an alias of it."""
     if owner_of(alias) is not None:
         return alias
     param = _BY_ADDRESS.get(alias.data_ptr())

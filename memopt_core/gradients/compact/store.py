@@ -1,25 +1,26 @@
 """The store of methods that read only a selection of each gradient. With `compact_grads` it keeps no more."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from memopt_core._compat import never_compiled
-from memopt_core.distributed.averaging import broadcast_, world_size
+from memopt_core.distributed.averaging import average_, world_size
 from memopt_core.distributed.shards import as_piece, is_sharded, local
 from memopt_core.gradients.compact.entries import Entries
 from memopt_core.gradients.compact.experts import route_experts
 from memopt_core.gradients.compact.gathered import GatheredStore
 from memopt_core.gradients.compact.layers import route_layers
-from memopt_core.gradients.compact.owners import OWNERS, guard_other_optimizers, owner_of
+from memopt_core.gradients.compact.owners import OWNERS, CompactOwner, guard_other_optimizers, owner_of
 from memopt_core.gradients.compact.tensor import CompactGradient, entries_of
+from memopt_core.gradients.hooked import HookedStore, drop_virtual_gradients
 from memopt_core.gradients.hooks import HookSet
-from memopt_core.gradients.replicas import Replicas
-from memopt_core.gradients.selection import Selection, Selector
-from memopt_core.gradients.store import GradientStore
+from memopt_core.gradients.replicas import gradient_to_reduce
+from memopt_core.gradients.selection import SelectedGradient, Selection, Selector
+from memopt_core.gradients.store import Limits
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.options import OptionError
 from memopt_core.state.member import Member
@@ -34,7 +35,7 @@ SelectionT = TypeVar("SelectionT", bound=Selection)
 
 @never_compiled
 def _after_accumulation(param: Tensor) -> None:
-    """With `create_graph=True`, the gradient keeps its graph and stays dense until the step."""
+    """Make a dense gradient compact. With `create_graph=True`, it keeps its graph and stays dense until the step."""
     store, grad = owner_of(param), param.grad
     if store is not None and grad is not None and grad.layout == torch.strided and not grad.requires_grad:
         store.for_backward(param)
@@ -48,25 +49,18 @@ def _as_gradient(own: Tensor, param: Tensor) -> Tensor:
     return as_piece(own, 0, param.shape, param) if is_sharded(param) else own
 
 
-def _drop_gradients(params: dict[Tensor, str]) -> None:
-    for param in params:
-        if param.grad is not None and type(local(param.grad)) is CompactGradient:
-            param.grad = None
+class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
+    """Keeps the entries that `selector` chooses. Its method's schema has a `compact_grads` option."""
 
-
-class SelectedStore(GradientStore, Generic[SelectionT]):
-    """Its method's schema has a `compact_grads` option."""
+    setting, by_parameter = "compact gradients", OWNERS
 
     def __init__(self, owner: Owner, selector: Selector[SelectionT]) -> None:
         super().__init__(owner)
-        self._selector = selector
-        self._watched: dict[Tensor, str] = {}  # with their labels
-        self._hooks, self._layer_hooks = HookSet(), HookSet()
+        self._selector, self._layer_hooks = selector, HookSet()
         self._upcoming: dict[Tensor, SelectionT] = {}
         self._has_seen_dense = self._is_sharded = False
         self._gathered: GatheredStore | None = None
         self._model: weakref.ref[nn.Module] | None = None
-        weakref.finalize(self, _drop_gradients, self._watched)
 
     # Turning it on and off
 
@@ -97,9 +91,7 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
             if member.compressed and possible:
                 if (previous := owner_of(param)) is not None and previous is not self:
                     previous.remove_hooks()
-                OWNERS[id(param)], self._watched[param] = self, member.label
-                if not self._is_sharded:
-                    self._hooks.after_accumulation(param, _after_accumulation)
+                self._watch(member, None if self._is_sharded else _after_accumulation)
         if self._gathered is not None and self._model is not None and (model := self._model()) is not None:
             self.attach(model)  # for a group that came later
 
@@ -121,16 +113,13 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
 
     def _release(self) -> None:
         self._leave_fsdp()
-        _drop_gradients(self._watched)
-        self._hooks.remove()
+        drop_virtual_gradients(self._watched)
+        self._unwatch()
         self._layer_hooks.remove()
-        for param in self._watched:
-            del OWNERS[id(param)]
-        self._watched.clear()
         self._upcoming.clear()
 
     def restart(self) -> None:
-        """A checkpoint's groups may make other parameters sparse."""
+        """Hook the parameters anew, since a checkpoint's groups may make others sparse."""
         waiting = [(param, param.grad, entries) for param in self._watched if (entries := _held_by(param))]
         self._release()
         self.admit(list(self.owner.members()))
@@ -157,9 +146,6 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
         self._set_option(False)
         self.replicas = None
 
-    def compact_parameters(self) -> list[Tensor]:
-        return list(self._watched)
-
     def declared_compact_bytes(self, member: Member[Any]) -> int:
         if not member.compressed:
             return self.declared_gradient_bytes(member)
@@ -168,20 +154,16 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
     # Replicas
 
     @property
-    def talks_to_replicas(self) -> bool:
-        return bool(self._watched) and not self._is_sharded
+    def limits(self) -> Limits:
+        sends = bool(self._watched) and not self._is_sharded
+        return Limits(needs_adapter=sends and world_size(self.owner.process_group) > 1, talks_to_replicas=sends)
 
-    @property
-    def needs_adapter(self) -> bool:
-        return self.talks_to_replicas and world_size(self.owner.process_group) > 1
+    def gradient_to_reduce(self, param: Tensor) -> Tensor:
+        """Return only the values of a compact gradient: equal weights give equal selections."""
+        return self._entries(param).values if param in self._watched else gradient_to_reduce(param)
 
-    def start_replicas(self, replicas: Replicas | None = None) -> None:
-        """Without `replicas` from a DDP wrapper, the gradients are averaged at the step."""
-        broadcast_([param for param in self._watched if param.requires_grad], self.owner.process_group)
-        self.replicas = replicas or Replicas(self, list(self._watched))
-
-    def travelling(self, param: Tensor) -> Tensor:
-        return self._entries(param).values if param in self._watched else super().travelling(param)
+    def average(self, flags: Tensor, params: Sequence[Tensor]) -> None:
+        average_([flags, *map(self.gradient_to_reduce, params)], self.owner.process_group)
 
     # From the backward pass to the step
 
@@ -189,12 +171,8 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
         return self._watched[param]
 
     def choose(self, param: Tensor) -> SelectionT:
-        if self.owner.replicated and self.replicas is None and self.needs_adapter:
-            raise OptionError(
-                "With several processes, compact gradients would not be synchronised. Wrap the model with "
-                "memopt_core.wrap_ddp(model, optimizer), use memopt_integrations.lightning under Lightning or Fabric, "
-                "or set optimizer.replicated = False if each trains alone."
-            )
+        if not self._is_sharded:
+            self._refuse_unsynchronised()
         known = self._upcoming.get(param)
         if known is not None and known.fits(param) and known.is_intact():
             return known
@@ -204,10 +182,8 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
             self._upcoming[param] = selection
         return selection
 
-    def ahead(self, param: Tensor, side: int) -> SelectionT | None:
-        """For the forward pass: the coming selection, if it needs only some features of this factor."""
-        selection = self.choose(param) if self._selector.chooses_ahead else None
-        return selection if selection is not None and selection.narrows(side) else None
+    def next_selection(self, param: Tensor, side: int) -> Selection | None:
+        return super().next_selection(param, side) if self._selector.chooses_ahead else None
 
     def note_dense(self, param: Tensor) -> None:
         if param.numel() >= _LARGE and not self._has_seen_dense:
@@ -218,7 +194,7 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
             )
 
     def _entries(self, param: Tensor) -> Entries:
-        """Makes `.grad` compact. The first call selects, so it sees the weights that the step will see."""
+        """Make `.grad` compact. The first call selects, so it sees the weights that the step will see."""
         grad = None if param.grad is None else local(param.grad)
         if (entries := entries_of(grad)) is not None and entries.param() is param:
             return entries.current()
@@ -231,7 +207,6 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
         return entries
 
     def for_backward(self, param: Tensor) -> Entries:
-        """What the running pass adds to."""
         entries = self._entries(param)
         if self.replicas is not None:
             self.replicas.during_backward()
@@ -259,11 +234,11 @@ class SelectedStore(GradientStore, Generic[SelectionT]):
                 self._entries(param)
         super().collect()
 
-    def selected(self, member: Member[Any], step: int) -> tuple[Tensor, SelectionT]:
-        """The gradient, with an entry per slot or per weight, and the selection for this step."""
+    def selected(self, member: Member[Any]) -> SelectedGradient[SelectionT]:
+        """Return the gradient and the selection for the running step."""
         if (entries := _held_by(member.param)) is not None:
-            return entries.values, cast(SelectionT, entries.selection)
-        return member.grad, self._selector.choose(member, step)
+            return SelectedGradient(entries.values, cast(SelectionT, entries.selection), is_compact=True)
+        return SelectedGradient(member.grad, self._selector.choose(member, member.steps_taken), is_compact=False)
 
     def gradients(self) -> Iterator[Tensor]:
         return (grad if (entries := entries_of(grad)) is None else entries.values for grad in super().gradients())

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from memopt_core import _compat
 from memopt_core.gradients.compact.entries import Entries
-from memopt_core.gradients.stand_in import Shortcuts, StandIn, is_plain_addend, is_scalar
-
-aten = torch.ops.aten
+from memopt_core.gradients.virtual import Shortcuts, VirtualGradient, aten, foreach_on, is_plain_addend, is_scalar
 
 
 def entries_of(grad: Any) -> Entries | None:
@@ -74,17 +72,6 @@ def _foreach_norm(operation: Any, grads: Sequence[Tensor], ord: float = 2, dtype
     return list(map(norm_of, grads))
 
 
-def _foreach_with_scalars(operation: Any, grads: Sequence[Tensor], *args: Any) -> Any:
-    compact = [entries_of(grad) for grad in grads if type(grad) is CompactGradient]
-    if None in compact or not all(map(is_scalar, args)):
-        return NotImplemented
-    # Apart, because a list of one dtype takes the fused way, and the values may be wider than their neighbours.
-    for alike in ([entries.values for entries in compact if entries], [each for each in grads if not entries_of(each)]):
-        if alike:
-            operation(alike, *args)
-    return None
-
-
 _IN_PLACE = (
     *(aten.zero_.default, aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar),
     *(aten.clamp_.default, aten.clamp_min_.default, aten.clamp_max_.default, aten.nan_to_num_.default),
@@ -96,11 +83,11 @@ _SHORTCUTS: Shortcuts = {
     aten.linalg_vector_norm.default: _norm,
     _compat.FOREACH_NORM: _foreach_norm,
     **dict.fromkeys(_IN_PLACE, _with_scalars),
-    **dict.fromkeys(_compat.FOREACH_IN_PLACE, _foreach_with_scalars),
+    **dict.fromkeys(_compat.FOREACH_IN_PLACE, foreach_on("values")),
 }
 
 
-class CompactGradient(StandIn):
+class CompactGradient(VirtualGradient):
     kind = "a compact gradient"
     remedy = "Use a dense copy, such as grad.clone(), or set compact_grads=False."
     shortcuts = _SHORTCUTS

@@ -1,7 +1,7 @@
 """A gradient in int8: what it holds, and the `.grad` that shows it."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +9,15 @@ from torch import Tensor
 
 from memopt_core import _compat
 from memopt_core.distributed.averaging import average_
-from memopt_core.gradients.stand_in import StandIn, aten, is_plain_addend, is_scalar, norm_of, one_by_one
+from memopt_core.gradients.virtual import (
+    VirtualGradient,
+    aten,
+    foreach_on,
+    is_plain_addend,
+    is_scalar,
+    norm_of,
+    one_by_one,
+)
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.matrices import MatrixSum, runs_in
 from memopt_core.kernels.noise import GRADIENT_STREAM, noise_key
@@ -31,7 +39,7 @@ class Codes:
         self.begin_step(member)
 
     def begin_step(self, member: Member[Any]) -> None:
-        """The noise depends only on the step and on the additions within it, so a resumed run repeats it."""
+        """Key the rounding noise by the step and the additions within it, so that a resumed run repeats it."""
         self._key, self._additions = noise_key(member.options.seed, member.steps_taken + 1, member.index), 0
 
     def param(self) -> Tensor | None:
@@ -47,7 +55,7 @@ class Codes:
         return self._scales
 
     def clamp_below(self, floor: float) -> None:
-        """It waits for the ceiling that torch sets next. Rounded against unclipped values, it would not hold."""
+        """Defer a floor until torch sets the ceiling. Rounded against unclipped values, it would not hold."""
         self._floor = floor if self._floor is None else max(floor, self._floor)
 
     def clamp_above(self, ceiling: float) -> None:
@@ -87,7 +95,7 @@ class Codes:
         return norms.sum() if order == 0 else torch.linalg.vector_norm(norms, order)
 
     def average(self, group: Any) -> None:
-        """Every rank rounds the same mean with the same noise, however many additions it has made."""
+        """Average over the ranks. Each rounds the mean with the same noise, however many additions it has made."""
         self._additions = -1
         for rows in self._bands():
             average_([band := self._read(rows)], group)
@@ -104,16 +112,6 @@ def _on_scales(operation: Any, grad: Any, *args: Any) -> Any:
         return NotImplemented
     operation(codes.scales, *args)
     return grad
-
-
-def _foreach_on_scales(operation: Any, grads: Sequence[Tensor], *args: Any) -> Any:
-    held = [QuantisedGradient.contents_of(grad) for grad in grads if isinstance(grad, StandIn)]
-    if None in held or not all(map(is_scalar, args)):
-        return NotImplemented
-    for alike in ([codes.scales for codes in held], [grad for grad in grads if not isinstance(grad, StandIn)]):
-        if alike:
-            operation(alike, *args)
-    return None
 
 
 def _zero(operation: Any, grad: Any) -> Any:
@@ -143,7 +141,7 @@ def _norm(operation: Any, grad: Any, ord: float = 2, dim: Any = None, keepdim: b
     return codes.norm(ord).to(dtype or grad.dtype)
 
 
-class QuantisedGradient(StandIn):
+class QuantisedGradient(VirtualGradient):
     kind = "an int8 gradient"
     remedy = "Use a dense copy, such as grad.clone(), or set grad_storage='dense'."
     shortcuts = {  # noqa: RUF012
@@ -153,7 +151,7 @@ class QuantisedGradient(StandIn):
         aten.add_.Tensor: _add,
         aten.linalg_vector_norm.default: _norm,
         _compat.FOREACH_NORM: one_by_one(norm_of),
-        **dict.fromkeys(_compat.FOREACH_IN_PLACE, _foreach_on_scales),
+        **dict.fromkeys(_compat.FOREACH_IN_PLACE, foreach_on("scales")),
         _compat.FOREACH_ZERO: one_by_one(Tensor.zero_),
         _compat.FOREACH_CLAMP_MIN: one_by_one(Tensor.clamp_min_),
         _compat.FOREACH_CLAMP_MAX: one_by_one(Tensor.clamp_max_),

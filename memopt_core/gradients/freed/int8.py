@@ -8,14 +8,15 @@ from torch import Tensor
 
 from memopt_core.distributed.averaging import world_size
 from memopt_core.gradients.freed.codes import Codes, QuantisedGradient
-from memopt_core.gradients.freed.hooked import HookedStore
+from memopt_core.gradients.freed.hooked import NOT_UNDER_FSDP, FreeingStore
+from memopt_core.gradients.store import Limits
 from memopt_core.kernels.matrices import runs_in
 from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner
 
 
-class Int8Store(HookedStore):
-    storage = "int8"
+class Int8Store(FreeingStore):
+    setting = "grad_storage='int8'"
 
     def __init__(self, owner: Owner, width_of: Callable[[Member[Any]], int]) -> None:
         """`width_of` gives the length of the rows that the method reads."""
@@ -27,8 +28,9 @@ class Int8Store(HookedStore):
         return member.compressed and member.param.numel() > 0 and not sent_by_ddp
 
     @property
-    def needs_adapter(self) -> bool:
-        return world_size(self.owner.process_group) > 1
+    def limits(self) -> Limits:
+        has_replicas = world_size(self.owner.process_group) > 1
+        return Limits(sharding=NOT_UNDER_FSDP, needs_adapter=has_replicas, talks_to_replicas=bool(self._watched))
 
     def declared_gradient_bytes(self, member: Member[Any]) -> int:
         if not member.compressed:
@@ -48,7 +50,7 @@ class Int8Store(HookedStore):
         return codes
 
     def take(self, param: Tensor) -> None:
-        """With `create_graph=True`, the gradient keeps its graph and stays dense."""
+        """Quantise the gradient. With `create_graph=True`, it keeps its graph and stays dense."""
         if param.grad is not None and param.grad.layout == torch.strided and not param.grad.requires_grad:
             self._codes(param)
         if self.replicas is not None:
@@ -61,7 +63,7 @@ class Int8Store(HookedStore):
                 self._codes(param).average(self.owner.process_group)
 
     def gradients(self) -> Iterator[Tensor]:
-        """Whatever scales a gradient may scale these instead."""
+        """Yield the scales in place of each int8 gradient: multiplying them multiplies it."""
         for grad in super().gradients():
             yield grad if (codes := QuantisedGradient.contents_of(grad)) is None else codes.scales
 

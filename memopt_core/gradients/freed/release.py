@@ -4,7 +4,7 @@ What stays in `.grad` knows the L2 norm and refuses all else, so that clipping c
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -13,10 +13,9 @@ from torch import Tensor
 
 from memopt_core import _compat
 from memopt_core.distributed.averaging import average_, world_size
-from memopt_core.gradients.freed.hooked import HookedStore
-from memopt_core.gradients.replicas import Replicas
-from memopt_core.gradients.stand_in import StandIn, aten, norm_of, one_by_one
-from memopt_core.options import OptionError
+from memopt_core.gradients.freed.hooked import NOT_UNDER_FSDP, FreeingStore
+from memopt_core.gradients.store import Limits
+from memopt_core.gradients.virtual import VirtualGradient, aten, norm_of, one_by_one
 from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner
 from memopt_core.stats.norms import total_norm
@@ -29,11 +28,11 @@ def _refuse(what: str, remedy: str = _REMEDY) -> NoReturn:
     raise RuntimeError(f"{what} cannot be right: {_CAUSE}; {remedy}.")
 
 
-class _Spent:
+class _Norm:
     def __init__(self, param: Tensor, norm: Tensor) -> None:
         self.param, self.shape, self.device, self.norm = weakref.ref(param), param.shape, param.device, norm
 
-    def current(self) -> "_Spent":
+    def current(self) -> "_Norm":
         return self
 
     def dense(self) -> NoReturn:
@@ -45,21 +44,21 @@ class _Spent:
 
 
 def _norm(operation: Any, grad: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
-    if (spent := SpentGradient.contents_of(grad)) is None or ord != 2 or dim or keepdim:
+    if (spent := ReleasedGradient.contents_of(grad)) is None or ord != 2 or dim or keepdim:
         return NotImplemented
     return spent.norm.to(dtype or grad.dtype, copy=True)
 
 
 def _zero(operation: Any, grad: Any) -> Any:
-    """Nothing is left to clear, and the next pass must find no gradient to add to."""
-    if (spent := SpentGradient.contents_of(grad)) is None:
+    """Remove the gradient: nothing is left to clear, and the next pass must find none to add to."""
+    if (spent := ReleasedGradient.contents_of(grad)) is None:
         return NotImplemented
-    if (param := spent.param()) is not None and SpentGradient.contents_of(param.grad) is spent:
+    if (param := spent.param()) is not None and ReleasedGradient.contents_of(param.grad) is spent:
         param.grad = None
     return grad
 
 
-class SpentGradient(StandIn):
+class ReleasedGradient(VirtualGradient):
     kind = "a released gradient"
     remedy = f"{_CAUSE}; {_REMEDY}."
     shortcuts = {  # noqa: RUF012
@@ -70,45 +69,32 @@ class SpentGradient(StandIn):
     }
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"SpentGradient(norm={float(self.contents.norm):g})"
+        return f"ReleasedGradient(norm={float(self.contents.norm):g})"
 
 
-class ReleasingStore(HookedStore):
-    storage = "release"
+class ReleasingStore(FreeingStore):
+    setting = "grad_storage='release'"
 
     def __init__(self, owner: Owner) -> None:
         super().__init__(owner)
-        self._stepped: dict[Tensor, tuple[Any, SpentGradient]] = {}  # with the options that they stepped by
-
-    def watches(self, member: Member[Any]) -> bool:
-        return True
+        self._stepped: dict[Tensor, tuple[Any, ReleasedGradient]] = {}  # with the options that they stepped by
 
     @property
-    def needs_adapter(self) -> bool:
-        return True
+    def limits(self) -> Limits:
+        scaling = f"{_CAUSE}; turn that off (in Trainer, clipping is off at max_grad_norm=0), or {_REMEDY}"
+        return Limits(scaling, f"{_CAUSE}; set it to 1, or {_REMEDY}", NOT_UNDER_FSDP, True, bool(self._watched))
 
     def declared_gradient_bytes(self, member: Member[Any]) -> int:
         return 0
 
-    def scaling_obstacle(self) -> str | None:
-        return f"{_CAUSE}; turn that off (in Trainer, clipping is off at max_grad_norm=0), or {_REMEDY}"
-
-    def refuse_accumulation(self, cause: str) -> None:
-        raise OptionError(f"{cause} cannot be right here: {_CAUSE}; set it to 1, or {_REMEDY}.")
-
     def gradients(self) -> Iterator[Tensor]:
-        return (grad for grad in super().gradients() if type(grad) is not SpentGradient)
+        return (grad for grad in super().gradients() if type(grad) is not ReleasedGradient)
 
-    def has_stepped(self, param: Tensor) -> bool:
-        return param in self._stepped
-
-    def start_replicas(self, replicas: Replicas | None = None) -> None:
-        super().start_replicas(replicas)
-        assert self.replicas is not None
-        self.replicas.params = [param for param in self.replicas.params if param not in self._watched]
+    def start_replicas(self, params: Sequence[Tensor] | None = None) -> None:
+        super().start_replicas([param for param in params or () if param not in self._watched])
 
     def _agree_on(self, index: int, device: torch.device) -> bool:
-        """Whether there are replicas. Unless all have come to one parameter, their collectives would differ."""
+        """Refuse unless all ranks have come to the same parameter, and return whether there are replicas."""
         if self.replicas is None or world_size(self.owner.process_group) == 1:
             return False
         extremes = torch.tensor([index, -index], device=device)
@@ -124,7 +110,7 @@ class ReleasingStore(HookedStore):
         member = self.owner.checked_member(param)
         if self._agree_on(member.index, param.device):
             average_([member.grad], self.owner.process_group)
-        spent = SpentGradient(_Spent(param, total_norm([member.grad], device=param.device)), param)
+        spent = ReleasedGradient(_Norm(param, total_norm([member.grad], device=param.device)), param)
         self.owner.step_alone(member)
         param.grad, self._stepped[param] = spent, (member.options, spent)
 

@@ -12,7 +12,7 @@ from memopt_core.gradients.hooks import HookSet, weakly
 from memopt_core.gradients.probed import passes
 from memopt_core.gradients.probed.attention import plain_attention, use_plain_attention
 from memopt_core.gradients.scaler import show_to_scalers
-from memopt_core.gradients.store import GradientStore
+from memopt_core.gradients.store import GradientStore, Limits
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.noise import PROBE_STREAM, noise_key
 from memopt_core.state.member import Member
@@ -27,7 +27,7 @@ def _probe(member: Member[Any]) -> Tensor:
 
 
 class ProbedStore(GradientStore):
-    """The signed estimates are summed, averaged over ranks and scaled exactly as the gradients are."""
+    """Holds the signed estimates, and sums, averages and scales them exactly as it does the gradients."""
 
     def __init__(self, owner: Owner, estimates_next: Callable[[Member[Any]], bool]) -> None:
         super().__init__(owner)
@@ -41,15 +41,9 @@ class ProbedStore(GradientStore):
         show_to_scalers(self)
 
     @property
-    def needs_adapter(self) -> bool:
-        return True
-
-    @property
-    def talks_to_replicas(self) -> bool:
-        return True
-
-    def sharding_obstacle(self, member: Member[Any]) -> str | None:
-        return "FSDP2 gives no second derivatives; use DDP, or ldadamw"
+    def limits(self) -> Limits:
+        obstacle = "FSDP2 gives no second derivatives; use DDP, or ldadamw"
+        return Limits(sharding=obstacle, needs_adapter=True, talks_to_replicas=True)
 
     def _note_gradient(self, param: Tensor) -> None:
         if param not in self._expected and not torch.is_grad_enabled():
@@ -94,7 +88,7 @@ class ProbedStore(GradientStore):
                 self.estimate_of(param).addcmul_(probe, product)
 
     def _follow_clearing(self) -> None:
-        """An estimate goes when its gradient does, as `model.zero_grad()` cannot reach it."""
+        """Drop each estimate whose gradient has been cleared, since `model.zero_grad()` cannot reach it."""
         for param in {*self._estimates, *self._unprobed}:
             grad = param.grad
             changed = grad is not None and param in self._versions and version(grad) != self._versions[param]
@@ -119,7 +113,7 @@ class ProbedStore(GradientStore):
             self._expected = grads
             torch.autograd.backward(list(grads), [grad.detach() for grad in grads.values()])
             if self.replicas is not None and self.replicas.is_wanted:
-                self.complete_averaging()
+                self.replicas.complete()
         finally:
             self._expected = ()
             self._versions = {param: version(param.grad) for param in self._estimates if param.grad is not None}

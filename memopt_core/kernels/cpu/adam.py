@@ -8,6 +8,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from memopt_core.kernels import jobs as field
 from memopt_core.kernels.cpu.formats import load, noise_bits, store
 from memopt_core.kernels.cpu.intrinsics import array_at
 from memopt_core.kernels.cpu.runtime import (
@@ -22,30 +23,8 @@ from memopt_core.kernels.cpu.runtime import (
     serial,
 )
 from memopt_core.kernels.interface import MAX_AGE, AdamStep, SparseMoments, gradient_limit
-from memopt_core.kernels.jobs import (
-    AGES,
-    BLOCK_SIZE,
-    CHOSEN,
-    COUNT,
-    EXP_AVG,
-    EXP_AVG_SQ,
-    FIRST_COLUMN,
-    GRAD,
-    INDICES,
-    INNER,
-    IS_DENSE_GRAD,
-    KEY,
-    NUMEL,
-    ORIGIN,
-    PER_BLOCK,
-    WEIGHTS,
-    WIDTH,
-    AdamJob,
-    integers_of,
-    reals_of,
-    written_by,
-)
-from memopt_core.kernels.layout import Selection
+from memopt_core.kernels.jobs import AdamJob, integers_of, reals_of, written_by
+from memopt_core.kernels.layout import BlockSelection
 from memopt_core.kernels.noise import MOMENT_STREAM
 
 _BATCH_SLOTS = 2048
@@ -57,7 +36,7 @@ def _real(dtype: torch.dtype) -> Any:
 
 
 def pack_scalars(step: AdamStep, dtype: torch.dtype, *more: float) -> Array:
-    """In an array of the arithmetic's dtype, since Python floats would widen it all to fp64."""
+    """Return the scalars in an array of the arithmetic's dtype, since Python floats would widen it all to fp64."""
     betas = (step.beta1, 1 - step.beta1, step.beta2, 1 - step.beta2)
     values = (*betas, step.eps, gradient_limit(dtype), step.lr, step.decay, *more)
     return np.array(values, _real(dtype))
@@ -204,15 +183,15 @@ def _column_range(
     first: int, last: int, weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, row: Array, scalars: Array
 ) -> None:
     """Gather, compute, scatter, as for single entries. A slot whose column is on another rank has position -1."""
-    width, chosen, inner, origin = row[WIDTH], row[CHOSEN], row[INNER], row[ORIGIN]
-    columns, dense_grad = array_at(row[INDICES], chosen, np.int32), row[IS_DENSE_GRAD] != 0
+    width, chosen, inner, origin = row[field.WIDTH], row[field.CHOSEN], row[field.INNER], row[field.ORIGIN]
+    columns, dense_grad = array_at(row[field.INDICES], chosen, np.int32), row[field.IS_DENSE_GRAD] != 0
     positions, noisy = np.empty(_BATCH_SLOTS, np.int64), np.empty(_BATCH_SLOTS, np.int64)
     grads, gathered = np.empty(_BATCH_SLOTS, grad.dtype), np.empty(_BATCH_SLOTS, weights.dtype)
     line, place, depth = first // (chosen * inner), first // inner % chosen, first % inner
     for start in range(first, last, _BATCH_SLOTS):
         size = min(_BATCH_SLOTS, last - start)
         for index in range(size):
-            column = columns[np.uintp(place)] - row[FIRST_COLUMN]
+            column = columns[np.uintp(place)] - row[field.FIRST_COLUMN]
             positions[index] = (line * width + column) * inner + depth if 0 <= column < width else -1
             depth += 1
             if depth == inner:
@@ -225,7 +204,7 @@ def _column_range(
             own = grad[position if dense_grad else np.uintp(start + index)]
             grads[index] = own if positions[index] >= 0 else grad.dtype.type(0)
         moments = exp_avg[start : start + size], exp_avg_sq[start : start + size]
-        _update_columns(noisy, gathered, grads, *moments, scalars, row[KEY])
+        _update_columns(noisy, gathered, grads, *moments, scalars, row[field.KEY])
         for index in range(size):
             if positions[index] >= 0:
                 weights[np.uintp(positions[index])] = gathered[index]
@@ -233,18 +212,18 @@ def _column_range(
 
 @inline
 def _tensors_of(row: Array, weights: Array, grad: Array, moments: Array) -> Any:
-    """The arguments are empty, and only give the dtypes."""
+    """Return a job's tensors. The other arguments are empty, and only give the dtypes."""
     return (
-        array_at(row[WEIGHTS], row[NUMEL], weights.dtype),
-        array_at(row[GRAD], row[NUMEL] if row[IS_DENSE_GRAD] else row[COUNT], grad.dtype),
-        array_at(row[EXP_AVG], row[COUNT], moments.dtype),
-        array_at(row[EXP_AVG_SQ], row[COUNT], moments.dtype),
+        array_at(row[field.WEIGHTS], row[field.NUMEL], weights.dtype),
+        array_at(row[field.GRAD], row[field.NUMEL] if row[field.IS_DENSE_GRAD] else row[field.COUNT], grad.dtype),
+        array_at(row[field.EXP_AVG], row[field.COUNT], moments.dtype),
+        array_at(row[field.EXP_AVG_SQ], row[field.COUNT], moments.dtype),
     )
 
 
 @inline
 def _share(part: int, parts: int, job: int, pieces: int, work: int) -> Any:
-    """Every thread takes a part of a large tensor, and they take the small ones in turn."""
+    """Return one thread's range of a job: all share a large tensor, and they take the small ones in turn."""
     if work >= MIN_WORK_PER_THREAD:
         return part_range(part, parts, pieces)
     return 0, pieces if job % parts == np.int64(part) else 0
@@ -256,8 +235,8 @@ def _dense(parts: int, table: Array, reals: Array, weights: Array, grad: Array, 
         for job in range(len(table)):
             row = table[job]
             own, gradient, exp_avg, exp_avg_sq = _tensors_of(row, weights, grad, moments)
-            first, last = _share(part, parts, job, row[COUNT], row[COUNT])
-            _dense_range(first, last, own, gradient, exp_avg, exp_avg_sq, reals[job], row[KEY])
+            first, last = _share(part, parts, job, row[field.COUNT], row[field.COUNT])
+            _dense_range(first, last, own, gradient, exp_avg, exp_avg_sq, reals[job], row[field.KEY])
 
 
 @parallel
@@ -266,10 +245,15 @@ def _sparse(parts: int, table: Array, reals: Array, weights: Array, grad: Array,
         for job in range(len(table)):
             row = table[job]
             own, gradient, exp_avg, exp_avg_sq = _tensors_of(row, weights, grad, moments)
-            offsets, ages = array_at(row[INDICES], row[COUNT], np.int16), array_at(row[AGES], row[COUNT], np.int16)
-            size, state = row[BLOCK_SIZE], (exp_avg, exp_avg_sq, ages)
-            first, last = _share(part, parts, job, (row[NUMEL] + size - 1) // size, row[NUMEL])
-            _sparse_range(first, last, own, gradient, offsets, state, size, row[PER_BLOCK], reals[job], row[KEY])
+            offsets, ages = (
+                array_at(row[field.INDICES], row[field.COUNT], np.int16),
+                array_at(row[field.AGES], row[field.COUNT], np.int16),
+            )
+            size, state = row[field.BLOCK_SIZE], (exp_avg, exp_avg_sq, ages)
+            first, last = _share(part, parts, job, (row[field.NUMEL] + size - 1) // size, row[field.NUMEL])
+            _sparse_range(
+                first, last, own, gradient, offsets, state, size, row[field.PER_BLOCK], reals[job], row[field.KEY]
+            )
 
 
 @parallel
@@ -278,8 +262,8 @@ def _columns(parts: int, table: Array, reals: Array, weights: Array, grad: Array
         for job in range(len(table)):
             row = table[job]
             own, gradient, exp_avg, exp_avg_sq = _tensors_of(row, weights, grad, moments)
-            first, last = _share(part, parts, job, row[COUNT], row[COUNT])
-            if first < last and row[NUMEL]:
+            first, last = _share(part, parts, job, row[field.COUNT], row[field.COUNT])
+            if first < last and row[field.NUMEL]:
                 _column_range(first, last, own, gradient, exp_avg, exp_avg_sq, row, reals[job])
 
 
@@ -287,9 +271,9 @@ def adamw_many(jobs: Sequence[AdamJob]) -> None:
     first, limit = jobs[0], gradient_limit(jobs[0].weights.dtype)
     table = np.array([integers_of(job) for job in jobs], np.int64)
     reals = np.array([reals_of(job, limit) for job in jobs], _real(first.weights.dtype))
-    kernel = _dense if first.where is None else _sparse if isinstance(first.where, Selection) else _columns
+    kernel = _dense if first.where is None else _sparse if isinstance(first.where, BlockSelection) else _columns
     dtypes = (empty_array(tensor.dtype) for tensor in first[:3])
-    launch(kernel, int(table[:, NUMEL].sum()), table, reals, *dtypes, writes=written_by(jobs))
+    launch(kernel, int(table[:, field.NUMEL].sum()), table, reals, *dtypes, writes=written_by(jobs))
 
 
 def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep) -> None:
@@ -297,7 +281,7 @@ def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tens
 
 
 def sparse_adamw(
-    weights: Tensor, grad: Tensor, selection: Selection, moments: SparseMoments, elapsed: int, step: AdamStep
+    weights: Tensor, grad: Tensor, selection: BlockSelection, moments: SparseMoments, elapsed: int, step: AdamStep
 ) -> None:
     adamw_many([AdamJob(weights, grad, moments.exp_avg, moments.exp_avg_sq, elapsed, step, selection, moments.ages)])
 
@@ -343,7 +327,7 @@ def _move(
         _move_range(first, last, old, old_per_block, (offsets, exp_avg, exp_avg_sq, ages), per_block, elapsed)
 
 
-def move_moments(moments: SparseMoments, old: Selection, new: Selection, elapsed: int) -> SparseMoments:
+def move_moments(moments: SparseMoments, old: BlockSelection, new: BlockSelection, elapsed: int) -> SparseMoments:
     moved = SparseMoments(*(field.new_empty(new.layout.count) for field in moments))
     before = (old.offsets, *moments, old.layout.per_block)
     after = (new.offsets, *moved, new.layout.per_block)

@@ -5,17 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from memopt_core.kernels.interface import MAX_AGE, AdamStep, SparseMoments, compute_dtype, gradient_limit
+from memopt_core.kernels.interface import MAX_AGE, AdamStep, SparseMoments, compute_dtype
 from memopt_core.kernels.jobs import AdamJob, decays
-from memopt_core.kernels.layout import ColumnLayout, Selection
+from memopt_core.kernels.layout import BlockSelection, ColumnLayout
 from memopt_core.kernels.noise import MOMENT_STREAM
 from memopt_core.kernels.reference.chunks import chunks
+from memopt_core.kernels.reference.columns import add_to_columns, bounded, selected_columns, slot_positions
 from memopt_core.kernels.reference.rounding import rounded
-
-
-def bounded(values: Tensor) -> Tensor:
-    limit = gradient_limit(values.dtype)
-    return values.clamp(-limit, limit) + (values - values)  # the second term turns an infinity into NaN
 
 
 def _advance_moments(
@@ -47,7 +43,7 @@ def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tens
 
 
 def sparse_adamw(
-    weights: Tensor, grad: Tensor, selection: Selection, moments: SparseMoments, elapsed: int, step: AdamStep
+    weights: Tensor, grad: Tensor, selection: BlockSelection, moments: SparseMoments, elapsed: int, step: AdamStep
 ) -> None:
     dtype, (decay, selected_decay) = compute_dtype(weights.dtype), decays(step, selection)
     if decay != 1:
@@ -71,20 +67,11 @@ def sparse_adamw(
 
 
 def _column_adamw(job: AdamJob, layout: ColumnLayout, weights: Tensor, grad: Tensor, *moments: Tensor) -> None:
-    dtype, step, chosen = compute_dtype(weights.dtype), job.step, len(layout.columns)
-    for part in chunks(layout.count if len(weights) else 0, beside=weights):
-        slots = torch.arange(part.start, part.stop, device=weights.device)
-        column = layout.columns[slots // layout.inner % chosen] - layout.first_column
-        is_here = (column >= 0) & (column < layout.width)
-        positions = (slots // (layout.inner * chosen) * layout.width + column) * layout.inner + slots % layout.inner
-        safe, noisy = positions.where(is_here, 0), positions + layout.origin
-        own = grad[safe if len(grad) == len(weights) else part].to(dtype).where(is_here, 0)
-        direction = _advance_moments(own, moments[0][part], moments[1][part], step.corrections(job.age), step, noisy)
-        updated = rounded(
-            weights[safe].to(dtype) * step.decay - step.lr * direction, weights.dtype, step.noise_key, noisy
-        )
-        kept = is_here if layout.is_cut else slice(None)  # a mask waits for the device
-        weights[safe[kept]] = updated[kept]
+    step, thin = job.step, selected_columns(grad, layout).view(-1) if job.has_dense_grad else grad
+    where = slot_positions(layout, slice(0, layout.count))[0] + layout.origin
+    thin, corrections = thin.to(compute_dtype(weights.dtype)), step.corrections(job.age)
+    direction = _advance_moments(thin, moments[0], moments[1], corrections, step, where)
+    add_to_columns(weights, layout, direction, step.lr, step.decay, step.noise_key)
 
 
 def adamw_many(jobs: Sequence[AdamJob]) -> None:
@@ -98,7 +85,7 @@ def adamw_many(jobs: Sequence[AdamJob]) -> None:
             dense_adamw(weights, grad, moments[0], moments[1], job.age, job.step)
 
 
-def move_moments(moments: SparseMoments, old: Selection, new: Selection, elapsed: int) -> SparseMoments:
+def move_moments(moments: SparseMoments, old: BlockSelection, new: BlockSelection, elapsed: int) -> SparseMoments:
     moved = SparseMoments(*(field.new_empty(new.layout.count) for field in moments))
     for blocks in chunks(new.layout.blocks, max(old.layout.per_block, new.layout.per_block), beside=new.offsets):
         first_old = blocks.start * old.layout.per_block

@@ -10,26 +10,3 @@ from memopt_core.kernels.triton.lowrank import add_lowrank, add_scaled, project,
 from memopt_core.kernels.triton.products import sampled_product, sampled_row_sums
 from memopt_core.kernels.triton.selection import gather_add, select_blocks
 from memopt_core.kernels.triton.window import add_combination, add_rounded, window_products
-
-__all__ = [
-    "adamw_many",
-    "add_combination",
-    "add_lowrank",
-    "add_rounded",
-    "add_scaled",
-    "dct_l1_norms",
-    "dense_adamw",
-    "fill_signs",
-    "gather_add",
-    "hessian_update",
-    "makhoul_order",
-    "move_moments",
-    "project",
-    "read_sum",
-    "sampled_product",
-    "sampled_row_sums",
-    "select_blocks",
-    "sparse_adamw",
-    "twiddled_l1_norms",
-    "window_products",
-]

@@ -10,7 +10,7 @@ from memopt_core.kernels import interface, noise
 from memopt_core.kernels import jobs as job_table
 from memopt_core.kernels.interface import AdamStep, SparseMoments
 from memopt_core.kernels.jobs import AdamJob, decays, written_by
-from memopt_core.kernels.layout import Selection
+from memopt_core.kernels.layout import BlockSelection
 from memopt_core.kernels.triton.formats import load, noise_bits, scalar, store
 from memopt_core.kernels.triton.runtime import compute_type, launch_tiles, slot_positions, tile_indices
 from memopt_core.kernels.triton.tables import address, launch_jobs, own_job, real, type_of
@@ -197,7 +197,7 @@ def adamw_many(jobs: Sequence[AdamJob]) -> None:
     more = {"GRAD": type_of(first.grad), "MOMENTS": type_of(first.exp_avg)}
     if first.where is None:
         launch_jobs(_dense, jobs, job_table.COUNT, aligned=4, writes=writes, **dtypes, **more)
-    elif isinstance(first.where, Selection):
+    elif isinstance(first.where, BlockSelection):
         decaying = [job for job in jobs if decays(job.step, job.where)[0] != 1]
         launch_jobs(_decay, decaying, job_table.NUMEL, aligned=1, **dtypes)
         launch_jobs(_sparse, jobs, job_table.COUNT, writes=writes, **dtypes, **more)
@@ -210,7 +210,7 @@ def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tens
 
 
 def sparse_adamw(
-    weights: Tensor, grad: Tensor, selection: Selection, moments: SparseMoments, elapsed: int, step: AdamStep
+    weights: Tensor, grad: Tensor, selection: BlockSelection, moments: SparseMoments, elapsed: int, step: AdamStep
 ) -> None:
     adamw_many([AdamJob(weights, grad, moments.exp_avg, moments.exp_avg_sq, elapsed, step, selection, moments.ages)])
 
@@ -250,7 +250,7 @@ def _move(
     tl.store(ages + slots, tl.where(stays, tl.minimum(age, _MAX_AGE), 0).to(tl.int16), mask=valid)
 
 
-def move_moments(moments: SparseMoments, old: Selection, new: Selection, elapsed: int) -> SparseMoments:
+def move_moments(moments: SparseMoments, old: BlockSelection, new: BlockSelection, elapsed: int) -> SparseMoments:
     moved = SparseMoments(*(field.new_empty(new.layout.count) for field in moments))
     before = (old.offsets, *moments, old.layout.count, old.layout.per_block)
     after = (new.offsets, *moved, new.layout.count, new.layout.per_block)

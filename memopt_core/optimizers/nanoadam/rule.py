@@ -6,15 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from memopt_core.engine.adam import adam_step, declare_moments
 from memopt_core.engine.advice import FragmentAdvice
-from memopt_core.engine.dense import adam_step, declare_moments
+from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.engine.parts import Parts
 from memopt_core.engine.roles import is_large_head
 from memopt_core.gradients.block_entries import BlockEntries
 from memopt_core.gradients.compact.store import SelectedStore
 from memopt_core.kernels.interface import SparseMoments
-from memopt_core.kernels.layout import MAX_BLOCK_SIZE, BlockLayout, Selection
+from memopt_core.kernels.layout import MAX_BLOCK_SIZE, BlockLayout, BlockSelection
 from memopt_core.optimizers.nanoadam.advice import Advice
 from memopt_core.optimizers.nanoadam.observers import SelectionFigures
 from memopt_core.optimizers.nanoadam.options import NanoAdamOptions
@@ -26,15 +26,15 @@ NanoMember = Member[NanoAdamOptions]
 
 
 def _layout(member: NanoMember) -> BlockLayout:
-    """The layout of the selection that the state holds, or will first hold."""
+    """Return the layout of the selection that the state holds, or will first hold."""
     state, options = member.state, member.options
     if state:
         return BlockLayout(member.weights.numel(), state["block_size"], state["density"])
     return BlockLayout(member.weights.numel(), options.block_size, options.density_at(1))
 
 
-def _held(member: NanoMember) -> Selection:
-    return Selection(_layout(member), member.state["offsets"])
+def _held(member: NanoMember) -> BlockSelection:
+    return BlockSelection(_layout(member), member.state["offsets"])
 
 
 def _moments(state: State) -> SparseMoments:
@@ -50,7 +50,8 @@ class _ByMagnitude:
             return BlockEntries(kernels, _held(member), member.weights.shape)
         ranked = member.weights if options.mask_criterion == "weights" else member.grad
         layout = BlockLayout(ranked.numel(), _layout(member).block_size, options.density_at(step))
-        return BlockEntries(kernels, kernels.select_blocks(flat(ranked), layout, options.largest), ranked.shape)
+        blocks = kernels.select_blocks(flat(ranked), layout, options.largest)
+        return BlockEntries(kernels, blocks, ranked.shape, is_new=True)
 
     def count(self, member: NanoMember) -> int:
         return _layout(member).count
@@ -62,7 +63,7 @@ class _ByMagnitude:
         return "mask_criterion='gradients' ranks the whole gradient" if group["mask_criterion"] == "gradients" else None
 
 
-def _adopt(member: NanoMember, new: Selection) -> None:
+def _adopt(member: NanoMember, new: BlockSelection) -> None:
     state, layout = member.state, new.layout
     if state["selected_at"] and state["block_size"] == layout.block_size:
         moments = member.kernels.move_moments(_moments(state), _held(member), new, state["step"] - state["selected_at"])
@@ -73,7 +74,12 @@ def _adopt(member: NanoMember, new: Selection) -> None:
 
 
 class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
-    """Adam on a small, periodically renewed selection of each matrix, and AdamW on the rest."""
+    """Runs Adam on a small, periodically renewed selection of each matrix, and AdamW on the other parameters.
+
+    Args:
+        params: Parameters, `(name, parameter)` pairs or groups. A group's `sparse` says whether it is selected from.
+        lr: The learning rate, which must be well above AdamW's.
+    """
 
     method = "nanoadam"
     schema = NanoAdamOptions
@@ -88,10 +94,6 @@ class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
         if role in ("vocabulary_head", "task_head"):
             return options.compress_heads and is_large_head(role, param) and excluded <= {"classifier"}
         return not excluded
-
-    def check(self, member: NanoMember) -> None:
-        if not any(member.group["names"]) and "sparse" not in member.group and member.options.exclude_layers:
-            member.options.refuse_idle(["exclude_layers"], "pass model.named_parameters() so that it has names")
 
     def declare(self, member: NanoMember) -> Declaration:
         layout = _layout(member)
@@ -110,12 +112,12 @@ class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
 
     def update(self, bucket: Sequence[NanoMember]) -> None:
         for member in bucket:
-            state = member.state
-            grad, selection = self.store.selected(member, state["step"])
-            if selection.blocks.offsets is not state["offsets"]:
+            state, grad = member.state, self.store.selected(member)
+            selection = grad.selection
+            if selection.is_new:
                 _adopt(member, selection.blocks)
             elapsed = state["step"] - state["selected_at"] + 1
-            reach = member.options.reach(selection.blocks)
-            self.launches.add(member, grad, elapsed, adam_step(member), reach, state["ages"])
+            slots = {"where": member.options.reach(selection.blocks), "ages": state["ages"]}
+            self.launches.add(member, grad.values, elapsed, adam_step(member), is_compact=grad.is_compact, **slots)
             if member.options.track_updates:
                 state["update_counts"].view(-1)[selection.blocks.positions()] += 1

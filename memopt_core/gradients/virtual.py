@@ -19,7 +19,7 @@ Shortcuts = dict[Any, Callable[..., Any]]
 
 
 class Contents(Protocol):
-    """What stands behind such a gradient."""
+    """What a virtual gradient really holds."""
 
     @property
     def shape(self) -> torch.Size: ...
@@ -30,14 +30,16 @@ class Contents(Protocol):
     def param(self) -> Tensor | None: ...
 
     def current(self) -> "Contents":
-        """Ready to be changed."""
+        """Return the contents, ready to be changed."""
 
     def dense(self) -> Tensor: ...
 
     def assign(self, dense: Tensor) -> None: ...
 
 
-class StandIn(Tensor):
+class VirtualGradient(Tensor):
+    """A tensor with its parameter's shape, whose values are computed from `contents` when they are needed."""
+
     kind: ClassVar[str]  # as in "a compact gradient"
     remedy: ClassVar[str]
     shortcuts: ClassVar[Shortcuts] = {}
@@ -76,7 +78,7 @@ class StandIn(Tensor):
         result = NotImplemented if shortcut is None else shortcut(operation, *args, **kwargs or {})
         if result is not NotImplemented:
             return result
-        if operation.is_view and isinstance(args[0], StandIn):
+        if operation.is_view and isinstance(args[0], VirtualGradient):
             return args[0]._viewed(operation, args[1:], kwargs or {})
         return cls._on_dense_copies(operation, args, kwargs or {})
 
@@ -96,15 +98,15 @@ class StandIn(Tensor):
     @classmethod
     def _on_dense_copies(cls, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         targets = _compat.tree_leaves(_compat.written_arguments(operation, args, kwargs))
-        written = {target.contents.current() for target in targets if isinstance(target, StandIn)}
+        written = {target.contents.current() for target in targets if isinstance(target, VirtualGradient)}
         reshapes = torch.Tag.inplace_view in operation.tags or operation.overloadpacket in (aten.set_, aten.resize_)
         if written and reshapes:
             raise cls.refusal("cannot be reshaped in place")
         copies: dict[Contents, Tensor] = {}
-        originals: dict[int, StandIn] = {}
+        originals: dict[int, VirtualGradient] = {}
 
         def unwrap(value: Any) -> Any:
-            if not isinstance(value, StandIn):
+            if not isinstance(value, VirtualGradient):
                 return value
             if value.contents not in copies:
                 copies[value.contents] = value.contents.dense()
@@ -157,7 +159,9 @@ class StandIn(Tensor):
 
 
 def is_scalar(value: Any) -> bool:
-    return not isinstance(value, Tensor) or (value.numel() == 1 and value.dim() < 2 and not isinstance(value, StandIn))
+    return not isinstance(value, Tensor) or (
+        value.numel() == 1 and value.dim() < 2 and not isinstance(value, VirtualGradient)
+    )
 
 
 def is_plain_addend(grad: Tensor, other: Any) -> bool:
@@ -165,13 +169,32 @@ def is_plain_addend(grad: Tensor, other: Any) -> bool:
     return plain and (other.shape, other.device) == (grad.shape, grad.device)
 
 
+def foreach_on(held: str) -> Callable[..., Any]:
+    """Return a shortcut that runs an in-place foreach operation on this attribute of each gradient's contents."""
+
+    def shortcut(operation: Any, grads: Sequence[Tensor], *args: Any) -> Any:
+        virtual = [grad for grad in grads if isinstance(grad, VirtualGradient)]
+        own = [getattr(grad.contents, held, None) if grad.is_whole else None for grad in virtual]
+        if any(each is None for each in own) or not all(map(is_scalar, args)):
+            return NotImplemented
+        # Apart, because a list of one dtype takes the fused way, and ours may be wider than their neighbours.
+        for alike in (own, [grad for grad in grads if not isinstance(grad, VirtualGradient)]):
+            if alike:
+                operation(alike, *args)
+        return None
+
+    return shortcut
+
+
 def one_by_one(single: Callable[..., Any]) -> Callable[..., Any]:
-    """A shortcut for a foreach operation, so that no more than one dense copy is alive."""
+    """Return a shortcut that runs a foreach operation on each gradient in turn, with one dense copy at a time."""
 
     def shortcut(operation: Any, grads: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
-        plain = [grad for grad in grads if not isinstance(grad, StandIn)]
+        plain = [grad for grad in grads if not isinstance(grad, VirtualGradient)]
         others = iter((operation(plain, *args, **kwargs) if plain else None) or [None] * len(plain))
-        results = [single(grad, *args, **kwargs) if isinstance(grad, StandIn) else next(others) for grad in grads]
+        results = [
+            single(grad, *args, **kwargs) if isinstance(grad, VirtualGradient) else next(others) for grad in grads
+        ]
         return results if operation is _compat.FOREACH_NORM else None
 
     return shortcut

@@ -45,7 +45,7 @@ def _check_keys(group: Group, schema: type[Options], defaults: dict[str, Any], s
 
 
 def normalised_group(group: Group, schema: type[Options], defaults: dict[str, Any], switch: str | None) -> Group:
-    """A copy with every option present and checked, and a name (perhaps empty) and role per parameter."""
+    """Return a copy with every option present and checked, and a name (perhaps empty) and role per parameter."""
     if not isinstance(group, dict):
         raise TypeError(f"A parameter group must be a dict; got {type(group).__name__}.")
     group = schema.respelled(group, defaults)

@@ -2,16 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from memopt_core._overrides import Overrides
 from memopt_core.binding.sizes import trial_optimizer, will_be_compact
 from memopt_core.gradients.compact import experts, layers
-from memopt_core.kernels.layout import BlockLayout, Selection
-from memopt_core.registry import lookup
+from memopt_core.kernels.layout import BlockLayout, BlockSelection
 from memopt_core.state.member import Member
 
 
@@ -20,11 +20,11 @@ def _idle(*args: Any, **kwargs: Any) -> None:
 
 
 class _IdleKernels:
-    """Kernels write into what they are given, so on tensors without values they have nothing to do."""
+    """Kernels that do nothing: real ones only write into what they are given, and allocate nothing."""
 
     @staticmethod
-    def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> Selection:
-        return Selection(layout, values.new_empty(layout.count, dtype=torch.int16))
+    def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> BlockSelection:
+        return BlockSelection(layout, values.new_empty(layout.count, dtype=torch.int16))
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         return _idle
@@ -43,23 +43,16 @@ def _routed(route: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..
 
 
 @contextmanager
-def rehearsal(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Iterator[Callable[[Tensor], Any]]:
-    """The method's own `backward`, for a model of fake tensors. It patches torch, so nothing may train meanwhile."""
+def dry_run(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Iterator[Callable[[Tensor], Any]]:
+    """Yield the method's `backward`, for a model of fake tensors. It patches torch, so nothing may train meanwhile."""
     optimizer, requested = trial_optimizer(name, model, options)
-    with ExitStack() as stack:
-
-        def replace(owner: Any, attribute: str, value: Any) -> None:
-            stack.callback(setattr, owner, attribute, vars(owner)[attribute])
-            setattr(owner, attribute, value)
-
-        stack.callback(optimizer.remove_hooks)
-        replace(Member, "kernels", _IdleKernels())
-        if lookup(name).capabilities.compact and will_be_compact(optimizer.store, shards, requested):
+    with Overrides().set(Member, "kernels", _IdleKernels()) as overrides:
+        overrides.on_removal(optimizer.remove_hooks)
+        if will_be_compact(store := optimizer.store, shards, requested):
             # A fake tensor cannot carry the mark that routes a layer's product, so every product is offered.
-            replace(layers, "_mark_input", _idle)
-            replace(experts, "_mark_weights", _idle)  # a layer's then count as dense
-            optimizer.store.use_compact_grads(model)
+            overrides.set(layers, "_mark_input", _idle)
+            overrides.set(experts, "_mark_weights", _idle)  # a layer's then count as dense
+            cast(Any, store).use_compact_grads(model)
             for home, function in ((nn.functional, "linear"), (torch, "addmm"), (nn.functional, "embedding")):
-                plain = getattr(home, function)
-                replace(home, function, _routed(layers._ROUTES[plain], plain))
+                overrides.set(home, function, _routed(layers._ROUTES[plain := getattr(home, function)], plain))
         yield optimizer.backward

@@ -1,4 +1,4 @@
-"""The groups as members. Users and frameworks edit the groups freely, so members are made afresh each time."""
+"""Listing the groups' parameters as members. Users edit the groups freely, so members are made afresh each time."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -31,7 +31,7 @@ def members_of(
 
 
 def buckets_of(members: Iterable[Member[OptionsT]]) -> Iterable[list[Member[OptionsT]]]:
-    """Members that share their options, step count, device, dtype and sharding."""
+    """Group the members that share their options, step count, device, dtype and sharding."""
     alike = defaultdict(list)
     for member in members:
         param = member.param
@@ -40,7 +40,7 @@ def buckets_of(members: Iterable[Member[OptionsT]]) -> Iterable[list[Member[Opti
     return alike.values()
 
 
-class Places:
+class MemberIndex:
     """Finds one parameter's member without a walk over all of them."""
 
     is_optimizer_state = False
@@ -49,7 +49,7 @@ class Places:
         self._places: dict[Tensor, tuple[int, int, int]] = {}
         self._dimensions: dict[int, int] = {}
 
-    def note(self, groups: Sequence[Group]) -> None:
+    def rebuild(self, groups: Sequence[Group]) -> None:
         spots = [(number, place) for number, group in enumerate(groups) for place in range(len(group["params"]))]
         self._places = {groups[spot[0]]["params"][spot[1]]: (*spot, index) for index, spot in enumerate(spots)}
         if len(self._places) != len(spots):
@@ -71,7 +71,7 @@ class Places:
 
     def member(self, optimizer: Any, param: Tensor) -> Member[Any]:
         if not self._holds(optimizer.param_groups, param):
-            self.note(optimizer.param_groups)
+            self.rebuild(optimizer.param_groups)
         if param not in self._places:
             raise OptionError("A parameter was taken out of its group. Freeze it instead, or make a new optimizer.")
         number, place, index = self._places[param]

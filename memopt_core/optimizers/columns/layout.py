@@ -1,0 +1,57 @@
+"""Which parameters train by columns, and which dimension of each holds them."""
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from memopt_core.engine.roles import input_axes, is_new_or_small
+from memopt_core.options import Fragments
+from memopt_core.state.member import Member, Role
+from memopt_core.state.part import Members, Part
+
+_AXES = "column_axes"  # a list beside each group's parameters
+
+
+def has_columns(param: Tensor, name: str, role: Role, exclude_layers: Fragments) -> bool:
+    is_excluded = any(fragment in name.lower() for fragment in exclude_layers)
+    return param.dim() > 1 and role != "norm" and not is_new_or_small(role) and not is_excluded
+
+
+def axis_of(member: Member[Any]) -> int:
+    """Return the dimension that runs over the input features. Without a model, it is the second."""
+    axis: int = member.group[_AXES][member.place] if _AXES in member.group else 1
+    return max(0, min(axis, member.param.dim() - 1))
+
+
+def width_of(member: Member[Any]) -> int:
+    """Return how many columns the whole parameter has."""
+    return member.param.shape[axis_of(member)] if member.param.dim() else 1
+
+
+def sides_of(member: Member[Any]) -> tuple[int, int, int]:
+    """Return the sizes of this rank's weights before, along and after the columns' dimension."""
+    shape, axis = member.weights.shape or (1,), axis_of(member)
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+class ColumnAxes(Part):
+    """Reads each parameter's axis from the model, and keeps it in the groups so that checkpoints have it."""
+
+    def admit(self, members: Members) -> None:
+        for group in self.owner.param_groups:
+            group.setdefault(_AXES, [1] * len(group["params"]))
+
+    def attach(self, model: nn.Module) -> None:
+        axes = input_axes(model)
+        for member in self.owner.members():
+            if not member.state and member.param.grad is None and member.param in axes:
+                member.group[_AXES][member.place] = axes[member.param]
+
+    def check_loaded(self, members: Members) -> str | None:
+        for member in members:
+            axes = member.group.get(_AXES)
+            fits = isinstance(axes, list) and len(axes) == len(member.group["params"])
+            if not fits or member.group[_AXES][member.place] not in range(9):
+                return f"a group's `{_AXES}` does not match its parameters"
+        return None
