@@ -4,20 +4,16 @@ The model is `whole_training.py`'s. Each figure comes from new processes on loop
 """
 
 import os
-import subprocess
 import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from launcher import bytes_sent, torchrun
 from memopt_core import state_bytes, wrap_ddp
 from memory import resident_bytes
 from shapes import LLAMA
 from whole_training import SEQUENCE, new_model, optimizer_for
-
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-from traffic import bytes_sent
 
 GIB = 2**30
 METHODS = ["column_adam", "nanoadam", "column_adam:compact_grads=false"]
@@ -42,15 +38,7 @@ def work(method: str) -> None:
 
 
 def measure(processes: int, method: str) -> list[float]:
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        f"--nproc-per-node={processes}",
-        "--master-addr=127.0.0.1",
-    ]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
-    output = subprocess.run([*launcher, __file__, method], env=environment, check=True, stdout=subprocess.PIPE).stdout
+    output = torchrun(processes, __file__, method, measures_memory=True)
     sent, peak, state = map(float, output.split()[-3:])
     print(f"{processes} processes, {method}: per weight, {sent:.4f} bytes sent per step and a peak of {peak:.2f}")
     return [sent, peak, state]

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from memopt_core import create_optimizer
 from memopt_integrations import deltas
-from memory import _resident_bytes, in_new_process
+from memory import in_new_process, resident_bytes
 from timing import machine
 
 TEXT = "A fine-tune that changes one weight in a hundred should not need a whole model's worth of bytes to share it."
@@ -37,9 +37,9 @@ def fine_tune(args: argparse.Namespace, method: str, folder: Path) -> tuple[torc
 
 
 def cost(function, *arguments) -> str:
-    baseline, start = _resident_bytes("VmRSS"), time.perf_counter()
+    baseline, start = resident_bytes("VmRSS"), time.perf_counter()
     result = function(*arguments)
-    seconds, peak = time.perf_counter() - start, _resident_bytes("VmHWM") - baseline
+    seconds, peak = time.perf_counter() - start, resident_bytes("VmHWM") - baseline
     return f"{result}\n{function.__name__}: {seconds:.1f} s, and {peak / 2**20:.0f} MiB above the imports"
 
 

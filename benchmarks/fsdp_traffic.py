@@ -7,21 +7,17 @@ Each figure comes from new processes on loopback, and is the first rank's. It ne
 import argparse
 import json
 import os
-import subprocess
 import sys
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from launcher import bytes_sent, torchrun
 from memopt_core import create_optimizer, state_bytes
 from memopt_core.distributed.shards import local
 from memory import forget_peak, resident_bytes
 from shapes import LLAMA
-
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
-from traffic import bytes_sent
 
 GIB = 2**30
 SET_UPS = [(dtype, gradients) for dtype in ("float32", "bfloat16") for gradients in ("dense", "compact")]
@@ -68,10 +64,8 @@ def work(dtype: str, gradients: str, tokens: int) -> None:
 
 
 def measure(processes: int, dtype: str, gradients: str, tokens: int) -> dict[str, float]:
-    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
-    command = [sys.executable, *launcher, __file__, dtype, gradients, str(tokens)]
-    figures = json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
+    output = torchrun(processes, __file__, dtype, gradients, tokens, measures_memory=True)
+    figures = json.loads(output.splitlines()[-1])
     figures["gradients"] = figures["sent"] - figures["gathers"]
     print(f"{processes} processes, {dtype}, {gradients}:", *(f"{name} {value:.3f}" for name, value in figures.items()))
     return figures

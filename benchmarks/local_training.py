@@ -1,15 +1,12 @@
 """Accuracy and bytes sent for DDP, a constant H and the quadratic rule, at equal steps, on two workers."""
 
 import argparse
-import os
 import re
 import statistics
-import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "classify_images.py"
+from launcher import EXAMPLES, torchrun
+
 CASES = {
     "DDP": ["--optimizer", "adamw"],
     "H = 4": ["--optimizer", "local_adamw", "--alpha", "0"],
@@ -18,11 +15,8 @@ CASES = {
 
 
 def run(flags: list[str]) -> tuple[float, int]:
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
-        command = [*launcher, EXAMPLE, "--output", folder, *flags]
-        output = subprocess.run(command, env=environment, check=True, text=True, stdout=subprocess.PIPE).stdout
+        output = torchrun(2, EXAMPLES / "classify_images.py", "--output", folder, *flags)
     accuracy, sent = re.findall(r"top-1 ([\d.]+)%.* sent (\d+) bytes", output)[-1]
     return float(accuracy), int(sent)
 
