@@ -27,6 +27,11 @@ class MatrixSum(NamedTuple):
         return self.grad, self.stored, self.scales, self.grad_scales
 
     @property
+    def written(self) -> tuple[Tensor, ...]:
+        """The tensors that `add_lowrank` changes."""
+        return tuple(part for part in (self.stored, self.scales) if part is not None)
+
+    @property
     def like(self) -> Tensor:
         tensor = self.stored if self.grad is None else self.grad
         assert tensor is not None

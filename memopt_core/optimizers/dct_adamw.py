@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from memopt_core import transforms
-from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.engine.parts import Parts
 from memopt_core.gradients.in_error import InErrorStore
 from memopt_core.kernels.interface import compute_dtype
@@ -21,7 +20,7 @@ from memopt_core.optimizers.lowrank.options import LowRankOptions
 from memopt_core.optimizers.lowrank.stores import FixedStorage, store_for
 from memopt_core.options import OptionError, option
 from memopt_core.state import Buffer, Declaration
-from memopt_core.state.member import Member, Role
+from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner, Part
 from memopt_core.transforms import Table
 
@@ -29,7 +28,6 @@ from memopt_core.transforms import Table
 _MATRIX_UP_TO = {"cpu": 128}
 _MATRIX_UP_TO_ELSEWHERE = 512
 
-_HARMLESS_GAP = 1
 
 TableKey = tuple[Table, int, torch.dtype, torch.device]
 
@@ -107,7 +105,7 @@ def _update_batch(batch: Batch) -> None:
     batch.adam_update(basis, exp_avg, exp_avg_sq, projected)
 
 
-class DCTAdamW(MemoptOptimizer[DCTAdamWOptions]):
+class DCTAdamW(layout.LowRankOptimizer[DCTAdamWOptions]):
     """Low-rank Adam that stores `rank` indices per matrix in place of a basis."""
 
     method = "dct_adamw"
@@ -115,14 +113,10 @@ class DCTAdamW(MemoptOptimizer[DCTAdamWOptions]):
     parts = Parts(
         partial(store_for, dense=InErrorStore), (FixedStorage, _Tables, partial(LowRankFigures, basis_of=_basis))
     )
-    group_switch = "enable_lowrank"
-
-    def compresses(self, param: Tensor, name: str, role: Role, options: DCTAdamWOptions) -> bool:
-        return layout.compresses(param, role, options)
 
     def check(self, member: Member[DCTAdamWOptions]) -> None:
-        layout.check_rank(member)
-        if member.options.error_feedback and (gap := member.options.update_proj_gap) > _HARMLESS_GAP:
+        super().check(member)
+        if member.options.error_feedback and (gap := member.options.update_proj_gap) > 1:
             self.warn(
                 f"With update_proj_gap={gap} and error feedback, each newly chosen vector receives many steps' error "
                 "at once and follows it until the next choice, which trains worse. Use update_proj_gap=1, or "

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.engine.parts import Parts
 from memopt_core.gradients.in_error import InErrorStore
 from memopt_core.kernels.interface import compute_dtype
@@ -20,7 +19,7 @@ from memopt_core.optimizers.lowrank.stores import FixedStorage, store_for
 from memopt_core.optimizers.lowrank.subspace import Blend, exact_leading, power_iteration, randomised_leading
 from memopt_core.options import Betas, Group, option
 from memopt_core.state import Buffer, Declaration
-from memopt_core.state.member import Member, Role
+from memopt_core.state.member import Member
 
 _SMALL_SIDE = 128  # up to here, an exact SVD on the first step costs no more than an estimate
 _FIRST_STEP_ITERATIONS = 6
@@ -49,6 +48,10 @@ class LDAdamWOptions(LowRankOptions):
 
     def basis_is_left(self, rows: int, columns: int) -> bool:
         return {"std": rows <= columns, "reverse_std": rows >= columns, "left": True, "right": False}[self.proj_type]
+
+
+def _basis(batch: Batch) -> Tensor:
+    return batch.load("basis")
 
 
 def _first_basis(batch: Batch, options: LDAdamWOptions) -> Tensor:
@@ -90,25 +93,12 @@ def _update_batch(batch: Batch) -> None:
     batch.adam_update(basis, exp_avg, exp_avg_sq, projected)
 
 
-class LDAdamW(MemoptOptimizer[LDAdamWOptions]):
+class LDAdamW(layout.LowRankOptimizer[LDAdamWOptions]):
     """Low-rank Adam whose moments follow the subspace as it moves, with error feedback."""
 
     method = "ldadamw"
     schema = LDAdamWOptions
-    parts = Parts(
-        partial(store_for, dense=InErrorStore),
-        (
-            FixedStorage,
-            partial(LowRankFigures, basis_of=lambda batch: batch.load("basis")),
-        ),
-    )
-    group_switch = "enable_lowrank"
-
-    def compresses(self, param: Tensor, name: str, role: Role, options: LDAdamWOptions) -> bool:
-        return layout.compresses(param, role, options)
-
-    def check(self, member: Member[LDAdamWOptions]) -> None:
-        layout.check_rank(member)
+    parts = Parts(partial(store_for, dense=InErrorStore), (FixedStorage, partial(LowRankFigures, basis_of=_basis)))
 
     def declare(self, member: Member[LDAdamWOptions]) -> Declaration:
         geometry = layout.geometry_of(member)

@@ -18,8 +18,6 @@ from memopt_core.binding import Betas, Entry, Fragments, OptionSpec, parse_value
 _FIELD_NAMES = {"betas": "adam_betas", "eps": "adam_eps", "warmup_steps": "local_warmup_steps", "power": "local_power"}
 _ALIASES = {"weight_decay": ["--wd"]}
 _INHERITED = {"lr": (list[float], II("optimization.lr")), "seed": (int, II("common.seed"))}
-# The adapter decides these unless the user does.
-_AUTOMATIC = ("compact_grads",)
 
 
 def _own_options(entry: Entry) -> Iterator[tuple[str, OptionSpec]]:
@@ -37,9 +35,7 @@ def _as_field(value: Any) -> Any:
 
 
 def _default(spec: OptionSpec) -> Any:
-    if spec.name in _AUTOMATIC:
-        return None
-    return _as_field(spec.default)
+    return None if spec.name == "compact_grads" else _as_field(spec.default)  # None lets the adapter decide
 
 
 def config_class(entry: Entry) -> type:
@@ -53,10 +49,9 @@ def config_class(entry: Entry) -> type:
 
 def _flag_value(spec: OptionSpec, text: str) -> Any:
     try:
-        value = parse_value(spec, text)
+        return _as_field(parse_value(spec, text))
     except OptionError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-    return _as_field(value)
 
 
 def _clash(entry: Entry, flag: str) -> OptionError:

@@ -20,8 +20,8 @@ _FAST_PATH_COPIES = [
 ]
 
 
-def _entry(trainer: Any) -> Entry | None:
-    return REGISTRY.get(getattr(trainer.cfg.optimizer, "_name", ""))
+def _entry(cfg: Any) -> Entry | None:
+    return REGISTRY.get(getattr(getattr(cfg, "optimizer", None), "_name", ""))
 
 
 def _freeze_fast_path_copies(model: nn.Module) -> None:
@@ -46,18 +46,17 @@ def _route_amp(amp: Any) -> None:
 
 
 def _initialise(original: Callable[..., None], trainer: Any, cfg: Any, *args: Any, **kwargs: Any) -> None:
-    entry = REGISTRY.get(getattr(getattr(cfg, "optimizer", None), "_name", ""))
-    if entry is not None:
+    if (entry := _entry(cfg)) is not None:
         modes.refuse_unsupported(entry, cfg)
     original(trainer, cfg, *args, **kwargs)
-    if (entry := _entry(trainer)) is not None:
+    if (entry := _entry(trainer.cfg)) is not None:
         _freeze_fast_path_copies(trainer.get_model())
         if trainer.use_distributed_wrapper:
             wrap_without(trainer, OPTIMIZER_REGISTRY[entry.name].compact_parameters(trainer))
 
 
 def _build_optimizer(original: Callable[..., None], trainer: Any) -> None:
-    if (entry := _entry(trainer)) is None:
+    if (entry := _entry(trainer.cfg)) is None:
         original(trainer)
         return
     modes.refuse_unsupported(entry, trainer.cfg)

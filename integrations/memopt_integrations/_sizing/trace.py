@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,10 +16,6 @@ from memopt_integrations._sizing.workload import Workload, loss_of
 Method = Callable[[nn.Module], AbstractContextManager[Callable[[Tensor], Any]]]
 
 
-def _shrink_gradient(faking: Faking, share: float, param: Any) -> None:
-    faking.count_only(share, param.grad)
-
-
 def _peaks(model: nn.Module, workload: Workload, method: Method, shares: Mapping[str, float]) -> dict[Hashable, int]:
     faking = Faking()
     fake: Any = faking.copy_of(model).train()
@@ -31,7 +26,9 @@ def _peaks(model: nn.Module, workload: Workload, method: Method, shares: Mapping
         fake.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     for name, param in fake.named_parameters():
         if name in shares and param.requires_grad:
-            param.register_post_accumulate_grad_hook(partial(_shrink_gradient, faking, shares[name]))
+            param.register_post_accumulate_grad_hook(
+                lambda each, share=shares[name]: faking.count_only(share, each.grad)
+            )
     with method(fake) as backward, like_cuda() if workload.device == "cuda" else nullcontext(), faking:
         backward(loss_of(fake, workload))
     return faking.peaks

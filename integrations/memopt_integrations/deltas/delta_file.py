@@ -83,13 +83,8 @@ class DeltaWriter:
         self, base: str, base_config: str | None, metadata: dict[str, dict[str, str]], files: list[Path]
     ) -> None:
         records = {name: asdict(record) for name, record in self._records.items()}
-        manifest: dict[str, object] = {
-            "base": base,
-            "metadata": metadata,
-            "files": [path.name for path in files],
-            "tensors": records,
-        }
-        manifest["base_config"] = base_config
+        names = [path.name for path in files]
+        manifest = {"base": base, "metadata": metadata, "files": names, "tensors": records, "base_config": base_config}
         self._spool.add("manifest", _packed(json.dumps(manifest).encode()))
         for path in files:
             self._spool.add(f"file/{path.name}", _packed(path.read_bytes()))

@@ -137,14 +137,10 @@ def _padded(thin: Tensor, height: int, width: int) -> Tensor:
     return torch.constant_pad_nd(thin, (0, width - thin.shape[1], 0, height - len(thin))).contiguous()
 
 
-def _written(matrix: MatrixSum) -> tuple[Tensor, ...]:
-    return tuple(part for part in (matrix.stored, matrix.scales) if part is not None)
-
-
 def _launch(mode: int, matrix: MatrixSum, thin: tuple[Tensor, ...], factor: float = 1.0, key: int = 0) -> None:
     tiles = thin[0].new_zeros(torch.get_num_threads(), _ROWS * _STRIDE)
     arguments = (*flat_parts(matrix), *matrix.like.shape, *thin, tiles, float(factor), key, matrix.first_row)
-    launch(_run, matrix.like.numel(), mode, *arguments, writes=_written(matrix) if mode == _UPDATE else ())
+    launch(_run, matrix.like.numel(), mode, *arguments, writes=matrix.written if mode == _UPDATE else ())
 
 
 def _stride_for(width: int) -> int:

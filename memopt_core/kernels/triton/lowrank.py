@@ -156,16 +156,8 @@ def project(matrix: MatrixSum, thin: Tensor, over_rows: bool, with_squares: bool
     ranks = 64 if rank > 32 and thin.itemsize == 4 else _RANKS.value  # each group of them reads the matrix again
     programs = len(partial) * triton.cdiv(rank, ranks) * triton.cdiv(kept, _SIDE.value)
     arguments = (partial, thin.contiguous(), *matrix.parts, rank, summed, kept)
-    launch(
-        _project,
-        programs,
-        *arguments,
-        OVER_ROWS=over_rows,
-        SQUARES=int(with_squares),
-        RANKS=ranks,
-        PRECISION=_precision(),
-        REAL=compute_type(thin),
-    )
+    constants = {"OVER_ROWS": over_rows, "SQUARES": int(with_squares), "RANKS": ranks, "PRECISION": _precision()}
+    launch(_project, programs, *arguments, REAL=compute_type(thin), **constants)
     return partial.sum(0)
 
 
@@ -220,17 +212,8 @@ def _add_lowrank(
 
 def add_lowrank(matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
     arguments = (left.contiguous(), right.contiguous(), *matrix.parts, len(left), *matrix.like.shape)
-    writes = tuple(part for part in (matrix.stored, matrix.scales) if part is not None)
-    scalars = (float(factor), key, matrix.first_row)
-    launch(
-        _add_lowrank,
-        _tiles(matrix.like),
-        *arguments,
-        *scalars,
-        PRECISION=_precision(),
-        REAL=compute_type(left),
-        writes=writes,
-    )
+    scalars, constants = (float(factor), key, matrix.first_row), {"PRECISION": _precision(), "REAL": compute_type(left)}
+    launch(_add_lowrank, _tiles(matrix.like), *arguments, *scalars, writes=matrix.written, **constants)
 
 
 @triton.jit(do_not_specialize=["key", "first_row"])

@@ -159,16 +159,8 @@ def add_combination(weights: Tensor, window: Window, first_row: int, factors: Te
     lanes = min(_ROWS.value, triton.next_power_of_2(max(2, window.rows // 4)))
     arguments = _arguments(window, lanes)
     update = (weights, len(weights), factors, first_row, len(factors), float(decay), key)
-    launch(
-        _combine,
-        len(arguments[0]),
-        *arguments,
-        *update,
-        LANES=lanes,
-        REAL=compute_type(weights),
-        num_warps=8,
-        writes=(weights,),
-    )
+    programs, real = len(arguments[0]), compute_type(weights)
+    launch(_combine, programs, *arguments, *update, LANES=lanes, REAL=real, num_warps=8, writes=(weights,))
 
 
 @triton.jit(do_not_specialize=["key"])

@@ -59,10 +59,9 @@ class LocalTraining(Reporting, StepsOnOverflow):
 
     def get_local_step(self) -> int:
         """`H` of the round in progress or, between rounds, of the one that would start at the current learning rate."""
-        position = self._position
-        return (
-            position["length"] if position["steps_left"] else self._round_options().round_length(position["steps_done"])
-        )
+        if self._position["steps_left"]:
+            return self._position["length"]
+        return self._round_options().round_length(self._position["steps_done"])
 
     def _weights(self) -> list[Tensor]:
         params = [param for param in self._params() if param.requires_grad or param in self._trained]
@@ -85,7 +84,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
         position = self._position
         length, earlier_record = self.get_local_step(), self.latest_record
         if position["steps_done"] == 0 and world_size(self.process_group) > 1:
-            self._start_checksum = _checksum(self.param_groups)
+            self._start_checksum = _checksum([param.detach() for param in self._params() if param.requires_grad])
         if not getattr(self, "found_inf", False):
             if (scale := getattr(self, "grad_scale", None)) is not None:
                 self.scale_gradients_(1 / scale)  # type: ignore[attr-defined]
@@ -163,11 +162,8 @@ class LocalTraining(Reporting, StepsOnOverflow):
         workers, own_rank = world_size(self.process_group), rank(self.process_group)
         check_outline(state_dict)
         position = state_dict["param_groups"][0].get("rounds", _START)
-        if (
-            problem := mismatch(position, dict.fromkeys(_START, Scalar()))
-            if isinstance(position, dict)
-            else "no rounds"
-        ):
+        problem = mismatch(position, dict.fromkeys(_START, Scalar())) if isinstance(position, dict) else "no rounds"
+        if problem:
             raise damaged(problem)
         in_mid_round = position["steps_left"] > 0
         if in_mid_round and workers > 1 and "worker" not in state_dict:
@@ -208,7 +204,6 @@ class _Waiting:
         self.tensors = tensors
 
 
-def _checksum(groups: list[dict[str, Any]]) -> float:
+def _checksum(params: list[Tensor]) -> float:
     """Of a few entries of each parameter, summed on the host so that every kind of device gives the same."""
-    params = (param.detach() for group in groups for param in group["params"] if param.requires_grad)
     return float(sum(sum(param[(0,) * (param.dim() - 1)].flatten()[:8].tolist()) for param in params if param.numel()))

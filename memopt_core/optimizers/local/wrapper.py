@@ -49,7 +49,7 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
         fields = optim_fields_to_average or ()
         self.optim, self.process_group = optim, process_group
         self._fields = (fields,) if isinstance(fields, str) else tuple(fields)
-        if any(is_sharded(param) for group in optim.param_groups for param in group["params"]):
+        if any(is_sharded(param) for param in self._params()):
             raise OptionError("Local rounds need a whole model on each worker. Do not shard it.")
         if isinstance(optim, MemoptOptimizer):
             if self._fields and not optim.averageable_state and any(member.compressed for member in optim.members()):
@@ -90,7 +90,7 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
             self.optim.attach(model)
 
     def _gradients(self) -> list[Tensor]:
-        return [param.grad for group in self.param_groups for param in group["params"] if param.grad is not None]
+        return [param.grad for param in self._params() if param.grad is not None]
 
     def backward(self, loss: Tensor) -> None:
         self.optim.backward(loss) if isinstance(self.optim, MemoptOptimizer) else loss.backward()
@@ -104,15 +104,14 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         if isinstance(self.optim, MemoptOptimizer):
             return self.optim.clip_grad_norm_(max_norm, norm_type)
-        params = [param for group in self.param_groups for param in group["params"]]
-        return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type)
+        return torch.nn.utils.clip_grad_norm_(self._params(), max_norm, norm_type)
 
     def _round_options(self) -> RoundOptions:
         return dataclasses.replace(self._options, lr=float(self.param_groups[0]["lr"]))
 
     def _moments_to_average(self) -> Iterator[Tensor]:
         """A worker that has never had a gradient for a parameter counts as zero."""
-        for param in (param for group in self.param_groups for param in group["params"] if param.requires_grad):
+        for param in (param for param in self._params() if param.requires_grad):
             for field in self._fields:
                 value = self.state.get(param, {}).get(field)
                 yield torch.zeros_like(param) if value is None else value
@@ -122,11 +121,8 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
             for field in self._fields if state else ():
                 if field not in state:
                     raise OptionError(f"{type(self.optim).__name__} keeps no {field!r}. {suggestion(field, state)}")
-                if (
-                    not isinstance(state[field], Tensor)
-                    or state[field].numel() != param.numel()
-                    or not state[field].is_floating_point()
-                ):
+                value = state[field]
+                if not (isinstance(value, Tensor) and value.numel() == param.numel() and value.is_floating_point()):
                     raise OptionError(
                         f"{field} does not hold one float per weight, so it cannot be averaged. {_FIELD_REMEDY}"
                     )
@@ -151,7 +147,7 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
         """One of our optimizers keeps its own, to which the round's figures are added."""
         log_every = 0 if isinstance(self.optim, MemoptOptimizer) else self._options.log_every
         due = log_every and (self._position["steps_done"] + 1) % log_every == 0
-        return Record(param.device for group in self.param_groups for param in group["params"]) if due else None
+        return Record(param.device for param in self._params()) if due else None
 
     def state_dict(self) -> dict[str, Any]:
         return self._with_worker(self.optim.state_dict())

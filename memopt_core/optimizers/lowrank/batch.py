@@ -119,9 +119,9 @@ class Batch:
 
     def dct_l1_norms(self) -> Tensor | None:
         """If the back end has a kernel for them."""
-        norms = (
-            [] if self.geometry.split else [self.kernels.dct_l1_norms(each, self.geometry.left) for each in self.sums]
-        )
+        if self.geometry.split:
+            return None
+        norms = [self.kernels.dct_l1_norms(matrix, self.geometry.left) for matrix in self.sums]
         found = [norm for norm in norms if norm is not None]
         return torch.stack(found) if found else None
 

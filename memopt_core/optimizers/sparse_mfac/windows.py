@@ -25,15 +25,13 @@ def window_of(member: Member[Any], shared: State) -> Window:
 
 def is_valid(window: Window) -> bool:
     """Whether kernels can follow the offsets without leaving a block's scratch."""
-    layout, offsets = window.layout, window.offsets
+    offsets, limit = window.offsets, min(window.layout.block_size, window.layout.numel)
     if window.starts is None:
-        return not len(offsets) or (
-            bool(offsets.min() >= 0) and int(offsets.max()) < min(layout.block_size, layout.numel)
-        )
+        return not len(offsets) or (bool(offsets.min() >= 0) and int(offsets.max()) < limit)
     if window.starts.min() < 0 or window.starts.max() > len(offsets) or (window.starts.diff() < 0).any():
         return False
     rows = (offsets[first:last] for first, last in window.starts[:, [0, -1]].tolist() if last > first)
-    return all(row.min() >= 0 and int(row.max()) < min(layout.block_size, layout.numel) for row in rows)
+    return all(row.min() >= 0 and int(row.max()) < limit for row in rows)
 
 
 def clear_row(member: Member[Any], shared: State, row: int) -> None:
