@@ -71,17 +71,10 @@ def _move(
 
 @serial
 def _update_range(
-    first: int,
-    last: int,
-    weights: Array,
-    grad: Array,
-    exp_avg: Array,
-    exp_avg_sq: Array,
-    estimate: Array,
-    run: int,
-    scalars: Array,
-    key: int,
-) -> None:
+    first: int, last: int,
+    weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, estimate: Array,
+    run: int, scalars: Array, key: int,
+) -> None:  # fmt: skip
     denominators, settings = np.empty(_BATCH_RUNS, scalars.dtype), unpack_scalars(scalars)
     for start in range(first, last, _BATCH_RUNS):
         count = min(_BATCH_RUNS, last - start)
@@ -99,15 +92,9 @@ def _update_range(
 @parallel
 def _update(
     parts: int,
-    weights: Array,
-    grad: Array,
-    exp_avg: Array,
-    exp_avg_sq: Array,
-    estimate: Array,
-    run: int,
-    scalars: Array,
-    key: int,
-) -> None:
+    weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, estimate: Array,
+    run: int, scalars: Array, key: int,
+) -> None:  # fmt: skip
     for part in prange(parts):
         first, last = part_range(part, parts, len(exp_avg_sq))
         _update_range(first, last, weights, grad, exp_avg, exp_avg_sq, estimate, run, scalars, key)

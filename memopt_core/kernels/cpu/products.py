@@ -31,14 +31,7 @@ def _first_slot(position: int, offsets: Array, block_size: int, per_block: int) 
 
 @serial
 def _index_rows(
-    first: int,
-    last: int,
-    width: int,
-    offsets: Array,
-    block_size: int,
-    per_block: int,
-    ends: Array,
-    columns: Array,
+    first: int, last: int, width: int, offsets: Array, block_size: int, per_block: int, ends: Array, columns: Array
 ) -> None:
     slot = _first_slot(first * width, offsets, block_size, per_block)
     for row in range(first, last):
@@ -76,17 +69,10 @@ def _pack_columns(first: int, last: int, right: Array, width: int, token: int, s
 
 @serial
 def _add_rows(
-    first: int,
-    last: int,
-    out: Array,
-    left: Array,
-    token: int,
-    packed: Array,
-    ends: Array,
-    columns: Array,
-    stage: Array,
-    panel: Array,
-) -> None:
+    first: int, last: int,
+    out: Array, left: Array, token: int, packed: Array,
+    ends: Array, columns: Array, stage: Array, panel: Array,
+) -> None:  # fmt: skip
     for first_row in range(first, last, _PANEL):
         _pack(left, len(ends) - 1, token, first_row, stage, panel, 0)
         for row in range(first_row, min(first_row + _PANEL, last)):
@@ -98,19 +84,10 @@ def _add_rows(
 @parallel
 def _sampled_product(
     parts: int,
-    out: Array,
-    left: Array,
-    right: Array,
-    width: int,
-    offsets: Array,
-    block_size: int,
-    per_block: int,
-    ends: Array,
-    columns: Array,
-    packed: Array,
-    stages: Array,
-    panels: Array,
-) -> None:
+    out: Array, left: Array, right: Array, width: int,
+    offsets: Array, block_size: int, per_block: int,
+    ends: Array, columns: Array, packed: Array, stages: Array, panels: Array,
+) -> None:  # fmt: skip
     # One parallel loop runs every phase, since each such loop adds megabytes of compiled code.
     for phase in range(-1, (len(right) // width + DOT_LENGTH - 1) // DOT_LENGTH * 2):
         token = phase // 2 * DOT_LENGTH
@@ -137,17 +114,10 @@ def sampled_product(out: Tensor, left: Tensor, right: Tensor, selection: Selecti
 
 @serial
 def _add_row_sums(
-    first: int,
-    last: int,
-    out: Array,
-    grads: Array,
-    width: int,
-    order: Array,
-    starts: Array,
-    offsets: Array,
-    block_size: int,
-    per_block: int,
-) -> None:
+    first: int, last: int,
+    out: Array, grads: Array, width: int, order: Array, starts: Array,
+    offsets: Array, block_size: int, per_block: int,
+) -> None:  # fmt: skip
     for row in range(first, last):
         if starts[row] == starts[row + 1]:
             continue
@@ -163,15 +133,9 @@ def _add_row_sums(
 @parallel
 def _sampled_row_sums(
     parts: int,
-    out: Array,
-    grads: Array,
-    width: int,
-    order: Array,
-    starts: Array,
-    offsets: Array,
-    block_size: int,
-    per_block: int,
-) -> None:
+    out: Array, grads: Array, width: int, order: Array, starts: Array,
+    offsets: Array, block_size: int, per_block: int,
+) -> None:  # fmt: skip
     for part in prange(parts):
         first, last = part_range(part, parts, len(starts) - 1)
         _add_row_sums(first, last, out, grads, width, order, starts, offsets, block_size, per_block)
@@ -179,13 +143,5 @@ def _sampled_row_sums(
 
 def sampled_row_sums(out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: Selection) -> None:
     layout = selection.layout
-    inputs = (
-        grads.view(-1),
-        grads.shape[1],
-        order,
-        starts,
-        selection.offsets,
-        layout.block_size,
-        layout.per_block,
-    )
+    inputs = (grads.view(-1), grads.shape[1], order, starts, selection.offsets, layout.block_size, layout.per_block)
     launch(_sampled_row_sums, grads.numel(), out, *inputs, writes=(out,))

@@ -39,13 +39,7 @@ def sum_of_lanes(builder: Any, total: Any) -> Any:
 
 @intrinsic
 def transpose_square(
-    typing_context: Any,
-    source: Any,
-    start: Any,
-    stride: Any,
-    target: Any,
-    target_start: Any,
-    target_stride: Any,
+    typing_context: Any, source: Any, start: Any, stride: Any, target: Any, target_start: Any, target_stride: Any
 ) -> Any:
     """Transpose `SIDE` by `SIDE` floats in registers."""
 

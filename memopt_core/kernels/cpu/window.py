@@ -58,15 +58,9 @@ def _block_products(out: Array, window: Any, block: int, row: int, dense: Array)
 def _products(
     parts: int,
     out: Array,
-    values: Array,
-    offsets: Array,
-    starts: Array,
-    rows: int,
-    per_block: int,
-    blocks: int,
-    row: int,
-    scratch: Array,
-) -> None:
+    values: Array, offsets: Array, starts: Array, rows: int, per_block: int, blocks: int,
+    row: int, scratch: Array,
+) -> None:  # fmt: skip
     for part in prange(parts):
         first_sum, last_sum = part_range(part, parts, len(out))
         for index in range(first_sum, last_sum):
@@ -112,18 +106,9 @@ def _combine_block(
 def _combine(
     parts: int,
     weights: Array,
-    values: Array,
-    offsets: Array,
-    starts: Array,
-    rows: int,
-    per_block: int,
-    blocks: int,
-    first_row: int,
-    factors: Array,
-    decay: float,
-    key: int,
-    scratch: Array,
-) -> None:
+    values: Array, offsets: Array, starts: Array, rows: int, per_block: int, blocks: int,
+    first_row: int, factors: Array, decay: float, key: int, scratch: Array,
+) -> None:  # fmt: skip
     for part in prange(parts):
         first, last = part_range(part, parts, blocks)
         for block in range(first, last):

@@ -23,27 +23,12 @@ def fill_signs(out: Tensor, key: int) -> None:
 
 @triton.jit(do_not_specialize=["key"])
 def _update(
-    weights: tl.tensor,
-    grad: tl.tensor,
-    exp_avg: tl.tensor,
-    exp_avg_sq: tl.tensor,
-    estimate: tl.tensor,
-    numel: tl.tensor,
-    run: tl.tensor,
-    lr: tl.float64,
-    beta1: tl.float64,
-    beta2: tl.float64,
-    eps: tl.float64,
-    decay: tl.float64,
-    key: tl.tensor,
-    limit: tl.float64,
-    correction1: tl.float64,
-    correction2: tl.float64,
-    POWER: tl.constexpr,
-    REAL: tl.constexpr,
-    RUNS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
+    weights: tl.tensor, grad: tl.tensor, exp_avg: tl.tensor, exp_avg_sq: tl.tensor, estimate: tl.tensor,
+    numel: tl.tensor, run: tl.tensor,
+    lr: tl.float64, beta1: tl.float64, beta2: tl.float64, eps: tl.float64, decay: tl.float64,
+    key: tl.tensor, limit: tl.float64, correction1: tl.float64, correction2: tl.float64,
+    POWER: tl.constexpr, REAL: tl.constexpr, RUNS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     runs = tile_indices(RUNS)[:, None]
     sizes = tl.minimum(numel - runs * run, run)
     second = load(exp_avg_sq + runs, sizes > 0, REAL)

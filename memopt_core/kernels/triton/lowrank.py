@@ -24,14 +24,10 @@ _DEPTH = tl.constexpr(512)  # of the summed side in one program; the partial sum
 
 @triton.jit
 def _values_at(
-    part: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    valid: tl.tensor,
-    width: tl.tensor,
+    part: tl.tensor, scales: tl.tensor,
+    rows: tl.tensor, columns: tl.tensor, valid: tl.tensor, width: tl.tensor,
     REAL: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     if scales is None:
         values = load(part + rows * width + columns, valid, REAL)
     else:
@@ -42,17 +38,11 @@ def _values_at(
 
 @triton.jit
 def _sum_at(
-    grad: tl.tensor,
-    stored: tl.tensor,
-    scales: tl.tensor,
-    grad_scales: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    valid: tl.tensor,
-    width: tl.tensor,
+    grad: tl.tensor, stored: tl.tensor, scales: tl.tensor, grad_scales: tl.tensor,
+    rows: tl.tensor, columns: tl.tensor, valid: tl.tensor, width: tl.tensor,
     factor: tl.tensor,
     REAL: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     """Dequantise and add."""
     total = tl.zeros((rows * width + columns).shape, REAL)
     if stored is not None:
@@ -71,17 +61,10 @@ def _tile_of_program(width: tl.tensor) -> tl.tensor:
 @triton.jit
 def _read(
     out: tl.tensor,
-    grad: tl.tensor,
-    stored: tl.tensor,
-    scales: tl.tensor,
-    grad_scales: tl.tensor,
-    width: tl.tensor,
-    first_row: tl.tensor,
-    first_column: tl.tensor,
-    out_height: tl.tensor,
-    out_width: tl.tensor,
+    grad: tl.tensor, stored: tl.tensor, scales: tl.tensor, grad_scales: tl.tensor, width: tl.tensor,
+    first_row: tl.tensor, first_column: tl.tensor, out_height: tl.tensor, out_width: tl.tensor,
     REAL: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     rows, run = _tile_of_program(out_width)
     columns = run * _RUN + tl.arange(0, _RUN)[None, :]
     valid = (rows < out_height) & (columns < out_width)
@@ -109,21 +92,11 @@ def read_sum(matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:
 
 @triton.jit
 def _project(
-    partial: tl.tensor,
-    thin: tl.tensor,
-    grad: tl.tensor,
-    stored: tl.tensor,
-    scales: tl.tensor,
-    grad_scales: tl.tensor,
-    rank: tl.tensor,
-    summed: tl.tensor,
-    kept: tl.tensor,
-    OVER_ROWS: tl.constexpr,
-    SQUARES: tl.constexpr,
-    RANKS: tl.constexpr,
-    PRECISION: tl.constexpr,
-    REAL: tl.constexpr,
-) -> None:
+    partial: tl.tensor, thin: tl.tensor,
+    grad: tl.tensor, stored: tl.tensor, scales: tl.tensor, grad_scales: tl.tensor,
+    rank: tl.tensor, summed: tl.tensor, kept: tl.tensor,
+    OVER_ROWS: tl.constexpr, SQUARES: tl.constexpr, RANKS: tl.constexpr, PRECISION: tl.constexpr, REAL: tl.constexpr,
+) -> None:  # fmt: skip
     program, stripes, rank_groups = tl.program_id(0).to(tl.int64), tl.cdiv(kept, _SIDE), tl.cdiv(rank, RANKS)
     outer = program % stripes * _SIDE + tl.arange(0, _SIDE)[None, :]
     ranks = program // stripes % rank_groups * RANKS + tl.arange(0, RANKS)[:, None]
@@ -163,21 +136,12 @@ def project(matrix: MatrixSum, thin: Tensor, over_rows: bool, with_squares: bool
 
 @triton.jit(do_not_specialize=["key", "first_row"])
 def _add_lowrank(
-    left: tl.tensor,
-    right: tl.tensor,
-    grad: tl.tensor,
-    stored: tl.tensor,
-    scales: tl.tensor,
-    grad_scales: tl.tensor,
-    rank: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    factor: tl.float64,
-    key: tl.tensor,
-    first_row: tl.tensor,
-    PRECISION: tl.constexpr,
-    REAL: tl.constexpr,
-) -> None:
+    left: tl.tensor, right: tl.tensor,
+    grad: tl.tensor, stored: tl.tensor, scales: tl.tensor, grad_scales: tl.tensor,
+    rank: tl.tensor, height: tl.tensor, width: tl.tensor,
+    factor: tl.float64, key: tl.tensor, first_row: tl.tensor,
+    PRECISION: tl.constexpr, REAL: tl.constexpr,
+) -> None:  # fmt: skip
     """A program's tile is one run wide, so it can requantise what it has computed."""
     rows, run = _tile_of_program(width)
     places = tl.arange(0, _RUN)[None, :]
@@ -218,20 +182,12 @@ def add_lowrank(matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, k
 
 @triton.jit(do_not_specialize=["key", "first_row"])
 def _add_scaled(
-    weights: tl.tensor,
-    factors: tl.tensor,
-    grad: tl.tensor,
-    stored: tl.tensor,
-    scales: tl.tensor,
-    grad_scales: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    decay: tl.float64,
-    key: tl.tensor,
-    first_row: tl.tensor,
-    BY_ROW: tl.constexpr,
-    REAL: tl.constexpr,
-) -> None:
+    weights: tl.tensor, factors: tl.tensor,
+    grad: tl.tensor, stored: tl.tensor, scales: tl.tensor, grad_scales: tl.tensor,
+    height: tl.tensor, width: tl.tensor,
+    decay: tl.float64, key: tl.tensor, first_row: tl.tensor,
+    BY_ROW: tl.constexpr, REAL: tl.constexpr,
+) -> None:  # fmt: skip
     rows, run = _tile_of_program(width)
     columns = run * _RUN + tl.arange(0, _RUN)[None, :]
     valid, places = (rows < height) & (columns < width), weights + rows * width + columns

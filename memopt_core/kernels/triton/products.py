@@ -15,18 +15,10 @@ _TRANSPOSED_ENTRIES = 1 << 23  # about what a GPU's L2 cache holds
 
 @triton.jit(do_not_specialize=["count", "per_block"])
 def _sampled_product(
-    out: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
-    offsets: tl.tensor,
-    tokens: tl.tensor,
-    width: tl.tensor,
-    count: tl.tensor,
-    block_size: tl.tensor,
-    per_block: tl.tensor,
-    SLOTS: tl.constexpr,
-    TOKENS: tl.constexpr,
-) -> None:
+    out: tl.tensor, left: tl.tensor, right: tl.tensor, offsets: tl.tensor,
+    tokens: tl.tensor, width: tl.tensor, count: tl.tensor, block_size: tl.tensor, per_block: tl.tensor,
+    SLOTS: tl.constexpr, TOKENS: tl.constexpr,
+) -> None:  # fmt: skip
     """`left` and `right` are features by tokens here, so that each scalar product reads whole lines."""
     slots = tile_indices(SLOTS)
     valid = slots < count
@@ -54,17 +46,10 @@ def sampled_product(out: Tensor, left: Tensor, right: Tensor, selection: Selecti
 
 @triton.jit(do_not_specialize=["count", "per_block"])
 def _sampled_row_sums(
-    out: tl.tensor,
-    grads: tl.tensor,
-    order: tl.tensor,
-    starts: tl.tensor,
-    offsets: tl.tensor,
-    width: tl.tensor,
-    count: tl.tensor,
-    block_size: tl.tensor,
-    per_block: tl.tensor,
+    out: tl.tensor, grads: tl.tensor, order: tl.tensor, starts: tl.tensor, offsets: tl.tensor,
+    width: tl.tensor, count: tl.tensor, block_size: tl.tensor, per_block: tl.tensor,
     TILE: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     slots = tile_indices(TILE)
     valid = slots < count
     positions = slot_positions(offsets, slots, valid, block_size, per_block)

@@ -13,17 +13,10 @@ from memopt_core.kernels.triton.runtime import launch, launch_tiles, slot_positi
 
 @triton.jit
 def _select(
-    bits: tl.tensor,
-    offsets: tl.tensor,
-    numel: tl.tensor,
-    total: tl.tensor,
-    block_size: tl.tensor,
-    per_block: tl.tensor,
-    LARGEST: tl.constexpr,
-    KEY: tl.constexpr,
-    KEY_BITS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
+    bits: tl.tensor, offsets: tl.tensor,
+    numel: tl.tensor, total: tl.tensor, block_size: tl.tensor, per_block: tl.tensor,
+    LARGEST: tl.constexpr, KEY: tl.constexpr, KEY_BITS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     """One program holds one block in registers and finds its threshold bit by bit."""
     block = tl.program_id(0).to(tl.int64)
     places = tl.arange(0, WIDTH)
@@ -72,14 +65,10 @@ def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> Selecti
 
 @triton.jit
 def _gather_add(
-    out: tl.tensor,
-    values: tl.tensor,
-    offsets: tl.tensor,
-    count: tl.tensor,
-    block_size: tl.tensor,
-    per_block: tl.tensor,
+    out: tl.tensor, values: tl.tensor, offsets: tl.tensor,
+    count: tl.tensor, block_size: tl.tensor, per_block: tl.tensor,
     TILE: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     slots = tile_indices(TILE)
     valid = slots < count
     positions = slot_positions(offsets, slots, valid, block_size, per_block)

@@ -23,14 +23,9 @@ _SCRATCH_ENTRIES = 1 << 24
 
 @triton.jit
 def _span(
-    starts: tl.tensor,
-    rows: tl.tensor,
-    count: tl.tensor,
-    per_block: tl.tensor,
-    blocks: tl.tensor,
-    block: tl.tensor,
-    row: tl.tensor,
-) -> tl.tensor:
+    starts: tl.tensor, rows: tl.tensor, count: tl.tensor, per_block: tl.tensor, blocks: tl.tensor,
+    block: tl.tensor, row: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     """The first place and the number of entries of a row, or of a vector of rows, in one block."""
     if starts is None:
         size = tl.minimum(count - block * per_block, per_block) + 0 * row
@@ -58,19 +53,10 @@ def scatter_add(
 
 @triton.jit(do_not_specialize=["row", "used", "count"])
 def _products(
-    scratch: tl.tensor,
-    values: tl.tensor,
-    offsets: tl.tensor,
-    starts: tl.tensor,
-    rows: tl.tensor,
-    count: tl.tensor,
-    per_block: tl.tensor,
-    blocks: tl.tensor,
-    block_size: tl.tensor,
-    out: tl.tensor,
-    row: tl.tensor,
-    used: tl.tensor,
-) -> None:
+    scratch: tl.tensor, values: tl.tensor, offsets: tl.tensor, starts: tl.tensor,
+    rows: tl.tensor, count: tl.tensor, per_block: tl.tensor, blocks: tl.tensor, block_size: tl.tensor,
+    out: tl.tensor, row: tl.tensor, used: tl.tensor,
+) -> None:  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
     dense, sums = scratch + program * block_size, out + program * used
     for block in range(program, blocks, tl.num_programs(0)):
@@ -109,25 +95,12 @@ def window_products(window: Window, row: int, used: int) -> Tensor:
 
 @triton.jit(do_not_specialize=["first_row", "used", "key", "count"])
 def _combine(
-    scratch: tl.tensor,
-    values: tl.tensor,
-    offsets: tl.tensor,
-    starts: tl.tensor,
-    rows: tl.tensor,
-    count: tl.tensor,
-    per_block: tl.tensor,
-    blocks: tl.tensor,
-    block_size: tl.tensor,
-    weights: tl.tensor,
-    numel: tl.tensor,
-    factors: tl.tensor,
-    first_row: tl.tensor,
-    used: tl.tensor,
-    decay: tl.float64,
-    key: tl.tensor,
-    LANES: tl.constexpr,
-    REAL: tl.constexpr,
-) -> None:
+    scratch: tl.tensor, values: tl.tensor, offsets: tl.tensor, starts: tl.tensor,
+    rows: tl.tensor, count: tl.tensor, per_block: tl.tensor, blocks: tl.tensor, block_size: tl.tensor,
+    weights: tl.tensor, numel: tl.tensor, factors: tl.tensor, first_row: tl.tensor, used: tl.tensor,
+    decay: tl.float64, key: tl.tensor,
+    LANES: tl.constexpr, REAL: tl.constexpr,
+) -> None:  # fmt: skip
     """Each lane sums every `LANES`-th row into a scratch row of its own, so rows run side by side."""
     program, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES).to(tl.int64)
     dense = scratch + (program * LANES + lanes[:, None]) * block_size
