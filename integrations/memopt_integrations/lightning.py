@@ -46,13 +46,13 @@ def _bind(optimizer: Any, model: nn.Module, strategy: Any, precision: Any, overr
     return binding
 
 
-def _wrapped(bindings: Sequence[Binding], model: nn.Module, wrap: Callable[[], Any]) -> Any:
+def _wrap_model(bindings: Sequence[Binding], model: nn.Module, wrap: Callable[[], Any]) -> Any:
     for binding in bindings:
         wrap = partial(binding.wrap, model, wrap)
     return wrap()
 
 
-def _differentiating(bindings: Sequence[Binding], optimizers: int) -> Any:
+def _second_order_optimizer(bindings: Sequence[Binding], optimizers: int) -> Any:
     """The optimizer that must run the backward pass itself, if any."""
     found = next((binding.optimizer for binding in bindings if binding.capabilities.second_order), None)
     if found is not None and optimizers > 1:
@@ -75,7 +75,7 @@ class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
     def __init__(self, compact_grads: bool | None = None) -> None:
         self._compact_grads, self._on_strategy, self._on_optimizers = compact_grads, Overrides(), Overrides()
         self._bindings: list[Binding] = []
-        self._made_early = False
+        self._optimizers_made = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._remove()
@@ -91,12 +91,12 @@ class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
     def _configure_ddp(self, trainer: Any, original: Original) -> None:
         """Lightning would wrap the model first, but DDP must know which gradients to leave alone."""
         trainer.strategy.setup_optimizers(trainer)
-        self._made_early = True
-        _wrapped(self._bindings, trainer.lightning_module, lambda: original() or trainer.strategy.model)
+        self._optimizers_made = True
+        _wrap_model(self._bindings, trainer.lightning_module, lambda: original() or trainer.strategy.model)
 
     def _setup_optimizers(self, original: Original, trainer: Any) -> None:
-        if self._made_early:
-            self._made_early = False
+        if self._optimizers_made:
+            self._optimizers_made = False
             return
         self._on_optimizers.remove()  # a tuner may ask for new ones in mid-run
         original(trainer)
@@ -110,7 +110,7 @@ class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
             binding.refuse_accumulation(trainer.accumulate_grad_batches, "accumulate_grad_batches")
             binding.start(strategy.model, self._compact_grads)
             binding.log_stats(partial(_log, trainer))
-        optimizer = _differentiating(self._bindings, len(trainer.optimizers))
+        optimizer = _second_order_optimizer(self._bindings, len(trainer.optimizers))
         if optimizer is not None and type(module).backward is pytorch.LightningModule.backward:
             overrides.add(module, "backward", lambda _, *args, **kwargs: _backward(optimizer, *args, **kwargs))
 
@@ -123,7 +123,7 @@ class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
     def _remove(self) -> None:
         self._on_strategy.remove()
         self._on_optimizers.remove()
-        self._bindings, self._made_early = [], False
+        self._bindings, self._optimizers_made = [], False
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._remove()
@@ -146,7 +146,7 @@ def setup_fabric(
     try:
         ours = [optimizer for optimizer in optimizers if capabilities_of(optimizer)]
         bindings = [_bind(each, model, fabric.strategy, precision, overrides) for each in ours]
-        second_order = _differentiating(bindings, len(optimizers))
+        second_order = _second_order_optimizer(bindings, len(optimizers))
         for binding in bindings:
             binding.start(None, compact_grads)
     except Exception:
@@ -163,7 +163,7 @@ def setup_fabric(
         scaler = getattr(precision, "scaler", None)
         _backward(second_order, loss if scaler is None else scaler.scale(loss), *args, **kwargs)
 
-    _wrapped(bindings, model, set_up)
+    _wrap_model(bindings, model, set_up)
     if second_order is not None:
         overrides.add(precision, "backward", backward)
     return results[0]

@@ -42,7 +42,7 @@ def _buffers(member: Member[Any], declare: Declare) -> dict[str, Buffer]:
     return {name: buffer for name, buffer in declared.items() if isinstance(member.state.get(name), Tensor)}
 
 
-def _is_tied_to_shards(buffers: dict[str, Buffer]) -> bool:
+def _cannot_reshard(buffers: dict[str, Buffer]) -> bool:
     return any(buffer.shard_axis is None for buffer in buffers.values())
 
 
@@ -72,7 +72,7 @@ def for_checkpoint(member: Member[Any], declare: Declare) -> State:
             if state[name].shape == buffer.shape != buffer.saved_shape
         }
         return state | views if views else state
-    if _is_tied_to_shards(buffers):
+    if _cannot_reshard(buffers):
         rows_of_ranks = {
             name: as_row_of_ranks(_gatherable(state[name]), math.prod(buffer.shape), member.param)
             for name, buffer in buffers_in(declare(member.on_first_rank(member.shard))).items()
@@ -85,7 +85,7 @@ def for_checkpoint(member: Member[Any], declare: Declare) -> State:
 # Loading
 
 
-def _refuse_other_ranks(member: Member[Any], then: int, reason: str, remedy: str = "") -> None:
+def _check_shard_count(member: Member[Any], then: int, reason: str, remedy: str = "") -> None:
     if then != (now := member.shard.ranks if member.shard else 1):
         raise CheckpointError(
             f"The state of {member.label} was saved in {then} shard{'s' * (then > 1)}, and now has {now}. {reason}. "
@@ -93,17 +93,17 @@ def _refuse_other_ranks(member: Member[Any], then: int, reason: str, remedy: str
         )
 
 
-def _own_row(member: Member[Any], rows: Tensor, buffer: Buffer) -> Tensor:
+def _local_row(member: Member[Any], rows: Tensor, buffer: Buffer) -> Tensor:
     is_whole = member.shard is not None and not is_sharded(rows) and rows.shape[:1] == (member.shard.ranks,)
     row = rows[member.shard.rank] if member.shard is not None and is_whole else local(rows)
     return from_row_of_ranks(row, buffer.shape).clone()  # or it would keep its padding alive
 
 
-def _own_piece(member: Member[Any], name: str, own: Buffer, whole: Buffer) -> Tensor:
+def _local_shard(member: Member[Any], name: str, own: Buffer, whole: Buffer) -> Tensor:
     saved: Tensor = member.state[name]
     if is_sharded(saved):
         reason = "Only torch.distributed.checkpoint or a full state dict can move it between ranks"
-        _refuse_other_ranks(member, shard_count(saved), reason)
+        _check_shard_count(member, shard_count(saved), reason)
         saved = local(saved)
     elif member.shard is not None and isinstance(own.shard_axis, int):
         if saved.shape not in (whole.shape, whole.saved_shape):
@@ -114,11 +114,11 @@ def _own_piece(member: Member[Any], name: str, own: Buffer, whole: Buffer) -> Te
 
 def check_ranks(member: Member[Any], marked: int | None, declare: Declare) -> None:
     """For a state that was saved with this mark."""
-    if _is_tied_to_shards(buffers_in(declare(member.before_first_step()))):
+    if _cannot_reshard(buffers_in(declare(member.before_first_step()))):
         reason = f"{member.group['method']} lays it out within each shard, so it cannot be cut anew"
-        _refuse_other_ranks(member, marked or 1, reason)
+        _check_shard_count(member, marked or 1, reason)
     elif marked is not None:
-        _refuse_other_ranks(member, marked, "Format 1 cannot be cut anew", " and save again")
+        _check_shard_count(member, marked, "Format 1 cannot be cut anew", " and save again")
 
 
 def keep_own_parts(member: Member[Any], declare: Declare) -> None:
@@ -130,6 +130,6 @@ def keep_own_parts(member: Member[Any], declare: Declare) -> None:
     buffers = _buffers(member, declare)
     wholes = buffers if member.shard is None else _buffers(member.unsharded(), declare)
     for name, own in buffers.items():
-        part = _own_row(member, state[name], own) if ranks else _own_piece(member, name, own, wholes[name])
+        part = _local_row(member, state[name], own) if ranks else _local_shard(member, name, own, wholes[name])
         was_widened = member.shard is not None or ranks
         state[name] = part.short() if was_widened and (part.dtype, own.dtype) == (torch.int32, torch.int16) else part

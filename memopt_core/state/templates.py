@@ -24,7 +24,7 @@ from memopt_core.state.sharded import Declare, check_ranks, marked_ranks
 Outline = dict[str, tuple[tuple[int, ...], torch.dtype] | None]  # None for what is not a tensor
 
 
-def _fitted(state: State, outline: Outline) -> State:
+def _fit_template(state: State, outline: Outline) -> State:
     tensors = [value for value in state.values() if isinstance(value, Tensor)]
     device, like = local(tensors[0]).device if tensors else None, next(filter(is_sharded, tensors), None)
     ranks = marked_ranks(outline)
@@ -50,7 +50,7 @@ def _fitted(state: State, outline: Outline) -> State:
 # A sharded checkpoint
 
 
-def _ours_in(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def _memopt_state_dicts(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each of our optimizers' state dicts, with the start of its keys in the checkpoint."""
     if isinstance(node, Mapping) and isinstance(groups := node.get("param_groups"), list) and "state" in node:
         stamps = [(group.get("method"), group.get("format_version")) for group in groups if isinstance(group, dict)]
@@ -58,11 +58,11 @@ def _ours_in(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
             yield path, node
     elif isinstance(node, Mapping | list):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            yield from _ours_in(child, f"{path}{key}.")
+            yield from _memopt_state_dicts(child, f"{path}{key}.")
 
 
 def _fit_to_metadata(state_dict: Any, saved: Mapping[str, Any]) -> None:
-    if not (ours := list(_ours_in(state_dict))):
+    if not (ours := list(_memopt_state_dicts(state_dict))):
         return
     outlines: dict[str, Outline] = defaultdict(dict)
     for key, item in saved.items():
@@ -76,7 +76,7 @@ def _fit_to_metadata(state_dict: Any, saved: Mapping[str, Any]) -> None:
                 }
         for key, state in template["state"].items():
             if outline := outlines.get(f"{path}state.{key}"):
-                template["state"][key] = _fitted(state, outline)
+                template["state"][key] = _fit_template(state, outline)
 
 
 @functools.cache
@@ -115,4 +115,4 @@ def fit_for_checkpointer(state_dict: dict[str, Any], members: Iterable[Member[An
         if (ranks := marked_ranks(outline)) is not None or (outline and outline.keys() == member.state.keys()):
             check_ranks(member, ranks, declare)
         if outline and member.state:
-            state_dict["state"][member.index] = _fitted(state_dict["state"][member.index], outline)
+            state_dict["state"][member.index] = _fit_template(state_dict["state"][member.index], outline)

@@ -25,7 +25,7 @@ def _is_cheap(tensor: Tensor) -> bool:
 
 
 @contextmanager
-def silently() -> Iterator[None]:
+def suppress_logs() -> Iterator[None]:
     """What torch and Transformers say during a trace is about a batch that is not the user's."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
@@ -37,7 +37,7 @@ def silently() -> Iterator[None]:
         logging.disable(before)
 
 
-class Faking(DispatchMode):
+class FakeMemoryMode(DispatchMode):
     """Ids, positions and masks stay real, since a model reads them to choose its attention. The rest is fake.
 
     `peaks` holds the most memory that was in use after each kind of operation, without what existed before.
@@ -101,3 +101,6 @@ class Faking(DispatchMode):
                 kind = operation, *(tensor.shape for tensor in (*inputs, *outputs))
                 self.peaks[kind] = max(self.peaks.get(kind, 0), self._in_use)
         return result
+
+
+Faking = FakeMemoryMode  # its earlier name

@@ -55,7 +55,7 @@ def _all_settings(sizer: Sizer, workload: Workload | None) -> Iterator[Setting]:
         yield from _settings(halved, workload and replace(workload, autocast=None))
 
 
-def _needed(choice: Choice, room: float) -> int | None:
+def _needed_bytes(choice: Choice, room: float) -> int | None:
     """None if it does not fit, or would be refused. What fails without activations is not traced."""
     name, options, sizer, workload, accumulation = choice
     plan = sizer.plan(name, options)
@@ -128,7 +128,7 @@ def recommend(sizer: Sizer, methods: dict[str, dict[str, Any]], workload: Worklo
     ):
         for room, warning in ((_USABLE * memory, ""), (memory, ", with under a tenth to spare")):
             for choice in (Choice(name, options, *setting) for setting in settings for name, options in candidates):
-                if (needed := _needed(choice, room)) is not None:
+                if (needed := _needed_bytes(choice, room)) is not None:
                     changes = _changes(choice, Setting(sizer, workload), methods.get(choice.name, {}))
                     return _advice(opening.format(choice.name) + warning, choice, needed, changes)
     remedy = "Use more devices with --shards" + (", or a shorter --sequence-length." if workload else ".")

@@ -21,7 +21,7 @@ _BLOCK_8BIT, _SMALLEST_8BIT = 256, 4096
 _BLOCK_NF4, _BLOCKS_PER_SCALE = 64, 256
 
 
-def _adapted(model: Any) -> list[Any]:
+def _lora_layers(model: Any) -> list[Any]:
     inner = set(model.base_model.modules()) - {model.get_output_embeddings()}
     return [module for module in model.modules() if isinstance(module, nn.Linear | Conv1D) and module in inner]
 
@@ -44,7 +44,7 @@ def _8bit_moment_bytes(count: int) -> int:
 
 def dequantised_bytes(model: nn.Module) -> int:
     """QLoRA unpacks one matrix at a time."""
-    return max((int(layer.weight.nbytes) for layer in _adapted(model)), default=0)
+    return max((int(layer.weight.nbytes) for layer in _lora_layers(model)), default=0)
 
 
 def peer_footprint(name: str, model: nn.Module, shards: int) -> Footprint:
@@ -52,14 +52,14 @@ def peer_footprint(name: str, model: nn.Module, shards: int) -> Footprint:
     if name == "adamw_8bit":
         state = 2 * sum(_8bit_moment_bytes(param.numel()) for param in model.parameters())
         return dense._replace(state_bytes=state // shards)
-    matrices = [layer.weight for layer in _adapted(model)]
+    matrices = [layer.weight for layer in _lora_layers(model)]
     adapters = sum(4 * LORA_RANK * sum(matrix.shape) for matrix in matrices)  # peft keeps them in fp32
     trained = (adapters + sum(param.nbytes for param in task_head(model))) // shards
     saved = sum(matrix.nbytes - _nf4_bytes(matrix.numel()) for matrix in matrices) if name == "qlora" else 0
     return Footprint(dense.weight_bytes - saved // shards + trained, trained, 2 * trained)
 
 
-def _adapt(layer: Any) -> None:
+def _add_lora(layer: Any) -> None:
     inputs, outputs = layer.weight.shape if isinstance(layer, Conv1D) else layer.weight.shape[::-1]
     down, up = (
         layer.weight.new_empty(shape, dtype=torch.float32).requires_grad_()
@@ -78,6 +78,6 @@ def with_lora(model: nn.Module) -> Iterator[Callable[[Tensor], Any]]:
     model.requires_grad_(False)
     for param in task_head(model):
         param.requires_grad_()
-    for layer in _adapted(model):
-        _adapt(layer)
+    for layer in _lora_layers(model):
+        _add_lora(layer)
     yield Tensor.backward

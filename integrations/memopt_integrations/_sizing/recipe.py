@@ -68,7 +68,7 @@ def training_arguments(choice: Choice) -> dict[str, Any]:
     return arguments
 
 
-def _loading(model: Any, quantised: bool) -> str:
+def _loading_line(model: Any, quantised: bool) -> str:
     kind, arguments = type(model).__name__, [json.dumps(str(model.config.name_or_path)), f"dtype={model.dtype}"]
     if getattr(transformers, kind, None) is not type(model):
         heads = getattr(model.config, "auto_map", {})
@@ -79,7 +79,7 @@ def _loading(model: Any, quantised: bool) -> str:
     return f"model = transformers.{kind}.from_pretrained({', '.join(arguments)})"
 
 
-def _adapting(model: nn.Module) -> str:
+def _lora_line(model: nn.Module) -> str:
     head = set(task_head(model))
     trained = [name for name, child in model.named_children() if head & set(child.parameters())]
     saving = f", modules_to_save={json.dumps(trained)}" if trained else ""
@@ -92,7 +92,7 @@ def code(choice: Choice) -> list[str]:
     lines = [f"import {', '.join(modules)}"]
     if is_quantised:
         lines.append(f"nf4 = transformers.BitsAndBytesConfig({_NF4.format(model.dtype)})")
-    lines += [_loading(model, is_quantised), *([_adapting(model)] if is_lora else [])]
+    lines += [_loading_line(model, is_quantised), *([_lora_line(model)] if is_lora else [])]
     if choice.sizer.shards > 1:
         lines.append(f"# Launch it with FSDP2 over {choice.sizer.shards} devices.")
     if (multiple := _rate_multiple(choice)) is None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from memopt_core import OptionError
-from memopt_integrations._meta.tensors import Faking, silently
+from memopt_integrations._meta.tensors import FakeMemoryMode, suppress_logs
 from memopt_integrations._sizing.cuda import like_cuda
 from memopt_integrations._sizing.depth import shortened, stack_of
 from memopt_integrations._sizing.workload import Workload, loss_of
@@ -17,8 +17,8 @@ Method = Callable[[nn.Module], AbstractContextManager[Callable[[Tensor], Any]]]
 
 
 def _peaks(model: nn.Module, workload: Workload, method: Method, shares: Mapping[str, float]) -> dict[Hashable, int]:
-    faking = Faking()
-    fake: Any = faking.copy_of(model).train()
+    mode = FakeMemoryMode()
+    fake: Any = mode.copy_of(model).train()
     config = fake.config.get_text_config()
     config.use_cache = False
     config.pad_token_id = getattr(config, "pad_token_id", None) or 0  # a decoder that classifies insists on one
@@ -26,15 +26,13 @@ def _peaks(model: nn.Module, workload: Workload, method: Method, shares: Mapping
         fake.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     for name, param in fake.named_parameters():
         if name in shares and param.requires_grad:
-            param.register_post_accumulate_grad_hook(
-                lambda each, share=shares[name]: faking.count_only(share, each.grad)
-            )
-    with method(fake) as backward, like_cuda() if workload.device == "cuda" else nullcontext(), faking:
+            param.register_post_accumulate_grad_hook(lambda each, share=shares[name]: mode.count_only(share, each.grad))
+    with method(fake) as backward, like_cuda() if workload.device == "cuda" else nullcontext(), mode:
         backward(loss_of(fake, workload))
-    return faking.peaks
+    return mode.peaks
 
 
-def _extrapolated(model: nn.Module, trace: Callable[[], dict[Hashable, int]]) -> int:
+def _extrapolated_peak(model: nn.Module, trace: Callable[[], dict[Hashable, int]]) -> int:
     """Each kind of operation apart, since the peak of a deep model may lie elsewhere in the pass."""
     stack, traces = stack_of(model), []
     with suppress(IndexError):  # the model counts its layers by its configuration
@@ -51,8 +49,8 @@ def _extrapolated(model: nn.Module, trace: Callable[[], dict[Hashable, int]]) ->
 def pass_bytes(model: nn.Module, workload: Workload, method: Method, shares: Mapping[str, float] | None = None) -> int:
     """Gradients are included. Of those named in `shares`, only that much stays once each is complete."""
     try:
-        with silently():
-            return _extrapolated(model, lambda: _peaks(model, workload, method, shares or {}))
+        with suppress_logs():
+            return _extrapolated_peak(model, lambda: _peaks(model, workload, method, shares or {}))
     except Exception as error:  # whatever the model's code makes of tensors without values
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         hint = "Its experts need --dtype bf16. " if "BF16" in cause else ""

@@ -13,14 +13,14 @@ from memopt_integrations.deltas.files import DeltaError, PathLike, opened, read_
 
 _SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
 # Configurations, tokenizers, chat templates, a model's own code and its card.
-_COMPANIONS = (".json", ".txt", ".jinja", ".model", ".tiktoken", ".spm", ".codes", ".py", ".md")
+_SIDE_FILES = (".json", ".txt", ".jinja", ".model", ".tiktoken", ".spm", ".codes", ".py", ".md")
 
 
 def _download(name: str) -> Path:
-    companions = [f"*{suffix}" for suffix in _COMPANIONS]
+    side_files = [f"*{suffix}" for suffix in _SIDE_FILES]
     try:
         for weights in ([_SAFE, "model-*.safetensors"], [_PICKLED, "pytorch_model-*.bin"]):
-            folder = Path(snapshot_download(name, allow_patterns=[*weights, *companions]))
+            folder = Path(snapshot_download(name, allow_patterns=[*weights, *side_files]))
             if any(any(folder.glob(pattern)) for pattern in weights):
                 break
     except Exception as error:  # the hub's errors have no one base class
@@ -102,5 +102,5 @@ class Checkpoint:
         if len(self.metadata) == 1 and _SAFE in self.metadata:  # an index would be stale
             weights |= {self.folder / f"{single}.index.json" for single in (_SAFE, _PICKLED)}
         others = [path for path in sorted(self.folder.iterdir()) if path not in weights and path.name[0] != "."]
-        carried = [path for path in others if path.is_file() and path.suffix in _COMPANIONS]
+        carried = [path for path in others if path.is_file() and path.suffix in _SIDE_FILES]
         return carried, [path.name for path in others if path not in carried]

@@ -15,9 +15,7 @@ from memopt_integrations.deltas.pairs import HALVES, are_comparable, sources, tr
 from memopt_integrations.deltas.report import NEW, Report, cause_of_size
 
 
-def _compare(
-    record: Record, base: Checkpoint, source: str, new: Tensor, is_namesake: bool
-) -> tuple[Change, str] | None:
+def _compare(record: Record, base: Checkpoint, source: str, new: Tensor, same_name: bool) -> tuple[Change, str] | None:
     """Fills in where `record` starts from. None if the base's tensor has nothing to do with it."""
     if not are_comparable(start := base.read(source), new):
         return None
@@ -26,8 +24,8 @@ def _compare(
     if half := trained_in(start, new):
         record.rounded_to, start = dtype_name(half), start.copy_(start.to(half))
     change, cause = encode(start, new), cause_of_size(start, new)
-    if change.form == "whole" and not (is_namesake and base.shapes[source] == new.shape):
-        is_resized = is_namesake and 2 * math.prod(record.kept) > new.numel()
+    if change.form == "whole" and not (same_name and base.shapes[source] == new.shape):
+        is_resized = same_name and 2 * math.prod(record.kept) > new.numel()
         return (change, cause) if is_resized else None  # it needs no base, so none is checked
     halves = HALVES if new.is_floating_point() and new.element_size() > 2 else ()
     record.source = source
@@ -40,12 +38,12 @@ def diff(base: PathLike, tuned: PathLike, output: PathLike) -> Report:
     report = Report(Path(output))
     with staged(output, is_folder=False) as draft:
         before, after, writer = Checkpoint(base), Checkpoint(tuned), DeltaWriter(draft)
-        origins, namesake = sources(before, after), matcher(list(before.shapes))
+        origins, find_in_base = sources(before, after), matcher(list(before.shapes))
 
         def add(name: str) -> None:
             new, source = after.read(name), origins.get(name)
             record = Record(after.file_of(name), dtype_name(new.dtype), list(new.shape), digest(new))
-            compared = _compare(record, before, source, new, namesake(name) is not None) if source else None
+            compared = _compare(record, before, source, new, find_in_base(name) is not None) if source else None
             change, cause = compared or (Change("whole", {"values": new}, differing=new.numel()), NEW)
             report.causes[cause] += writer.add(name, record, change)
             report.forms[change.form] += 1

@@ -49,7 +49,7 @@ def _write(model: Any, tensor: Tensor, values: Tensor) -> None:
     model.config.get_text_config().vocab_size = len(values)  # the loss reads it
 
 
-def _places(model: nn.Module, delta: Delta) -> dict[str, str]:
+def _match_tensors(model: nn.Module, delta: Delta) -> dict[str, str]:
     """The delta's name for each of the model's tensors, with one name for tied ones."""
     tensors = _tensors_of(model)
     locator, places = Locator(model), {}
@@ -139,7 +139,7 @@ def apply_delta(model: nn.Module, delta: PathLike) -> AppliedDelta:
     if model in _UNDOS:
         raise DeltaError("This model already has a delta on it. Call remove_delta(model) first.")
     changes, tensors = Delta(delta), _tensors_of(model)
-    places = _places(model, changes)
+    places = _match_tensors(model, changes)
     _check_settings(model, changes)
     undos: list[_Undo] = []
     try:

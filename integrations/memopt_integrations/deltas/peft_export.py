@@ -45,7 +45,7 @@ def _loading_notes(models: Models, model: Any, trust_remote_code: bool) -> list[
     return notes + [f"Call resize_token_embeddings({size}) on the base before loading the adapter." for size in sizes]
 
 
-def _survey(models: Models, report: Report) -> tuple[dict[str, int], dict[str, Extent], dict[str, str]]:
+def _find_changes(models: Models, report: Report) -> tuple[dict[str, int], dict[str, Extent], dict[str, str]]:
     changed, extents, causes, seen = {}, {}, {}, set()
     for name, key in models.keys.items():
         old, new = models.pair(key)
@@ -84,7 +84,9 @@ def _config(model: nn.Module, base: str, plan: Plan, extents: dict[str, Extent],
     }
 
 
-def _limits(plan: Plan, has_biases: bool, is_checked: bool, shares_weights: bool, are_renamed: bool) -> list[str]:
+def _limitation_notes(
+    plan: Plan, has_biases: bool, is_checked: bool, shares_weights: bool, are_renamed: bool
+) -> list[str]:
     notes = {
         "It is a SHiRA adapter, which peft loads and LoRA servers do not.": plan.shira_rank,
         f"{len(plan.whole)} layers are held whole, in modules_to_save. A server that reads only LoRA matrices "
@@ -109,7 +111,7 @@ def export_peft(
         model = meta_model(str(after.folder), torch.float32, trust_remote_code)
         models, called = Models(before, after, model), called_layers(model)
         report.notes += _loading_notes(models, model, trust_remote_code)
-        changed, extents, causes = _survey(models, report)
+        changed, extents, causes = _find_changes(models, report)
         planner = Planner(model, changed, extents, called)
         plan = planner.best(merges)
 
@@ -144,7 +146,7 @@ def export_peft(
             if path.name not in ("config.json", "adapter_config.json") and not path.name.endswith(".index.json"):
                 shutil.copyfile(path, draft / path.name)
         report.nbytes = sum(path.stat().st_size for path in draft.iterdir())
-    report.notes += _limits(
+    report.notes += _limitation_notes(
         plan, bool(biases), called is not None, len(wrapped_keys) < len(weights), models.are_renamed
     )
     if left_out:

@@ -15,7 +15,7 @@ from memopt_integrations.deltas.pairs import are_comparable, sources, trained_in
 class Models:
     def __init__(self, base: Checkpoint, tuned: Checkpoint, model: nn.Module) -> None:
         self.base, self.tuned, self._sources = base, tuned, sources(base, tuned)
-        self._namesake = matcher(list(base.shapes))
+        self._find_in_base = matcher(list(base.shapes))
         tensors, locator = model.state_dict(keep_vars=True), Locator(model)
         places = {key: locator.place(key) for key in tuned.shapes}
         if unknown := [key for key, place in places.items() if not place and self._differs(key)]:
@@ -32,7 +32,7 @@ class Models:
     def pair(self, key: str) -> tuple[Tensor | None, Tensor]:
         """The first is as the training started from it, in the second's shape. None for a new tensor."""
         new = self.tuned.read(key)
-        if not self._namesake(key) or not are_comparable(old := self.base.read(self._sources[key]), new):
+        if not self._find_in_base(key) or not are_comparable(old := self.base.read(self._sources[key]), new):
             return None, new
         old = fitted(old, list(map(min, old.shape, new.shape)), new.shape, new.dtype)
         return (old.copy_(old.to(half)) if (half := trained_in(old, new)) else old), new
@@ -52,7 +52,7 @@ class Models:
 
     def dtype_to_load(self) -> torch.dtype | None:
         """The one that the base was trained in, if its files have another. The largest tensor stands for all."""
-        alike = [key for key in self._sources if self._namesake(key) and not self.is_resized(key)]
+        alike = [key for key in self._sources if self._find_in_base(key) and not self.is_resized(key)]
         if not alike:
             return None
         key = max(alike, key=lambda key: math.prod(self.tuned.shapes[key]))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from memopt_integrations._meta.tensors import Faking, silently
+from memopt_integrations._meta.tensors import FakeMemoryMode, suppress_logs
 from memopt_integrations.deltas.files import DeltaError
 from memopt_integrations.deltas.peft_layers import ADAPTABLE, Extent
 
@@ -23,13 +23,13 @@ class Plan:
 
 def called_layers(model: nn.Module) -> set[str] | None:
     """A layer whose parent reads its weight directly would bypass peft's wrapper. None if the model cannot run."""
-    faking, called = Faking(), set()
-    fake: Any = faking.copy_of(model).eval()
+    mode, called = FakeMemoryMode(), set()
+    fake: Any = mode.copy_of(model).eval()
     for name, module in fake.named_modules():
         module.register_forward_pre_hook(lambda *_, name=name: called.add(name))
     config, ids = fake.config, torch.ones(1, 8, dtype=torch.long)
     try:
-        with silently(), faking, torch.no_grad():
+        with suppress_logs(), mode, torch.no_grad():
             if fake.main_input_name == "pixel_values":
                 fake(torch.zeros(1, config.num_channels, config.image_size, config.image_size))
             else:

@@ -37,7 +37,7 @@ def nodes_behind(tensors: Iterable[Tensor], stops: Collection[Any] = ()) -> Iter
                 waiting.append(following)
 
 
-def _kept_values(node: Any) -> tuple[bool, bool]:
+def _saved_values(node: Any) -> tuple[bool, bool]:
     """Whether it keeps any of its trainable inputs or its outputs, and whether it keeps values that it worked out.
 
     The second kind has no graph. It shows as more such values than the operation has constant inputs.
@@ -52,7 +52,7 @@ def _kept_values(node: Any) -> tuple[bool, bool]:
     return any(each.requires_grad for each in tensors), plain > constants
 
 
-def _has_worked_ahead(node: Any) -> bool:
+def _saves_gradient(node: Any) -> bool:
     """A fused loss keeps its finished gradient, which has the shape of a trainable input."""
     edges = [(following, place) for following, place in node.next_functions if following is not None]
     shapes = {shape_of_input(*edge) for edge in edges}
@@ -60,16 +60,16 @@ def _has_worked_ahead(node: Any) -> bool:
     return any(isinstance(each, Tensor) and each.is_floating_point() and each.shape in shapes for each in kept)
 
 
-def _check(reference: Any, results: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
+def _check_graph(reference: Any, results: Sequence[Tensor | None], incoming: Sequence[Tensor | None]) -> None:
     if (node := reference()) is None or not torch.is_grad_enabled():
         return
     sources, inputs = set(_nodes_of(incoming)), {node, *(following for following, _ in node.next_functions)}
     reached = {id(each): set(nodes_behind([each], sources | inputs)) for each in results if each is not None}
     drops = sources and any(each is not None and not reached[id(each)] & sources and each.any() for each in results)
     # The gradient of a curved operation must depend on its inputs, and through nothing that lacks a graph.
-    keeps_inputs, keeps_results = _kept_values(node)
+    keeps_inputs, keeps_results = _saved_values(node)
     is_flat = not any(nodes & inputs - sources for nodes in reached.values())
-    if drops or (reached and (keeps_results or (is_flat and (keeps_inputs or _has_worked_ahead(node))))):
+    if drops or (reached and (keeps_results or (is_flat and (keeps_inputs or _saves_gradient(node))))):
         raise RuntimeError(f"{node.name()} carries no graph. {FUSED}")
 
 
@@ -79,5 +79,5 @@ def watch_custom_operations(outputs: Iterable[Tensor]) -> bool:
     for node in custom:
         if "memopt" not in node.metadata and not node.name().startswith(_REFUSED_BY_TORCH):
             node.metadata["memopt"] = True
-            node.register_hook(partial(_check, weakref.ref(node)))
+            node.register_hook(partial(_check_graph, weakref.ref(node)))
     return bool(custom)

@@ -27,7 +27,7 @@ def leaves_of(loss: Tensor) -> list[Tensor]:
 
 
 @contextmanager
-def _differentiating(leaves: Sequence[Tensor]) -> Iterator[None]:
+def _hooks_suspended(leaves: Sequence[Tensor]) -> Iterator[None]:
     """A user's gradient hook must act once, on the gradient, and so sits these passes out."""
     hooked = [(hooks, dict(hooks)) for leaf in leaves if (hooks := gradient_hooks(leaf))]
     for hooks, _ in hooked:
@@ -45,7 +45,7 @@ def _differentiating(leaves: Sequence[Tensor]) -> Iterator[None]:
 
 
 def gradients_with_graph(loss: Tensor, leaves: Sequence[Tensor]) -> dict[Tensor, Tensor]:
-    with _differentiating(leaves):
+    with _hooks_suspended(leaves):
         # With a graph behind the first gradient, even the loss's own operation has one to carry.
         seed = torch.ones_like(loss, requires_grad=watch_custom_operations([loss]))
         grads = torch.autograd.grad(loss, leaves, seed, create_graph=True, allow_unused=True)
@@ -62,5 +62,5 @@ def hessian_products(
     if not pairs or not probes:
         return [None] * len(probes)
     outputs, weights = zip(*pairs, strict=True)
-    with _differentiating(list(probes)):
+    with _hooks_suspended(list(probes)):
         return torch.autograd.grad(outputs, list(probes), weights, allow_unused=True)

@@ -51,7 +51,7 @@ class _Complex:
     def __mul__(self, other: "_Complex") -> "_Complex":
         return self._scaled(other.real) + self.times_i()._scaled(other.imag)
 
-    def turned(self, steps: int, whole: int) -> "_Complex":
+    def rotated(self, steps: int, whole: int) -> "_Complex":
         """Clockwise, by this fraction of a circle."""
         if 4 * steps % whole == 0:
             return reduce(lambda value, _: value.times_i(), range(-4 * steps // whole % 4), self)
@@ -64,19 +64,19 @@ def _entry(builder: Any, pointer: Any) -> _Complex:
     return _Complex(builder, *(load_vector(builder, half, _FLOAT, LANES) for half in halves))
 
 
-def _spread(builder: Any, pointer: Any, index: int) -> _Complex:
+def _broadcast(builder: Any, pointer: Any, index: int) -> _Complex:
     """One complex number of a table, in every lane."""
     pair = load_vector(builder, offset(builder, pointer, ir.IntType(64)(2), index), _FLOAT, 2)
     return _Complex(builder, *(shuffle(builder, pair, pair, [part] * LANES) for part in (0, 1)))
 
 
-def _transformed(values: Sequence[_Complex]) -> list[_Complex]:
+def _dft(values: Sequence[_Complex]) -> list[_Complex]:
     size = len(values)
     if size % 2:
-        terms = ((value.turned(row * place, size) for place, value in enumerate(values)) for row in range(size))
+        terms = ((value.rotated(row * place, size) for place, value in enumerate(values)) for row in range(size))
         return [reduce(operator.add, row) for row in terms]
-    even = _transformed(values[::2])
-    odd = [value.turned(place, size) for place, value in enumerate(_transformed(values[1::2]))]
+    even = _dft(values[::2])
+    odd = [value.rotated(place, size) for place, value in enumerate(_dft(values[1::2]))]
     return [*map(operator.add, even, odd), *map(operator.sub, even, odd)]
 
 
@@ -86,8 +86,8 @@ def butterfly(radix: int) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         data, table = (element_pointer(context, builder, signature.args[at], *arguments[at : at + 2]) for at in (0, 3))
         places = [offset(builder, data, arguments[2], index) for index in range(radix)]
-        for index, value in enumerate(_transformed([_entry(builder, place) for place in places])):
-            value = value * _spread(builder, table, index) if index else value
+        for index, value in enumerate(_dft([_entry(builder, place) for place in places])):
+            value = value * _broadcast(builder, table, index) if index else value
             store_vector(builder, value.real, places[index])
             store_vector(builder, value.imag, offset(builder, places[index], ir.IntType(64)(LANES), 1))
         return context.get_dummy_value()
@@ -107,7 +107,7 @@ def cosine_magnitudes(typing_context: Any, data: Any, own: Any, mirrored: Any, s
         first, second = (
             _entry(builder, element_pointer(context, builder, data, arguments[0], place)) for place in arguments[1:3]
         )
-        factor = _spread(builder, element_pointer(context, builder, shifts, *arguments[3:]), 0)
+        factor = _broadcast(builder, element_pointer(context, builder, shifts, *arguments[3:]), 0)
         parts = ((first + second.conjugate()) * factor).real, ((first - second.conjugate()) * factor).imag
         integers = ir.VectorType(ir.IntType(32), LANES)
         bits = (builder.and_(builder.bitcast(part, integers), integers([0x7FFFFFFF] * LANES)) for part in parts)

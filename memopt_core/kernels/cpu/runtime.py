@@ -20,8 +20,8 @@ from memopt_core._logs import announce_compiling
 
 Array = NDArray[Any]
 
-# Numba has no half types. These stand-ins tell `load` and `store` which format the bits are in.
-_STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+# Numba has no half types. These integer types tell `load` and `store` which format the bits are in.
+_INTEGER_VIEWS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 MIN_WORK_PER_THREAD = 8192
 
 _this_thread = threading.local()
@@ -103,8 +103,8 @@ def part_range(part: int, parts: int, count: int) -> tuple[int, int]:
 
 
 def as_array(tensor: Tensor) -> Array:
-    stand_in = _STAND_INS.get(tensor.dtype)
-    return (tensor if stand_in is None else tensor.view(stand_in)).numpy()
+    integer = _INTEGER_VIEWS.get(tensor.dtype)
+    return (tensor if integer is None else tensor.view(integer)).numpy()
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from memopt_core.state.member import Member
 RoundsT = TypeVar("RoundsT", bound=RoundOptions)
 
 
-class _NamedLocal(LocalTraining, MemoptOptimizer[RoundsT]):
+class _LocalMethod(LocalTraining, MemoptOptimizer[RoundsT]):
     """Puts any rule's steps into rounds."""
 
     replicated = False
@@ -46,11 +46,11 @@ class _NamedLocal(LocalTraining, MemoptOptimizer[RoundsT]):
         return averaged if closure is None or not losses else losses[0]
 
     def state_dict(self) -> dict[str, Any]:
-        return self._with_worker(super().state_dict())
+        return self._add_worker_state(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         restore: list[Callable[[], None]] = []
-        with self.register_load_state_dict_pre_hook(lambda _, loading: restore.append(self._checked_worker(loading))):
+        with self.register_load_state_dict_pre_hook(lambda _, loading: restore.append(self._check_worker(loading))):
             super().load_state_dict(state_dict)
         restore[0]()
 
@@ -65,7 +65,7 @@ class LocalAdamWOptions(RoundOptions, AdamOptions):
         return [name for name, wanted in zip(MOMENTS, (self.avg_m, self.avg_v), strict=True) if wanted]
 
 
-class LocalAdamW(_NamedLocal[LocalAdamWOptions]):
+class LocalAdamW(_LocalMethod[LocalAdamWOptions]):
     """AdamW on each worker alone, with the weights averaged between rounds."""
 
     method = "local_adamw"
@@ -89,7 +89,7 @@ class LocalSGDOptions(RoundOptions, KernelOptions):
             raise OptionError("nesterov needs a momentum above 0.")
 
 
-class LocalSGD(_NamedLocal[LocalSGDOptions]):
+class LocalSGD(_LocalMethod[LocalSGDOptions]):
     """SGD with decoupled weight decay on each worker alone, with the weights averaged between rounds."""
 
     method = "local_sgd"

@@ -32,7 +32,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
     process_group: "dist.ProcessGroup | None" = None
 
     _model: nn.Module | None = None
-    _own_weights: "_Waiting | None" = None
+    _own_weights: "_OwnWeights | None" = None
     _start_checksum = 0.0
     _trained: frozenset[Tensor] = frozenset()  # in the latest step
 
@@ -70,7 +70,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    def _average_the_newly_frozen(self) -> None:
+    def _average_newly_frozen(self) -> None:
         """They have had their last local step, and the round's end will pass them over."""
         frozen = [param.detach() for param in self._params() if param in self._trained and not param.requires_grad]
         if self._position["steps_left"]:
@@ -80,7 +80,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
     def _local_step(self, take_step: Callable[[], Any]) -> bool:
         if self._own_weights is not None:
             raise RuntimeError("step() cannot run inside `with optimizer.averaged():`.")
-        self._average_the_newly_frozen()
+        self._average_newly_frozen()
         position = self._position
         length, earlier_record = self.get_local_step(), self.latest_record
         if position["steps_done"] == 0 and world_size(self.process_group) > 1:
@@ -97,7 +97,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
             self._record_round(self.latest_record)
         return position["steps_left"] == 0
 
-    def _check_in_step(self, device: torch.device) -> None:
+    def _check_workers_agree(self, device: torch.device) -> None:
         mine = torch.tensor([self._position["steps_done"], self._start_checksum], dtype=torch.float64, device=device)
         extremes = torch.cat([mine, -mine])
         dist.all_reduce(extremes, dist.ReduceOp.MAX, self.process_group)
@@ -115,7 +115,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
         self._position["steps_left"] = 0
         if world_size(self.process_group) > 1:
             weights = self._weights()
-            self._check_in_step(weights[0].device)
+            self._check_workers_agree(weights[0].device)
             self._position["bytes_sent"] += average_([*weights, *self._moments_to_average()], self.process_group)
         self._trained = frozenset()
 
@@ -136,7 +136,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
         own = [tensor.to("cpu", copy=True) for tensor in changing]
         if not self.is_averaged:
             average_(weights, self.process_group)
-        self._own_weights = _Waiting(own)
+        self._own_weights = _OwnWeights(own)
         try:
             yield
         finally:
@@ -149,7 +149,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
         record.set("bytes_sent", self._position["bytes_sent"])
         record_norms(record, self._params(), self.state)
 
-    def _with_worker(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def _add_worker_state(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         workers, position = world_size(self.process_group), dict(self._position)
         worker: dict[str, Any] = {"rank": rank(self.process_group), "workers": workers}
         if workers > 1 and position["steps_left"]:
@@ -157,7 +157,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
         first, *others = state_dict["param_groups"]
         return state_dict | {"param_groups": [first | {"rounds": position}, *others], "worker": worker}
 
-    def _checked_worker(self, state_dict: dict[str, Any]) -> Callable[[], None]:
+    def _check_worker(self, state_dict: dict[str, Any]) -> Callable[[], None]:
         """Refuse another worker's state. The result restores this worker, once the rest has loaded."""
         workers, own_rank = world_size(self.process_group), rank(self.process_group)
         check_outline(state_dict)
@@ -195,7 +195,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
             )  # fmt: skip
 
 
-class _Waiting:
+class _OwnWeights:
     """A worker's own weights, in host memory while the model holds the average."""
 
     is_optimizer_state = False

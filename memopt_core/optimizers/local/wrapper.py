@@ -150,10 +150,10 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
         return Record(param.device for param in self._params()) if due else None
 
     def state_dict(self) -> dict[str, Any]:
-        return self._with_worker(self.optim.state_dict())
+        return self._add_worker_state(self.optim.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        position, restore = self._position, self._checked_worker(state_dict)
+        position, restore = self._position, self._check_worker(state_dict)
         self.optim.load_state_dict(state_dict)
         restore()
         if "rounds" not in state_dict["param_groups"][0]:  # the inner optimizer's own: `step_ctr` says where we are

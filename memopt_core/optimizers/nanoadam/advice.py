@@ -17,7 +17,7 @@ _PATIENCE = 10  # steps; at first, a zero-initialised layer further on may hold 
 _REMEDY = "Name such layers in exclude_layers to train them densely, or set largest=true."
 
 
-def _listed(members: Members) -> str:
+def _labels(members: Members) -> str:
     return members[0].label + (f" and {len(members) - 1} more" if len(members) > 1 else "")
 
 
@@ -33,7 +33,7 @@ def _selects_zeros(member: Member[Any]) -> bool:
     return bool(2 * torch.count_nonzero(weights[selection.positions()]) < selection.layout.count)
 
 
-def _is_due(member: Member[Any]) -> bool:
+def _is_check_due(member: Member[Any]) -> bool:
     is_pruned = member.name.endswith("_orig")  # torch's pruning keeps the weights, and masks their gradients
     return member.steps_taken == (1 if is_pruned else _PATIENCE)
 
@@ -43,14 +43,14 @@ def _sparse(members: Members) -> Members:
 
 
 class Advice(Part):
-    _asked: tuple[Members, Tensor, Any] | None = None  # an answer that is on its way from a GPU
+    _pending: tuple[Members, Tensor, Any] | None = None  # a check whose result is still being copied from a GPU
 
     def admit(self, members: Members) -> None:
         trainable = [member for member in members if member.param.requires_grad]
         sparse = [member for member in trainable if member.compressed]
         if sparse and any(member.role == "adapter" for member in trainable):
             self.owner.warn(
-                f"nanoadam trains only a few weights of {_listed(sparse)}, which will barely learn at a learning rate "
+                f"nanoadam trains only a few weights of {_labels(sparse)}, which will barely learn at a learning rate "
                 "that suits the adapters. Name such layers in exclude_layers to train them densely."
             )
         else:
@@ -72,20 +72,26 @@ class Advice(Part):
         """It waits for the device, on a parameter's first step only."""
         if zeros := [member for member in _sparse(members) if member.steps_taken == 1 and _selects_zeros(member)]:
             self.owner.warn(
-                f"nanoadam selects mostly zeros in {_listed(zeros)}, as in a pruned or zero-initialised matrix, "
+                f"nanoadam selects mostly zeros in {_labels(zeros)}, as in a pruned or zero-initialised matrix, "
                 f"which will barely learn. {_REMEDY}"
             )
 
     def end(self, members: Members) -> None:
-        if due := [member for member in _sparse(members) if _is_due(member)]:
+        if due := [member for member in _sparse(members) if _is_check_due(member)]:
             flags = torch.stack([member.state["exp_avg_sq"].any().to(due[0].param.device) for member in due])
             copied = flags.to("cpu", non_blocking=flags.is_cuda)
-            self._asked = due, copied, torch.cuda.current_stream(flags.device).record_event() if flags.is_cuda else None
-        if self._asked is None or not (self._asked[2] is None or self._asked[2].query()):
+            self._pending = (
+                due,
+                copied,
+                torch.cuda.current_stream(flags.device).record_event() if flags.is_cuda else None,
+            )
+        if self._pending is None or not (self._pending[2] is None or self._pending[2].query()):
             return
-        (asked, copied, _), self._asked = self._asked, None
-        if starved := [member for member, has_gradient in zip(asked, copied.tolist(), strict=True) if not has_gradient]:
+        (checked, copied, _), self._pending = self._pending, None
+        if starved := [
+            member for member, has_gradient in zip(checked, copied.tolist(), strict=True) if not has_gradient
+        ]:
             self.owner.warn(
-                f"No weight that nanoadam selects in {_listed(starved)} has had a gradient, as in a pruned matrix, "
+                f"No weight that nanoadam selects in {_labels(starved)} has had a gradient, as in a pruned matrix, "
                 f"which will not learn. {_REMEDY}"
             )

@@ -33,7 +33,7 @@ def _coefficients(gram: Tensor, row: int, options: SparseMFACOptions) -> Tensor:
     return solution
 
 
-class _Figures(ErrorFeedback):
+class _ErrorStats(ErrorFeedback):
     def errors(self, member: MFACMember) -> Iterable[Tensor]:
         return pieces(member.state["error"])
 
@@ -57,7 +57,7 @@ class SparseMFAC(MemoptOptimizer[SparseMFACOptions]):
 
     method = "sparse_mfac"
     schema = SparseMFACOptions
-    parts = Parts(others=(SharedWindow, _Figures))
+    parts = Parts(others=(SharedWindow, _ErrorStats))
     group_switch = "sparse"
 
     def compresses(self, param: Tensor, name: str, role: Role, options: SparseMFACOptions) -> bool:

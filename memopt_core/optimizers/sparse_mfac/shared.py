@@ -20,7 +20,7 @@ from memopt_core.state.buffers import mismatch
 from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner, Part
 
-_ALIKE = ("m", "k_init", "block_size", "use_bf16", "strategy", "damp")
+_GLOBAL_OPTIONS = ("m", "k_init", "block_size", "use_bf16", "strategy", "damp")
 
 
 def value_dtype(member: Member[Any]) -> torch.dtype:
@@ -45,7 +45,7 @@ def _in_window(members: Members) -> Members:
     return [member for member in members if member.compressed and (member.param.requires_grad or member.state)]
 
 
-def _refuse_what_cannot_fit(members: Members) -> None:
+def _check_window_fits(members: Members) -> None:
     if any(member.param.is_mps for member in members):
         raise OptionError("Sparse M-FAC needs float64, which MPS lacks. Train on the CPU, or use ldadamw.")
     if members and members[0].options.strategy == "global":
@@ -63,7 +63,7 @@ def _refuse_what_cannot_fit(members: Members) -> None:
         check_fits(device, other, max(row, 1), here[0].options.m, here[0].options.k_init)
 
 
-def _problem(members: Members, shared: Any, read_offsets: bool) -> str | None:
+def _find_problem(members: Members, shared: Any, read_offsets: bool) -> str | None:
     if not isinstance(shared, dict):
         return "the window's scalar products are missing"
     values = shared.get("window_values")
@@ -79,14 +79,14 @@ def _problem(members: Members, shared: Any, read_offsets: bool) -> str | None:
 class SharedWindow(Part):
     def __init__(self, owner: Owner) -> None:
         super().__init__(owner)
-        self._left_as: list[tuple[Tensor, int]] = []  # a global window's indices, after our last step
+        self._index_versions: list[tuple[Tensor, int]] = []  # a global window's indices, after our last step
 
     @property
     def state(self) -> State:
         shared: State = self.owner.param_groups[0]["shared"]
         return shared
 
-    def _everyone(self) -> Members:
+    def _all_members(self) -> Members:
         return _in_window(list(self.owner.members()))
 
     def _global_indices(self, everyone: Members) -> list[Tensor]:
@@ -94,32 +94,32 @@ class SharedWindow(Part):
         return [self.state["window_offsets"], *starts] if starts and "window_offsets" in self.state else []
 
     def admit(self, members: Members) -> None:
-        _refuse_what_cannot_fit(self._everyone())
+        _check_window_fits(self._all_members())
 
     def shared_bytes(self, members: Members) -> int:
         return declared_bytes(_declare(in_window)) if (in_window := _in_window(members)) else 0
 
     def check_loaded(self, members: Members) -> str | None:
         has_stepped = any(member.state for member in _in_window(members))
-        return _problem(_in_window(members), members[0].group.get("shared"), True) if has_stepped else None
+        return _find_problem(_in_window(members), members[0].group.get("shared"), True) if has_stepped else None
 
     def prepare(self, members: Members) -> None:
         if not _in_window(members):
             return
-        everyone, groups = self._everyone(), self.owner.param_groups
-        if differing := [name for name in _ALIKE if any(group[name] != groups[0][name] for group in groups)]:
+        everyone, groups = self._all_members(), self.owner.param_groups
+        if differing := [name for name in _GLOBAL_OPTIONS if any(group[name] != groups[0][name] for group in groups)]:
             raise OptionError(f"{differing[0]} holds for the whole optimizer, but was changed in only some groups.")
         if not all(member.state for member in members):  # the model may have been moved or unfrozen
-            _refuse_what_cannot_fit(everyone)
+            _check_window_fits(everyone)
         device = everyone[0].param.device
         if not any(member.state for member in everyone):
             groups[0]["shared"] = allocate(_declare(everyone), device)
         shared = groups[0].get("shared")
         indices = self._global_indices(everyone) if isinstance(shared, dict) else []
         untouched = [(id(each), version(each)) for each in indices] == [
-            (id(each), seen) for each, seen in self._left_as
+            (id(each), seen) for each, seen in self._index_versions
         ]
-        if problem := _problem(everyone, shared, not untouched):
+        if problem := _find_problem(everyone, shared, not untouched):
             raise checkpoint.CheckpointError(f"The state was edited: {problem}. Undo that, or make a new optimizer.")
         if self.state["gram"].device != device:
             groups[0]["shared"] = checkpoint.copied_to(self.state, device)
@@ -129,7 +129,7 @@ class SharedWindow(Part):
     def begin(self, members: Members) -> None:
         """Take the oldest row, and clear it for the parameters that have no gradient."""
         if stepping := {member.index for member in members if member.compressed and member.param.numel()}:
-            everyone = self._everyone()
+            everyone = self._all_members()
             for member in everyone:
                 if member.state and member.index not in stepping:
                     windows.clear_row(member, self.state, self.state["step"] % member.options.m)
@@ -137,4 +137,4 @@ class SharedWindow(Part):
 
     def end(self, members: Members) -> None:
         if _in_window(members) and members[0].options.strategy == "global":
-            self._left_as = [(each, version(each)) for each in self._global_indices(self._everyone())]
+            self._index_versions = [(each, version(each)) for each in self._global_indices(self._all_members())]
