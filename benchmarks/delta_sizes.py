@@ -21,7 +21,7 @@ RATES = {"nanoadam": 1e-3, "column_adam": 2e-5}
 
 
 def fine_tune(args: argparse.Namespace, method: str, folder: Path) -> tuple[torch.Tensor, torch.Tensor]:
-    """Ten steps lie within one selection. Returns ids, and the tuned logits for them."""
+    """Train for ten steps, which lie within one selection. Return ids, and the tuned logits for them."""
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype))
     optimizer = create_optimizer(method, model, lr=RATES[method], weight_decay=0, compact_grads=True)

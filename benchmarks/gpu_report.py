@@ -76,7 +76,7 @@ def measure(method: str, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def bandwidths(args: argparse.Namespace) -> dict[str, float]:
-    """The bytes that each kernel moves in a second, over those of a plain copy."""
+    """Return each kernel's bandwidth as a share of a plain copy's."""
     size, kernels = 2**12 if args.dry_run else 2**27, kernels_for("auto", torch.empty(0, device=args.device).device)
     weights, grad = (torch.randn(size, dtype=torch.bfloat16, device=args.device) for _ in range(2))
     first, second = (torch.zeros(size, device=args.device) for _ in range(2))

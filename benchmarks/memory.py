@@ -26,7 +26,7 @@ def resident_bytes(field: str) -> int:
 
 
 def forget_peak(device: str) -> None:
-    """For a job whose set-up holds more than it keeps."""
+    """Reset the peak, for a job whose set-up holds more than it keeps."""
     if device == "cpu":
         Path("/proc/self/clear_refs").write_text("5")
     else:
@@ -46,7 +46,7 @@ def _measured_here(loading: Callable[[], object], job: Callable[[], object], dev
 
 
 def fixed_and_peak_bytes(loading: Callable[[], object], job: Callable[[], object], device: str) -> tuple[int, int]:
-    """What `loading` leaves in memory, and the peak of both.
+    """Return the bytes that `loading` leaves in memory, and the peak of it and `job`.
 
     On a CPU they are resident memory above what importing the job's module took; on a GPU, allocated memory.
     """

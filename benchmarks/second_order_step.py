@@ -12,7 +12,7 @@ from timing import interleaved, machine, print_ratios
 
 
 def full_window(named: list[tuple[str, torch.Tensor]], m: int, backend: str) -> SparseMFAC:
-    """One real step, then random rows, since a thousand steps of the torch back end would take an hour."""
+    """Take one real step and fill the window with random rows, since the torch back end would take an hour."""
     optimizer = SparseMFAC(named, lr=1e-9, m=m, backend=backend)
     optimizer.step()
     optimizer.param_groups[0]["shared"]["step"] = m

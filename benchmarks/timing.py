@@ -33,7 +33,7 @@ def interleaved(
 
 
 def print_ratios(seconds: Mapping[str, list[float]], peer: str) -> None:
-    """The median time, and the median and range of the ratio to the peer's time in the same round."""
+    """Print the median time, and the median and range of the ratio to the peer's time in the same round."""
     width = max(map(len, seconds))
     for name, times in seconds.items():
         ratios = [ours / theirs for ours, theirs in zip(times, seconds[peer], strict=True)]

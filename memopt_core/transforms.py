@@ -22,7 +22,7 @@ _shared: "weakref.WeakValueDictionary[tuple[object, ...], Tensor]" = weakref.Wea
 
 
 def _cosines(size: int) -> Tensor:
-    """Every value that an entry of the DCT matrix can take, outside its constant vector."""
+    """Tabulate every value that an entry of the DCT matrix can take, outside its constant vector."""
     return torch.cos(torch.arange(4 * size, dtype=torch.float64) * (math.pi / (2 * size))) * math.sqrt(2 / size)
 
 
@@ -34,7 +34,7 @@ def _twiddles(size: int) -> Tensor:
 
 
 def dct_vectors(cosines: Tensor, frequencies: Tensor) -> Tensor:
-    """The DCT-II vectors of these frequencies, from the `cosines` table."""
+    """Look up the DCT-II vectors of these frequencies in the `cosines` table."""
     size, frequencies = len(cosines) // 4, frequencies.long()[..., None]
     phases = frequencies * torch.arange(1, 2 * size, 2, device=cosines.device) % (4 * size)
     return cosines[phases].masked_fill_(frequencies == 0, math.sqrt(1 / size))
@@ -53,7 +53,7 @@ def table_entries(kind: Table, size: int) -> int:
 
 
 def table(kind: Table, size: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    """The shared table, which must not be changed."""
+    """Return the cached table, which is shared and must not be changed."""
     if size < 1:
         raise ValueError(f"A transform needs a size of at least 1; got {size}.")
     key = (kind, size, dtype, torch.device(device))
@@ -64,17 +64,27 @@ def table(kind: Table, size: int, dtype: torch.dtype, device: torch.device | str
 
 
 def dct3_matrix(size: int, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu") -> Tensor:
-    """`Q`, with the DCT-II vectors as columns: `x @ Q` is the DCT-II of x's rows, and `Q @ s` the DCT-III."""
+    """Return `Q`, whose columns are the DCT-II vectors: `x @ Q` is the DCT-II of x's rows, and `Q @ s` the DCT-III.
+
+    Args:
+        size: The number of rows and of columns.
+        dtype, device: Those of the result.
+    """
     return table("dct", size, dtype, device).clone()
 
 
 def unfold_spectrum(real: Tensor, imaginary: Tensor, size: int) -> Tensor:
-    """Entry k of a twiddled spectrum holds coefficient k and coefficient n - k."""
+    """Put the DCT's coefficients in order. Entry k of a twiddled spectrum holds coefficients k and n - k."""
     return torch.cat([real, imaginary[..., 1 : (size + 1) // 2].flip(-1)], -1)
 
 
 def dct2(values: Tensor, dim: int = -1) -> Tensor:
-    """The orthonormal DCT-II, by Makhoul's method: one real FFT of the same length. Computed in fp32 or better."""
+    """Compute the orthonormal DCT-II in fp32 or better, by Makhoul's method: one real FFT of the same length.
+
+    Args:
+        values: A real tensor.
+        dim: The dimension to transform.
+    """
     rows = values.movedim(dim, -1).to(compute_dtype(values.dtype))
     spectrum = twiddled(torch.fft.rfft(makhoul_order(rows)), table("twiddles", rows.shape[-1], rows.dtype, rows.device))
     return unfold_spectrum(spectrum[..., 0], -spectrum[..., 1], rows.shape[-1]).movedim(-1, dim)
@@ -92,7 +102,7 @@ def _sylvester(size: int, like: Tensor) -> Tensor:
 
 
 def _hadamard_block(rows: Tensor) -> Tensor:
-    """A Hadamard matrix is a Kronecker product of smaller ones, so a few thin products apply it."""
+    """Transform rows whose length is a power of two, as a Kronecker product of small Hadamard matrices."""
     shape, inner = rows.shape, 1
     while inner < shape[-1]:
         radix = min(_HADAMARD_RADIX, shape[-1] // inner)
@@ -103,9 +113,11 @@ def _hadamard_block(rows: Tensor) -> Tensor:
 
 
 def hadamard_transform(values: Tensor, dim: int = -1) -> Tensor:
-    """The orthonormal Walsh-Hadamard transform, which is its own inverse. Computed in fp32 or better.
+    """Compute the orthonormal Walsh-Hadamard transform, which is its own inverse, in fp32 or better.
 
-    Any length works: it is split into powers of two, largest first, and each block is transformed alone.
+    Args:
+        values: A real tensor.
+        dim: The dimension to transform. Its length is split into powers of two, largest first, each transformed alone.
     """
     rows = values.movedim(dim, -1).to(compute_dtype(values.dtype))
     blocks = rows.split(list(_powers_of_two(rows.shape[-1])), -1)

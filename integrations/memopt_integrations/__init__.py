@@ -6,7 +6,7 @@ from typing import Any
 
 
 class _OldPaths:
-    """Asked last, so that the core and torch load only for a module that has moved."""
+    """Finds modules that have moved. It is asked last, so that the core and torch load only for such a module."""
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:

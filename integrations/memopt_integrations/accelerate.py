@@ -24,11 +24,14 @@ from memopt_integrations.wandb import WandbRows
 
 
 class MemoptCallback:
-    """Makes this accelerator's `backward`, clipping, mixed precision and checkpoints right for one optimizer.
+    """Adapts an accelerator's `backward`, clipping, mixed precision and checkpoints to one optimizer.
 
-    memopt = MemoptCallback(accelerator)
-    optimizer = memopt.create_optimizer("nanoadam", model, lr=1e-3)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        memopt = MemoptCallback(accelerator)
+        optimizer = memopt.create_optimizer("nanoadam", model, lr=1e-3)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+
+    Args:
+        accelerator: The script's `Accelerator`.
     """
 
     def __init__(self, accelerator: Any) -> None:
@@ -38,7 +41,12 @@ class MemoptCallback:
 
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser, default: str = "nanoadam") -> None:
-        """Add `--optim` and `--optim-args`, for `create_optimizer(args.optim, model, args.optim_args)`."""
+        """Add `--optim` and `--optim-args`, for `create_optimizer(args.optim, model, args.optim_args)`.
+
+        Args:
+            parser: The script's parser.
+            default: The default of `--optim`.
+        """
         parser.add_argument("--optim", default=default, choices=list(REGISTRY), help="memopt's optimizer")
         parser.add_argument("--optim-args", "--optim_args", help="its options, such as 'k_init=0.02,betas=(0.9,0.99)'")
 
@@ -54,9 +62,16 @@ class MemoptCallback:
         keep_bf16: bool = False,
         **options: Any,
     ) -> MemoptOptimizer[Any]:
-        """Call it before `prepare()`. `optim_args` wins; the step counts go to the methods that need them.
+        """Build an optimizer and attach it. Call it before `prepare()`.
 
-        `keep_bf16` stops Accelerate's FSDP2 mode from upcasting bf16 weights to fp32.
+        Args:
+            name: A name in `REGISTRY`.
+            model: The model to train.
+            optim_args: Options as text, which win over `options`.
+            total_steps, warmup_steps: Passed to the methods that need them.
+            no_decay: Names of the parameters that get no weight decay.
+            keep_bf16: Stop Accelerate's FSDP2 mode from upcasting bf16 weights to fp32.
+            **options: The method's options, such as `lr`.
         """
         entry = lookup(name)
         refuse_unsupported_mode(self.accelerator, name, entry.capabilities)
@@ -71,7 +86,12 @@ class MemoptCallback:
         return optimizer
 
     def attach(self, optimizer: torch.optim.Optimizer, model: nn.Module, keep_bf16: bool = False) -> None:
-        """For an optimizer that you built yourself: one of ours, or a `LocalOptimizer` around any."""
+        """Attach an optimizer that you built yourself.
+
+        Args:
+            optimizer: One of memopt's, or a `LocalOptimizer` around any.
+            model, keep_bf16: As in `create_optimizer`.
+        """
         self._bind(unwrap(optimizer), self.accelerator.unwrap_model(model), compact_grads=False, keep_bf16=keep_bf16)
 
     def _bind(self, optimizer: Any, model: nn.Module, compact_grads: bool | None, keep_bf16: bool) -> None:
@@ -94,13 +114,13 @@ class MemoptCallback:
                 tracker.log(stats, step=int(stats[f"{PREFIX}step"]))
 
     def remove(self) -> None:
-        """Give the accelerator and the model back as they were."""
+        """Restore the accelerator and the model as they were."""
         if self._binding is not None:
             self._binding.remove()
             self._binding = None
 
     def averaged(self) -> AbstractContextManager[None]:
-        """Evaluate in here, on every process. It holds local training's average, and does nothing otherwise."""
+        """Give the model local training's average inside the block, if there is one. Every process must enter."""
         return nullcontext() if self._binding is None else self._binding.averaged()
 
     def _save_model(self, original: Original, *args: Any, **kwargs: Any) -> Any:

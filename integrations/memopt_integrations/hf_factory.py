@@ -21,9 +21,15 @@ def build(
 
 
 def make_optimizer(name: str, model: nn.Module, args: Any, **options: Any) -> MemoptOptimizer[Any]:
-    """Read `args` as `optim=name` would; keyword options win. Pass `optimizers=(optimizer, None)`.
+    """Build the optimizer that `optim=name` would, for `Trainer(optimizers=(optimizer, None))`.
 
     An unpatched `Trainer` cannot send compact gradients between processes, so they are off by default.
+
+    Args:
+        name: A name in `REGISTRY`.
+        model: The model to train.
+        args: The `TrainingArguments` to read options from.
+        **options: The method's options, which win over `args`.
     """
     from transformers import Trainer  # not above: with `memopt enable`, this import leads back here
 

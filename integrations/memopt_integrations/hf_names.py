@@ -20,7 +20,7 @@ def require(owner: Any, *names: str) -> None:
 
 
 def _add_member(enum: Any, value: str) -> None:
-    """Enums are closed, but every reference to this one must see our names, so it is extended in place."""
+    """Add a member to an enum in place, so that every reference to the enum sees it."""
     if value in enum._value2member_map_:
         raise ImportError(f"Transformers or another library already has an optimizer named {value!r}.")
     name = value.upper()

@@ -53,7 +53,7 @@ def _wrap_model(bindings: Sequence[Binding], model: nn.Module, wrap: Callable[[]
 
 
 def _second_order_optimizer(bindings: Sequence[Binding], optimizers: int) -> Any:
-    """The optimizer that must run the backward pass itself, if any."""
+    """Return the optimizer that must run the backward pass itself, if any."""
     found = next((binding.optimizer for binding in bindings if binding.capabilities.second_order), None)
     if found is not None and optimizers > 1:
         raise OptionError(f"{found.method} takes over every backward pass, so it must be the only optimizer.")
@@ -67,9 +67,10 @@ def _backward(optimizer: Any, loss: Tensor, *args: Any, **kwargs: Any) -> None:
 
 
 class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
-    """Makes a `Trainer` right for the memopt optimizers that `configure_optimizers` returns.
+    """Adapts a `Trainer` to the memopt optimizers that `configure_optimizers` returns.
 
-    Compact gradients are on wherever they are right, unless `compact_grads` says otherwise.
+    Args:
+        compact_grads: Whether to use compact gradients. By default they are on wherever they are correct.
     """
 
     def __init__(self, compact_grads: bool | None = None) -> None:
@@ -89,7 +90,7 @@ class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
                 self._on_strategy.add(strategy, "post_backward", partial(self._post_backward, strategy))
 
     def _configure_ddp(self, trainer: Any, original: Original) -> None:
-        """Lightning would wrap the model first, but DDP must know which gradients to leave alone."""
+        """Build the optimizers before DDP wraps the model, since it must know which gradients to leave alone."""
         trainer.strategy.setup_optimizers(trainer)
         self._optimizers_made = True
         _wrap_model(self._bindings, trainer.lightning_module, lambda: original() or trainer.strategy.model)
@@ -115,7 +116,7 @@ class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
             overrides.add(module, "backward", lambda _, *args, **kwargs: _backward(optimizer, *args, **kwargs))
 
     def _post_backward(self, strategy: Any, original: Original, loss: Tensor) -> None:
-        """A manual backward pass runs inside DDP's forward pass, whose end would have announced it."""
+        """Report a manual backward pass. It runs inside DDP's forward pass, whose end would have announced it."""
         original(loss)
         for binding in self._bindings if strategy.model.require_backward_grad_sync else ():
             binding.after_unannounced_pass()
@@ -140,7 +141,13 @@ def _log(trainer: Any, stats: dict[str, float]) -> None:
 def setup_fabric(
     fabric: Any, model: nn.Module, *optimizers: Optimizer, compact_grads: bool | None = None, **options: Any
 ) -> Any:
-    """`fabric.setup(model, *optimizers, **options)`, made right for those of them that are memopt's."""
+    """Call `fabric.setup`, adapted to the optimizers that are memopt's, and return its result.
+
+    Args:
+        fabric: The script's `Fabric`.
+        model, *optimizers, **options: As in `fabric.setup`.
+        compact_grads: As in `MemoptCallback`.
+    """
     _refuse_strategy(fabric.strategy, fabric_package.strategies)
     overrides, precision = Overrides(), fabric.strategy.precision
     try:

@@ -11,7 +11,7 @@ from memopt_integrations._extras import install_hint
 
 
 class WandbRows:
-    """wandb drops what a script logs for a step that has been closed, so we leave the closing to the script."""
+    """Logs metrics without committing the step, since wandb would drop what the script logs for it afterwards."""
 
     def __init__(self) -> None:
         self._open_row: tuple[str, int] | None = None
@@ -29,7 +29,12 @@ class WandbRows:
 
 
 def log_to_wandb(optimizer: Any, run: Any = None) -> RemovableHandle:
-    """From now on, rank 0 logs each new `stats()` to `run`, or to whichever run is then active, if one is."""
+    """Log each new `stats()` to Weights & Biases from rank 0, and return a handle whose `remove()` stops it.
+
+    Args:
+        optimizer: One of memopt's optimizers.
+        run: The run to log to; by default whichever is active at the time, if one is.
+    """
     if run is None and getattr(find_spec("wandb"), "origin", None) is None:  # a folder of runs has none
         logger.warning("wandb is not installed, so nothing will be logged to it. %s", install_hint("wandb"))
     rows = WandbRows()

@@ -23,7 +23,7 @@ def rank(group: "dist.ProcessGroup | None" = None) -> int:
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Views of at most a bucket each, whatever the strides."""
+    """Split a tensor into views of at most a bucket each, whatever the strides."""
     if tensor.numel() <= BUCKET_ENTRIES:
         yield tensor
     elif tensor[0].numel() > BUCKET_ENTRIES:
@@ -34,7 +34,7 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    """Each has one dtype: on CUDA, older torch gives all of a `_foreach_copy_`'s destinations the first one's."""
+    """Pack tensors into buckets of one dtype: on CUDA, older torch's `_foreach_copy_` takes the first one's for all."""
     alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         alike[tensor.device, tensor.dtype] += _pieces(tensor.detach())
@@ -66,7 +66,7 @@ def average_(tensors: Iterable[Tensor], group: "dist.ProcessGroup | None" = None
 
 
 def broadcast_(tensors: Iterable[Tensor], group: "dist.ProcessGroup | None" = None, source: int = 0) -> None:
-    """Give every rank the values that one of the group holds."""
+    """Overwrite the tensors with those of the group's rank `source`."""
     for piece in (piece for tensor in tensors for piece in _pieces(tensor.detach())):
         contiguous = piece.contiguous()
         dist.broadcast(contiguous, group=group, group_src=source)
@@ -74,7 +74,7 @@ def broadcast_(tensors: Iterable[Tensor], group: "dist.ProcessGroup | None" = No
 
 
 def share_first_ranks_seeds(param_groups: list[dict[str, Any]], group: Any) -> None:
-    """Ranks with seeds of their own would choose other columns and round differently, and so drift apart."""
+    """Broadcast rank 0's seeds. With their own, ranks would choose and round differently, and so drift apart."""
     seeds = [each["seed"] for each in param_groups]
     dist.broadcast_object_list(seeds, dist.get_global_rank(group, 0), group)
     for each, seed in zip(param_groups, seeds, strict=True):

@@ -18,7 +18,7 @@ def _reduce_scatter(incoming: Tensor, outgoing: Tensor, group: "dist.ProcessGrou
 def scattered_means(
     wholes: Sequence[Tensor | None], bounds: Sequence[Sequence[int]], how: Reduction
 ) -> list[Tensor | None]:
-    """Rank `r` gets entries `bounds[r]` to `bounds[r + 1]` of each flat tensor's mean.
+    """Reduce-scatter flat tensors: rank `r` gets entries `bounds[r]` to `bounds[r + 1]` of each one's mean.
 
     None stands for zeros, and comes back if it did on every rank.
     """

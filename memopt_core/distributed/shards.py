@@ -17,12 +17,12 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part, in the same memory."""
+    """Return this rank's part of a tensor, in the same memory."""
     return local_part(tensor) if is_sharded(tensor) else tensor
 
 
 class Shard(NamedTuple):
-    """One of `ranks` pieces of a side. As in `torch.chunk`, the last ones may be short or empty."""
+    """One of the `ranks` chunks of a dimension. As in `torch.chunk`, the last ones may be short or empty."""
 
     group: "dist.ProcessGroup | None"  # None for a shard that is only planned
     rank: int
@@ -36,7 +36,7 @@ class Shard(NamedTuple):
         return -(-size // self.ranks)
 
     def longest_piece(self, param: Tensor) -> Tensor:
-        """The first rank's rows, on the meta device."""
+        """Return a meta tensor with the shape of the first rank's rows."""
         shape = (self.longest(len(param)), *param.shape[1:]) if param.dim() else ()
         return torch.empty(shape, dtype=param.dtype, device="meta")
 
@@ -53,14 +53,14 @@ class Shard(NamedTuple):
         return total.to(partial.device)
 
     def joined(self, piece: Tensor, size: int) -> Tensor:
-        """The inverse of `cut` along the last side."""
+        """All-gather the pieces along the last dimension, which undoes `cut`."""
         padded = self._sendable(functional.pad(piece, (0, self.longest(size) - piece.shape[-1])))
         pieces = [torch.empty_like(padded) for _ in range(self.ranks)]
         dist.all_gather(pieces, padded, group=self.group)
         return torch.cat(pieces, -1)[..., :size].contiguous().to(piece.device)
 
     def rows_to_columns(self, rows: Tensor, height: int) -> Tensor:
-        """From this rank's rows of a band to all rows of its share of the columns, padded with zero columns."""
+        """Exchange this rank's rows of a band for all rows of its share of the columns, padded with zero columns."""
         tall, wide = self.longest(height), self.longest(rows.shape[1])
         padded = functional.pad(rows, (0, wide * self.ranks - rows.shape[1], 0, tall - len(rows)))
         outgoing = self._sendable(padded.view(tall, self.ranks, wide).transpose(0, 1))
@@ -88,7 +88,7 @@ def shard_count(sharded: Any) -> int:
 
 
 def as_piece(piece: Tensor, axis: int, shape: Sequence[int], like: Any) -> Tensor:
-    """A DTensor of this shape, of which this rank holds `piece`. It is cut over the same ranks as `like`."""
+    """Build a DTensor of this shape, of which this rank holds `piece`. It is sharded over the same ranks as `like`."""
     from torch.distributed import tensor
 
     placements = [each if each.is_replicate() else tensor.Shard(axis) for each in like.placements]
@@ -99,13 +99,13 @@ def as_piece(piece: Tensor, axis: int, shape: Sequence[int], like: Any) -> Tenso
 
 
 def as_row_of_ranks(piece: Tensor, width: int, like: Any) -> Tensor:
-    """A checkpointer takes a plain tensor for a replicated one. This makes a rank's own into a row of a DTensor."""
+    """Make this rank's tensor a row of a DTensor, since a checkpointer takes a plain tensor for a replicated one."""
     row = piece.view(-1) if piece.numel() == width else functional.pad(piece.view(-1), (0, width - piece.numel()))
     return as_piece(row[None], 0, (shard_count(like), width), like)
 
 
 def from_row_of_ranks(row: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Left as it is if it is too short, for the caller's check of shapes to refuse."""
+    """Undo `as_row_of_ranks`. A row that is too short is returned as it is, for the caller's check to refuse."""
     return row.reshape(-1)[: math.prod(shape)].view(shape) if row.numel() >= math.prod(shape) else row
 
 

@@ -13,7 +13,7 @@ SMALLEST_SCALE = 1e-33
 
 
 class MatrixSum(NamedTuple):
-    """`grad + stored`, of which either may be absent. Both are contiguous, and rows by columns."""
+    """The matrix `grad + stored`, of which either may be absent. Both are contiguous, and rows by columns."""
 
     grad: Tensor | None
     stored: Tensor | None  # floats, or int8 codes that `scales` multiplies

@@ -18,6 +18,6 @@ PROJECTION_STREAM = 0x3C6EF372
 
 
 def noise_key(seed: int, step: int, index: int) -> int:
-    """31 bits, so that the key is always an int32 to a compiled kernel."""
+    """Hash a seed, step and parameter index to 31 bits, so that the key is always an int32 to a compiled kernel."""
     digest = hashlib.blake2s(b"%d,%d,%d" % (seed, step, index), digest_size=4).digest()
     return int.from_bytes(digest, "little") >> 1

@@ -22,7 +22,7 @@ class Window(NamedTuple):
     starts: Tensor | None = None
 
     def write_row(self, row: int, values: Tensor, offsets: Tensor) -> None:
-        """For a window without `starts`, from one value and offset per slot."""
+        """Overwrite a row with one value and offset per slot, in a window without `starts`."""
         per_block = self.layout.per_block
         whole = self.layout.count // per_block * per_block
         for stored, new in ((self.values, values), (self.offsets, offsets)):

@@ -38,7 +38,13 @@ def _estimates_next(member: HessianMember) -> bool:
 
 
 class AdaHessian(MemoptOptimizer[AdaHessianOptions]):
-    """Call `optimizer.backward(loss)` in place of `loss.backward()`."""
+    """Adam with the Hessian's diagonal as its curvature. Call `optimizer.backward(loss)`, not `loss.backward()`.
+
+    Args:
+        params: Parameters, `(name, parameter)` pairs or groups.
+        lr: The learning rate.
+        **options: The fields of `AdaHessianOptions`.
+    """
 
     method = "adahessian"
     schema = AdaHessianOptions
@@ -67,7 +73,7 @@ class AdaHessian(MemoptOptimizer[AdaHessianOptions]):
     def step(
         self, closure: Callable[[], Any] | Sequence[Any] | None = None, gradsH: Sequence[Any] | None = None
     ) -> Any:
-        """`gradsH`, which may come first as in the authors' code, holds each parameter's gradient with its graph."""
+        """Take one step. `gradsH`, which may come first as in the authors' code, holds gradients with their graphs."""
         if closure is not None and not callable(closure):
             closure, gradsH = None, closure
         if gradsH is not None:

@@ -39,7 +39,7 @@ class ApolloOptions(SubspaceOptions):
 
 
 def projection(key: int, rank: int, side: int, like: Tensor) -> Tensor:
-    """Entries from N(0, 1/rank), by Box and Muller's transform of bits that every device computes alike."""
+    """Draw entries from N(0, 1/rank), by the Box-Muller transform of bits that every device computes alike."""
     bits = noise_bits(key, torch.arange(2 * rank * side, device=like.device))
     radial, angular = (((bits >> 9).to(compute_dtype(like.dtype)) + 0.5) / 2**23).view(2, rank, side)
     normal: Tensor = radial.log_().mul_(-2 / rank).sqrt_().mul_(angular.mul_(2 * math.pi).cos_())
@@ -47,7 +47,7 @@ def projection(key: int, rank: int, side: int, like: Tensor) -> Tensor:
 
 
 class _Projections(Part):
-    """Kept until they change, and in no checkpoint."""
+    """Caches each parameter's projection until it changes. No checkpoint holds them."""
 
     is_optimizer_state = True
 
@@ -88,7 +88,13 @@ def _update_batch(batch: Batch, projections: _Projections) -> None:
 
 
 class Apollo(layout.LowRankOptimizer[ApolloOptions]):
-    """Trains every weight with moments of `rank` rows and no error buffer."""
+    """APOLLO: scales the whole gradient by Adam on a random projection, with `rank` rows of moments and no error.
+
+    Args:
+        params: Parameters, `(name, parameter)` pairs or groups.
+        lr: The learning rate.
+        **options: The fields of `ApolloOptions`.
+    """
 
     method = "apollo"
     schema = ApolloOptions

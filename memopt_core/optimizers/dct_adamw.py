@@ -106,7 +106,13 @@ def _update_batch(batch: Batch) -> None:
 
 
 class DCTAdamW(layout.LowRankOptimizer[DCTAdamWOptions]):
-    """Low-rank Adam that stores `rank` indices per matrix in place of a basis."""
+    """Low-rank AdamW on vectors of a fixed transform, which stores `rank` indices per matrix in place of a basis.
+
+    Args:
+        params: Parameters, `(name, parameter)` pairs or groups.
+        lr: The learning rate.
+        **options: The fields of `DCTAdamWOptions`.
+    """
 
     method = "dct_adamw"
     schema = DCTAdamWOptions

@@ -39,7 +39,7 @@ class LDAdamWOptions(LowRankOptions):
 
     @classmethod
     def respelled(cls, group: Group, defaults: Mapping[str, Any]) -> Group:
-        """The authors' code takes `beta1` and `beta2`."""
+        """Turn `beta1` and `beta2`, which the authors' code takes, into `betas`."""
         group, (beta1, beta2) = dict(group), defaults["betas"]
         if group.keys() & {"beta1", "beta2"}:
             beta1, beta2 = group.get("betas", (beta1, beta2))
@@ -94,7 +94,13 @@ def _update_batch(batch: Batch) -> None:
 
 
 class LDAdamW(layout.LowRankOptimizer[LDAdamWOptions]):
-    """Low-rank Adam whose moments follow the subspace as it moves, with error feedback."""
+    """Low-rank AdamW whose moments follow the subspace as it moves, with error feedback.
+
+    Args:
+        params: Parameters, `(name, parameter)` pairs or groups.
+        lr: The learning rate.
+        **options: The fields of `LDAdamWOptions`.
+    """
 
     method = "ldadamw"
     schema = LDAdamWOptions

@@ -11,14 +11,14 @@ State = dict[str, Any]
 
 
 class Replicated(NamedTuple):
-    """In place of a shard axis: every rank holds the whole buffer."""
+    """Marks a buffer that every rank holds whole, in place of a shard axis."""
 
     # If the ranks' copies differ: a mask of the entries that this rank alone keeps up to date.
     in_use: Callable[[], Tensor] | None = None
 
 
 class Buffer(NamedTuple):
-    """A tensor that starts as zeros."""
+    """Declares a state tensor, which starts as zeros."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -31,7 +31,7 @@ class Buffer(NamedTuple):
 
     @property
     def saved_shape(self) -> tuple[int, ...]:
-        """Each run becomes a dimension of its own, which no shard's end can fall within."""
+        """The shape in a checkpoint. Each run becomes a dimension of its own, so that no shard ends within one."""
         if self.run <= 1 or not isinstance(axis := self.shard_axis, int):
             return self.shape
         return (*self.shape[:axis], self.shape[axis] // self.run, self.run, *self.shape[axis + 1 :])
@@ -42,7 +42,7 @@ class Buffer(NamedTuple):
 
 
 class Scalar(NamedTuple):
-    """A Python number, which keeps the type of `start`."""
+    """Declares a bounded Python number, which keeps the type of `start`."""
 
     start: float = 0
     at_least: float = 0
@@ -68,7 +68,7 @@ def declared_bytes(declaration: Declaration) -> int:
 
 
 def mismatch(state: State, declaration: Declaration) -> str | None:
-    """The first way in which a state's sizes and types differ from its declaration."""
+    """Describe the first way in which a state's sizes and types differ from its declaration, or return None."""
     for name, declared in declaration.items():
         value = state.get(name)
         if isinstance(declared, Scalar):
@@ -84,11 +84,11 @@ def mismatch(state: State, declaration: Declaration) -> str | None:
 
 
 def flat(tensor: Tensor) -> Tensor:
-    """The entries in row-major order, for reading: a view where the strides allow, otherwise a copy."""
+    """Flatten for reading, in row-major order: a view where the strides allow, otherwise a copy."""
     return tensor.detach().ravel()
 
 
 def write_back(tensor: Tensor, entries: Tensor) -> None:
-    """Finish changing `entries = flat(tensor)`, which may have been a copy."""
+    """Copy `entries = flat(tensor)` back into `tensor`, if it was not a view."""
     if not tensor.is_contiguous():
         tensor.detach().copy_(entries.view(tensor.shape))

@@ -22,7 +22,7 @@ PER_PARAMETER_KEYS = {"names": str, "roles": str, "compressed": bool}  # lists b
 
 
 class CheckpointError(ValueError):
-    """A checkpoint that does not belong to this optimizer. Nothing has been changed."""
+    """Raised for a checkpoint that does not belong to this optimizer. Nothing has been changed."""
 
 
 def stamp(method: str) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def damaged(problem: str) -> CheckpointError:
 
 
 def check_outline(state_dict: Any) -> None:
-    """Every state must belong to a parameter, or it would be dropped without a word."""
+    """Check a state dict's structure. Every state must belong to a parameter, or it would be dropped silently."""
     groups, states = (
         state_dict.get(key) if isinstance(state_dict, dict) else None for key in ("param_groups", "state")
     )
@@ -66,7 +66,7 @@ def _check_group(group: Group, schema: type[Options]) -> None:
 
 
 def upgraded(state_dict: dict[str, Any], schema: type[Options]) -> dict[str, Any]:
-    """An option that is newer than the checkpoint takes its default, which must mean the earlier behaviour."""
+    """Fill in the defaults of options that are newer than the checkpoint. They must mean the earlier behaviour."""
     defaults = {name: spec.default for name, spec in schema.specs().items()}
     return state_dict | {"param_groups": [defaults | group for group in state_dict["param_groups"]]}
 
@@ -99,12 +99,12 @@ def check_groups(saved: Sequence[Group], current: Sequence[Group], method: str, 
 
 
 def _as_tuple(value: object) -> object:
-    """The checkpointer may turn a tuple into a list."""
+    """Turn a list back into a tuple, since the checkpointer may have done the reverse."""
     return tuple(value) if isinstance(value, list) else value
 
 
 def resumed_groups(saved: Sequence[Group], current: Sequence[Group], schema: type[Options]) -> list[Group]:
-    """The saved options win, as in torch, except for those that say how this process runs."""
+    """Merge the groups. The saved options win, as in torch, except for those that say how this process runs."""
     specs = schema.specs()
     replaced = {
         f"{name}={old[name]!r} (not {new.get(name, spec.default)!r})"
@@ -133,7 +133,7 @@ def check_shape(label: str, state: State, param: Tensor) -> None:
 
 
 def copied_to(state: Mapping[str, Any], device: torch.device, share: bool = False) -> State:
-    """A copy in the same dtypes: torch's own loader would cast indices to the parameter's dtype.
+    """Copy a state to `device` in the same dtypes: torch's own loader would cast indices to the parameter's dtype.
 
     With `share`, a tensor that is already fit for use is taken as it is.
     """

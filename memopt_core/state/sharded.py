@@ -29,12 +29,12 @@ def _marks(keys: Iterable[str]) -> list[str]:
 
 
 def marked_ranks(keys: Iterable[str]) -> int | None:
-    """The number of ranks that a state with these keys belongs to, if it belongs to one."""
+    """Return the number of ranks that a state with these keys was saved for, or None if it fits any."""
     return int(marks[0].split("_")[2]) if (marks := _marks(keys)) else None
 
 
 def _buffers(member: Member[Any], declare: Declare) -> dict[str, Buffer]:
-    """Those that the state holds. What else is wrong with a state, the checks of a step or a load will say."""
+    """Return the declared buffers that the state holds. The checks of a step or a load report any other fault."""
     try:
         declared = buffers_in(declare(member))
     except (KeyError, TypeError, ValueError):  # it reads its sizes from the state's numbers
@@ -63,7 +63,7 @@ def _as_part_of_whole(member: Member[Any], held: Tensor, own: Buffer, whole: Buf
 
 
 def for_checkpoint(member: Member[Any], declare: Declare) -> State:
-    """Every rank must call it."""
+    """Return a member's state in the form that is saved. Every rank must call it."""
     state, buffers = member.state, _buffers(member, declare)
     if member.shard is None:
         views = {
@@ -113,7 +113,7 @@ def _local_shard(member: Member[Any], name: str, own: Buffer, whole: Buffer) -> 
 
 
 def check_ranks(member: Member[Any], marked: int | None, declare: Declare) -> None:
-    """For a state that was saved with this mark."""
+    """Raise if a state that was saved for `marked` ranks cannot be loaded on the present number."""
     if _cannot_reshard(buffers_in(declare(member.before_first_step()))):
         reason = f"{member.group['method']} lays it out within each shard, so it cannot be cut anew"
         _check_shard_count(member, marked or 1, reason)

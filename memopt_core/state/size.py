@@ -10,7 +10,7 @@ from memopt_core.distributed.shards import local
 
 
 def unwrap(optimizer: Any) -> Any:
-    """The optimizer inside wrappers such as Accelerate's and fairseq's."""
+    """Return the optimizer inside wrappers such as Accelerate's and fairseq's."""
     while hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
     return optimizer
@@ -30,7 +30,11 @@ def _tensors(value: Any, visited: set[int]) -> Iterator[Tensor]:
 
 
 def state_bytes(optimizer: Any) -> int:
-    """The bytes of all tensors that any torch optimizer holds in this process, its parameters aside."""
+    """Count the bytes of all tensors that an optimizer holds in this process, its parameters aside.
+
+    Args:
+        optimizer: Any torch optimizer, or a wrapper such as Accelerate's.
+    """
     optimizer = unwrap(optimizer)
     parameters = {id(param) for group in optimizer.param_groups for param in group["params"]}
     storages = {}

@@ -51,7 +51,7 @@ def _fit_template(state: State, outline: Outline) -> State:
 
 
 def _memopt_state_dicts(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each of our optimizers' state dicts, with the start of its keys in the checkpoint."""
+    """Yield each memopt optimizer's state dict under `node`, with the prefix of its keys in the checkpoint."""
     if isinstance(node, Mapping) and isinstance(groups := node.get("param_groups"), list) and "state" in node:
         stamps = [(group.get("method"), group.get("format_version")) for group in groups if isinstance(group, dict)]
         if stamps and all(isinstance(method, str) and isinstance(version, int) for method, version in stamps):
@@ -100,7 +100,7 @@ def _outlines_in_order(full: Mapping[str, Any]) -> list[Outline]:
 
 
 def fit_for_checkpointer(state_dict: dict[str, Any], members: Iterable[Member[Any]], declare: Declare) -> None:
-    """For each new state dict, since any may become a template."""
+    """Make a state dict fit the checkpoint that is loaded into it. Call it on each, since any may be a template."""
     if not _compat.checkpointer_is_imported():
         return
     _watch_sharded_loads()

@@ -20,7 +20,7 @@ def total_memory(device: torch.device) -> int | None:
 
 
 def peak_memory(device: torch.device) -> int | None:
-    """The most that this process has held so far: allocated on a GPU, or resident on a CPU."""
+    """Return the most bytes that this process has held so far: allocated on a GPU, or resident on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if device.type != "cpu" or sys.platform == "win32":

@@ -1,4 +1,4 @@
-"""For methods that carry an error from step to step: the figures that show whether it piles up."""
+"""Metrics that show whether the error piles up, for methods with error feedback."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -21,22 +21,22 @@ def adam_updates(members: Members) -> Pieces:
 
 
 class ErrorFeedback(Observer):
-    """A method's subclass says how to read its errors and updates."""
+    """Measures the norms of the error, update and gradient. A subclass says how to read its errors and updates."""
 
     def __init__(self, owner: Owner) -> None:
         super().__init__(owner)
         self.restart()
 
     def errors(self, member: Member[Any]) -> Iterable[Tensor]:
-        """This rank's error, in pieces."""
+        """Return this rank's error, in chunks."""
         raise NotImplementedError
 
     def updates(self, members: Members) -> Pieces:
-        """For each member, tensors with the norm of what the step has just added to it, weight decay aside."""
+        """Return, for each member, tensors with the norm of its latest update, weight decay aside."""
         raise NotImplementedError
 
     def sees_gradients(self) -> bool:
-        """Whether `.grad` holds the gradient alone, before the step and after it."""
+        """Return whether `.grad` holds the gradient alone, before the step and after it."""
         return True
 
     def admit(self, members: Members) -> None:

@@ -15,7 +15,7 @@ from memopt_core.state.member import Member
 
 
 def total_norm(tensors: Iterable[Tensor], norm_type: float = 2.0, device: torch.device | None = None) -> Tensor:
-    """`device` is where the zero goes if there are no entries."""
+    """Return the norm of the tensors taken as one vector, or a zero on `device` if they have no entries."""
     alike = defaultdict(list)
     for tensor in tensors:
         if tensor.numel():
@@ -32,7 +32,7 @@ def total_norm(tensors: Iterable[Tensor], norm_type: float = 2.0, device: torch.
 
 
 def joint_norm(parts: Iterable[tuple[Member[Any], Iterable[Tensor]]], norm_type: float = 2.0) -> Tensor:
-    """The norm of the tensors of all these members, on all ranks. Every rank must list the same members."""
+    """Return the norm of all these members' tensors, over all ranks. Every rank must list the same members."""
     by_shard: dict[Shard | None, list[Tensor]] = {}
     devices = {}
     for member, tensors in parts:
@@ -50,13 +50,13 @@ def total_norm_in_turn(tensors: Iterable[Tensor], norm_type: float = 2.0, device
 
 
 def pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """For arithmetic whose temporaries must stay small."""
+    """Yield flat chunks in fp32 or better, for arithmetic whose temporaries must stay small."""
     dtype = compute_dtype(tensor.dtype)
     return (piece.to(dtype) for piece in tensor.view(-1).split(CHUNK_ENTRIES))
 
 
 def corrected_moments(member: Member[Any], ages: Iterable[Tensor] | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-    """Pieces of Adam's bias-corrected first moment, and of the rate that the latest step multiplied it by."""
+    """Yield chunks of Adam's bias-corrected first moment, and of the rate that the latest step multiplied it by."""
     options, first, second = member.options, member.state["exp_avg"], member.state["exp_avg_sq"]
     lr, (beta1, beta2), eps = (options.lr, options.betas, options.eps) if member.compressed else options.dense_adam
     steps = iter(() if ages is None else ages)

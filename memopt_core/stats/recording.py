@@ -1,4 +1,4 @@
-"""Figures recorded on every `log_every`-th step."""
+"""Metrics recorded on every `log_every`-th step."""
 
 import time
 from collections import defaultdict
@@ -20,7 +20,7 @@ Figure = Tensor | float
 
 
 class Record:
-    """One step's figures. They stay on their devices until someone reads them."""
+    """One step's metrics. They stay on their devices until someone reads them."""
 
     is_optimizer_state = False
 
@@ -40,11 +40,11 @@ class Record:
         self._values[name] = value
 
     def add_share(self, name: str, part: Figure, whole: Figure) -> None:
-        """The figure is the sum of all parts over the sum of all wholes."""
+        """Add to a ratio, which is read as the sum of all parts over the sum of all wholes."""
         self._terms[name].append((part, whole))
 
     def finish(self, step: int) -> None:
-        """Stop the clock. Measuring the other figures is no part of the step's time."""
+        """Stop the clock, so that measuring the other metrics is no part of the step's time."""
         self._finished = self._now()
         self.set("step", step)
         if peak := max(filter(None, map(peak_memory, self._gpus or self._devices)), default=None):
@@ -67,7 +67,7 @@ class Record:
 
 class Observer(Part):
     def measure(self, members: Members, record: Record) -> None:
-        """Add figures, just after a recorded step. It must not change the state."""
+        """Add metrics to `record`, just after a recorded step. It must not change the state."""
         raise NotImplementedError
 
 
@@ -77,7 +77,7 @@ class Reporting:
     latest_record: Record | None = None
 
     def stats(self) -> dict[str, float]:
-        """The metrics of the latest `log_every`-th step; empty before the first."""
+        """Return the metrics of the latest `log_every`-th step, or an empty dict before the first."""
         record = self.latest_record
         return {} if record is None else record.read() | {"state_bytes": float(state_bytes(self))}
 

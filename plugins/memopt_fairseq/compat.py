@@ -29,7 +29,7 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def _import_with_hashable_configs() -> None:
-    """Python 3.11 refuses unhashable dataclass defaults, and fairseq's configs default to other configs."""
+    """Import fairseq with hashable configs. They are dataclass defaults, which Python 3.11 wants hashable."""
     dataclass = dataclasses.dataclass
 
     def hashable_dataclass(cls: Any = None, /, **options: Any) -> Any:
@@ -48,12 +48,12 @@ def _import_with_hashable_configs() -> None:
 
 
 def _allow_namespaces_in_checkpoints() -> None:
-    """Checkpoints hold the flags as a `Namespace`, which `weights_only` refuses. It is plain data."""
+    """Let `weights_only` load a `Namespace`, which is plain data and holds a checkpoint's flags."""
     torch.serialization.add_safe_globals([argparse.Namespace])
 
 
 def _broadcast_objects_with_torch(fairseq: Any) -> None:
-    """A resumed checkpoint goes to the other ranks through `torch.load`, which refuses its config objects."""
+    """Replace fairseq's broadcast of objects, whose `torch.load` refuses a resumed checkpoint's configs."""
 
     def broadcast(value: Any, src_rank: int, group: Any, dist_device: torch.device) -> Any:
         holder = [value]
@@ -64,7 +64,7 @@ def _broadcast_objects_with_torch(fairseq: Any) -> None:
 
 
 def _avoid_the_encoder_fast_path(fairseq: Any) -> None:
-    """0.12.2 calls a private torch kernel for inference, with masks that it no longer takes."""
+    """Turn off 0.12.2's inference fast path, which calls a private torch kernel with masks that it no longer takes."""
 
     @around(fairseq.modules.transformer_layer.TransformerEncoderLayerBase, "__init__")
     def initialise(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
@@ -74,7 +74,7 @@ def _avoid_the_encoder_fast_path(fairseq: Any) -> None:
 
 
 def _allow_ddp_on_the_cpu(fairseq: Any) -> None:
-    """fairseq always passes `device_ids`, which torch refuses for a model on the CPU."""
+    """Drop the `device_ids` that fairseq always passes, which torch refuses for a model on the CPU."""
 
     @around(sys.modules["fairseq.models.distributed_fairseq_model"], "DistributedDataParallel")
     def wrap(original: Callable[..., Any], module: torch.nn.Module, **options: Any) -> Any:
@@ -84,7 +84,7 @@ def _allow_ddp_on_the_cpu(fairseq: Any) -> None:
 
 
 def _allow_bf16_without_a_tpu(fairseq: Any) -> None:
-    """`--bf16` switches `--tpu` on, which cannot work where `torch_xla` is absent."""
+    """Stop `--bf16` from switching `--tpu` on, which cannot work where `torch_xla` is absent."""
 
     @around(importlib.import_module("fairseq.options"), "parse_args_and_arch")
     def parse(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +96,7 @@ def _allow_bf16_without_a_tpu(fairseq: Any) -> None:
 
 
 def _accept_this_package_as_user_dir(fairseq: Any) -> None:
-    """After `memopt enable` it is imported already, and fairseq refuses a second folder of the same name."""
+    """Skip this package as `--user-dir`: after `memopt enable` it is imported, and fairseq refuses it twice."""
 
     @around(fairseq.utils, "import_user_module")
     def import_unless_ours(original: Callable[..., None], args: Any) -> None:

@@ -62,7 +62,7 @@ def _clash(entry: Entry, flag: str) -> OptionError:
 
 
 def add_flags(entry: Entry, parser: argparse.ArgumentParser) -> None:
-    """fairseq's own generator drops a clashing flag silently, and inverts a boolean that defaults to true."""
+    """Add a method's flags. fairseq's generator drops clashes silently, and inverts booleans that default to true."""
     group = parser.add_argument_group(f"{entry.name} (memopt)")
     for field, spec in _own_options(entry):
         flags = [_flag(field), *_ALIASES.get(field, [])]
@@ -78,7 +78,7 @@ def add_flags(entry: Entry, parser: argparse.ArgumentParser) -> None:
 
 
 def refuse_later_clashes(entry: Entry, flags: argparse.Namespace) -> None:
-    """The scheduler and some other parts add their flags after ours, and would lose them without a word."""
+    """Raise if a flag of ours clashes with one that is added later, such as a scheduler's, which would be lost."""
     others = argparse.ArgumentParser(conflict_handler="resolve")
     for kind, registry in REGISTRIES.items():
         part = registry["registry"].get(getattr(flags, kind, None))
@@ -92,7 +92,7 @@ def refuse_later_clashes(entry: Entry, flags: argparse.Namespace) -> None:
 
 
 def options_from(entry: Entry, config: Any) -> dict[str, Any]:
-    """The constructor's keywords, without those that are left to the adapter."""
+    """Return the constructor's keywords, without those that are left to the adapter."""
     options = {"lr": config.lr[0], "seed": config.seed}
     for field, spec in _own_options(entry):
         value = getattr(config, field)

@@ -13,7 +13,7 @@ from memopt_core.binding import rank, world_size
 
 
 def own_part(state_dict: dict[str, Any], process_group: Any) -> dict[str, Any]:
-    """This worker's state from a checkpoint that holds every worker's. With another number, rank 0's."""
+    """Return this worker's state from a checkpoint of all workers, or rank 0's if their number has changed."""
     others = state_dict.get("other_workers", [])
     own_rank = rank(process_group) if len(others) + 1 == world_size(process_group) else 0
     own: dict[str, Any] = others[own_rank - 1] if own_rank else state_dict
@@ -21,7 +21,7 @@ def own_part(state_dict: dict[str, Any], process_group: Any) -> dict[str, Any]:
 
 
 def drive_rounds(trainer: Any, ours: Any) -> None:
-    """Overrides methods of this one trainer. `ours` is the `FairseqOptimizer` of a local method."""
+    """Patch one trainer to validate and save the workers' average. `ours` is a local method's `FairseqOptimizer`."""
     optimizer, holding_average, original = ours.optimizer, ExitStack(), type(trainer)
 
     def on_the_average(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,7 +34,7 @@ def drive_rounds(trainer: Any, ours: Any) -> None:
 
     @functools.cache
     def on_the_host() -> Any:
-        """NCCL would bring every worker's state together on the first GPU."""
+        """Return a gloo group of the workers, since NCCL would gather all their state on the first GPU."""
         ranks = dist.get_process_group_ranks(optimizer.process_group or dist.group.WORLD)
         return dist.new_group(ranks, backend="gloo")
 

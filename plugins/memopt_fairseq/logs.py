@@ -16,7 +16,7 @@ def _log(stats: dict[str, float]) -> None:
 
 
 def _drop_printed(*_: Any) -> None:
-    """fairseq resets a meter once it has printed it, and would then print `None` until the next record."""
+    """Remove our meters that fairseq has printed and reset, or it would print `None` until the next record."""
     for meters in metrics.get_active_aggregators():
         for name in [name for name, meter in meters.items() if name.startswith(_PREFIX) and meter.val is None]:
             del meters[name]

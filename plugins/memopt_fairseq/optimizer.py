@@ -34,7 +34,7 @@ building_trainer: ContextVar[Any] = ContextVar("building_trainer", default=None)
 
 
 def _group(params: list[Tensor], model: nn.Module, criterion: nn.Module) -> Group:
-    """Names are matched by position, since `--fp16` passes copies."""
+    """Return a group with the parameters' names and roles, matched by position since `--fp16` passes copies."""
     described = [
         (prefix + name, role)
         for prefix, module in (("", model), ("criterion.", criterion))
@@ -84,7 +84,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
 
     @classmethod
     def _create(cls, trainer: Any, params: list[Tensor], options: dict[str, Any]) -> MemoptOptimizer[Any]:
-        """The optimizer, with compact gradients still off."""
+        """Build the optimizer, with compact gradients still off."""
         group = _group(params, trainer.get_model(), trainer.get_criterion())
         options = _schedule(cls.entry, trainer.cfg) | options
         take_compact_request(cls.entry, options)
@@ -95,7 +95,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
 
     @classmethod
     def compact_parameters(cls, trainer: Any) -> list[Tensor]:
-        """The parameters that will have compact gradients, once this trainer builds its optimizer."""
+        """Return the parameters that will have compact gradients, once this trainer builds its optimizer."""
         options = config.options_from(
             cls.entry, merge_with_parent(getattr(cls, "__dataclass")(), trainer.cfg.optimizer)
         )
@@ -151,7 +151,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         return self._optimizer.clip_grad_norm_(max_norm if max_norm > 0 else math.inf)
 
     def average_params(self) -> None:
-        """BMUF's `--average-sync`, which `modes` allows only where every moment may be averaged."""
+        """Average the state for BMUF's `--average-sync`, which `modes` allows only where that is meaningful."""
         states = (member.state for member in self._optimizer.members())
         average_(value for state in states for value in state.values() if isinstance(value, Tensor))
 

@@ -10,7 +10,7 @@ from memopt_core.binding import hidden_from_ddp
 
 
 def wrap_without(trainer: Any, params: Collection[Tensor]) -> None:
-    """fairseq wraps the model when it is first asked for it, which is before there is an optimizer."""
+    """Make fairseq wrap the model in DDP now, without `params`. It would do so before there is an optimizer."""
     with hidden_from_ddp(trainer.get_model(), params):
         wrapped = trainer.model
     hidden = set(params)

@@ -25,7 +25,7 @@ def _entry(cfg: Any) -> Entry | None:
 
 
 def _freeze_fast_path_copies(model: nn.Module) -> None:
-    """0.12.2's encoder layers hold copies of their weights that never train, but would get state."""
+    """Freeze the copies of their weights that 0.12.2's encoder layers hold, which never train but would get state."""
     for layer in model.modules():
         if isinstance(layer, TransformerEncoderLayerBase):
             for name, param in layer.named_parameters(recurse=False):
@@ -34,7 +34,7 @@ def _freeze_fast_path_copies(model: nn.Module) -> None:
 
 
 def _route_amp(amp: Any) -> None:
-    """`AMPOptimizer` scales only `.grad`, and would unscale twice, once for each of two optimizer objects."""
+    """Route `AMPOptimizer` through ours. It scales only `.grad`, and would unscale once for each of two objects."""
     ours = amp.fp32_optimizer
 
     def step() -> None:

@@ -50,7 +50,7 @@ def _build(config: Any, trust_remote_code: bool, **settings: Any) -> Any:
 
 
 def meta_model(name: str, dtype: torch.dtype | None, trust_remote_code: bool) -> nn.Module:
-    """`name` is a folder or a name on the hub. Without a `dtype`, the configuration's is used, or else fp32."""
+    """Build the model of a folder or hub name on the meta device, in `dtype`, or else its configuration's, or fp32."""
     config = read_config(name, trust_remote_code)
     dtype = dtype or config.dtype or torch.float32
     # A configuration may name an attention that is not installed, or one that would be fetched from the hub.

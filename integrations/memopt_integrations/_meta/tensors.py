@@ -26,7 +26,7 @@ def _is_cheap(tensor: Tensor) -> bool:
 
 @contextmanager
 def suppress_logs() -> Iterator[None]:
-    """What torch and Transformers say during a trace is about a batch that is not the user's."""
+    """Silence logs and warnings, which during a trace are about a batch that is not the user's."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -38,9 +38,10 @@ def suppress_logs() -> Iterator[None]:
 
 
 class FakeMemoryMode(DispatchMode):
-    """Ids, positions and masks stay real, since a model reads them to choose its attention. The rest is fake.
+    """Runs operations on fake tensors, and counts the memory that real ones would take.
 
-    `peaks` holds the most memory that was in use after each kind of operation, without what existed before.
+    Ids, positions and masks stay real, since a model reads them to choose its attention. `peaks` holds the most
+    memory that was in use after each kind of operation, without what existed before.
     """
 
     def __init__(self) -> None:
@@ -51,7 +52,7 @@ class FakeMemoryMode(DispatchMode):
         self.peaks: dict[Hashable, int] = {}
 
     def copy_of(self, model: nn.Module) -> nn.Module:
-        """A meta model as a fake one on the CPU, where autocast and the choice of attention work."""
+        """Copy a meta model to a fake one on the CPU, where autocast and the choice of attention work."""
         fakes: dict[int, Any] = {}
         with self._fake_mode:
             for tensor in (*model.parameters(), *model.buffers()):
@@ -61,7 +62,7 @@ class FakeMemoryMode(DispatchMode):
         return copy.deepcopy(model, fakes)
 
     def count_only(self, share: float, tensor: Tensor) -> None:
-        """From now on, as when a gradient is scattered over shards."""
+        """Count only this share of a tensor from now on, as when a gradient is scattered over shards."""
         storage = tensor.untyped_storage()
         if id(storage) in self._counted:
             self._count(id(storage), round(share * storage.nbytes()))

@@ -35,7 +35,7 @@ class Advice(NamedTuple):
 
 
 def _settings(sizer: Sizer, workload: Workload | None) -> Iterator[Setting]:
-    """From what was asked for to the leanest. Each keeps the changes before it."""
+    """Yield settings from those asked for to the leanest. Each keeps the changes before it."""
     model: Any = sizer.model
     yield Setting(sizer, workload)
     if workload and not workload.checkpointing and model.supports_gradient_checkpointing:
@@ -56,7 +56,7 @@ def _all_settings(sizer: Sizer, workload: Workload | None) -> Iterator[Setting]:
 
 
 def _needed_bytes(choice: Choice, room: float) -> int | None:
-    """None if it does not fit, or would be refused. What fails without activations is not traced."""
+    """Return the bytes needed, or None if it does not fit or would be refused. It traces only what may fit."""
     name, options, sizer, workload, accumulation = choice
     plan = sizer.plan(name, options)
     if plan.footprint.total_bytes > room or plan.footprint.unsharded_because:
@@ -71,7 +71,7 @@ def _needed_bytes(choice: Choice, room: float) -> int | None:
 
 
 def _variants(sizer: Sizer, name: str, given: dict[str, Any]) -> list[dict[str, Any]]:
-    """The options as given, and then ever leaner ones. What the user has set stays."""
+    """Return the options as given, and then ever leaner ones. What the user has set stays."""
     variants = [given]
     for option, value in _LEANER:
         if REGISTRY[name].takes(option) and option not in given:
@@ -83,7 +83,7 @@ def _variants(sizer: Sizer, name: str, given: dict[str, Any]) -> list[dict[str, 
 
 
 def _candidates(sizer: Sizer, methods: dict[str, dict[str, Any]], traced: bool) -> list[Candidate]:
-    """AdamW, then those of ours that save memory, in the registry's order."""
+    """Return AdamW, then memopt's methods that save memory, in the registry's order."""
     candidates: list[Candidate] = [("adamw", {})]
     adamw = sizer.footprint("adamw", {}).total_bytes
     for name, entry in REGISTRY.items():
@@ -97,7 +97,7 @@ def _candidates(sizer: Sizer, methods: dict[str, dict[str, Any]], traced: bool) 
 
 
 def _changes(choice: Choice, asked: Setting, given: dict[str, Any]) -> list[str]:
-    """Why its figure is not the table's."""
+    """List how a choice differs from the settings of the table."""
     added = {option: value for option, value in choice.options.items() if option not in given}
     changes = [options_text(added)] if added else []
     if choice.sizer.dtype != asked.sizer.dtype:

@@ -43,7 +43,7 @@ def _8bit_moment_bytes(count: int) -> int:
 
 
 def dequantised_bytes(model: nn.Module) -> int:
-    """QLoRA unpacks one matrix at a time."""
+    """Return the size of the largest adapted matrix, since QLoRA dequantises one at a time."""
     return max((int(layer.weight.nbytes) for layer in _lora_layers(model)), default=0)
 
 

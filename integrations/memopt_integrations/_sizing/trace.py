@@ -33,7 +33,7 @@ def _peaks(model: nn.Module, workload: Workload, method: Method, shares: Mapping
 
 
 def _extrapolated_peak(model: nn.Module, trace: Callable[[], dict[Hashable, int]]) -> int:
-    """Each kind of operation apart, since the peak of a deep model may lie elsewhere in the pass."""
+    """Extrapolate from two shallow traces, for each kind of operation, since a deep model may peak elsewhere."""
     stack, traces = stack_of(model), []
     with suppress(IndexError):  # the model counts its layers by its configuration
         for depth in stack.shallow_depths:
@@ -47,7 +47,7 @@ def _extrapolated_peak(model: nn.Module, trace: Callable[[], dict[Hashable, int]
 
 
 def pass_bytes(model: nn.Module, workload: Workload, method: Method, shares: Mapping[str, float] | None = None) -> int:
-    """Gradients are included. Of those named in `shares`, only that much stays once each is complete."""
+    """Return a pass's peak, gradients included. Of a gradient in `shares`, only that share stays once complete."""
     try:
         with suppress_logs():
             return _extrapolated_peak(model, lambda: _peaks(model, workload, method, shares or {}))

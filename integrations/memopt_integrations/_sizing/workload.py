@@ -58,7 +58,7 @@ def _labels(model: Any, ids: Tensor) -> dict[str, Tensor]:
 
 
 def loss_of(model: Any, workload: Workload) -> Tensor:
-    """On a batch without padding. As in `Trainer`, the other outputs are dropped before the backward pass."""
+    """Compute the loss on a batch without padding. As in `Trainer`, the other outputs are dropped."""
     padding = getattr(model.config, "pad_token_id", None)
     ids = torch.full((workload.batch_size, workload.sequence_length), int(padding != 1))
     with torch.autocast("cpu", workload.autocast, enabled=workload.autocast is not None):

@@ -25,7 +25,7 @@ with needs_extra("hf"):
 
 
 def _options_by_method(names: Sequence[str], texts: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """An option goes to every method that takes it."""
+    """Parse the options, and give each to every method that takes it."""
     given = split_options(",".join(texts))
     specs = {name: lookup(name).schema.specs() for name in names}
     known = {option for taken in specs.values() for option in taken}

@@ -7,7 +7,7 @@ from memopt_core.binding import KernelOptions, OptionSpec, lookup
 
 
 def _as_text(value: object) -> str:
-    """As `optim_args` takes it."""
+    """Format a value as `optim_args` takes it."""
     return f"({','.join(map(str, value))})" if isinstance(value, tuple) else str(value).lower()
 
 

@@ -31,7 +31,7 @@ def _dtype(text: str) -> str:
 
 
 class _Version(argparse.Action):
-    """argparse's own would need the number, and so torch, for every command."""
+    """Prints the version. argparse's own action would need the number, and so torch, for every command."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         import memopt_core

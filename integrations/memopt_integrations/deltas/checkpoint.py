@@ -38,7 +38,7 @@ def _folder(name: str) -> Path:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """In the order in which Transformers prefers them."""
+    """Return a folder's weight files, in the format that Transformers would prefer."""
     for single in (_SAFE, _PICKLED):
         if (folder / single).is_file():
             return [folder / single]
@@ -92,12 +92,12 @@ class Checkpoint:
         return path.read_text("utf-8", "replace") if path.is_file() else None
 
     def file_of(self, name: str) -> str:
-        """Where `apply` puts it. Pickles are never written."""
+        """Return the file that `apply` writes this tensor to, which is never a pickle."""
         path = self._paths[name]
         return path.name if path.suffix == ".safetensors" else _SAFE
 
     def other_files(self) -> tuple[list[Path], list[str]]:
-        """The files that go with the weights, and the names of the rest, such as an optimizer's state."""
+        """Return the files that go with the weights, and the names of the rest, such as an optimizer's state."""
         weights = set(self._paths.values())
         if len(self.metadata) == 1 and _SAFE in self.metadata:  # an index would be stale
             weights |= {self.folder / f"{single}.index.json" for single in (_SAFE, _PICKLED)}

@@ -50,7 +50,7 @@ class Record:
         )
 
     def start(self, base: Tensor, may_share: bool = False) -> Tensor:
-        """The tensor that the change is written into. It is a new one, unless it `may_share` the base's memory."""
+        """Return the tensor that the change is written into: a new one, unless it `may_share` the base's memory."""
         is_alike = list(base.shape) == self.kept == self.shape and base.dtype == self.dtype and base.is_contiguous()
         if may_share and is_alike and not self.rounded_to:
             return base
@@ -68,7 +68,7 @@ class DeltaWriter:
         self._stored: dict[str, str] = {}
 
     def add(self, name: str, record: Record, change: Change) -> int:
-        """Returns the bytes that this adds."""
+        """Store one tensor's change, and return the bytes that this adds."""
         record.form, record.dim = change.form, change.dim
         record.parts_digest = digest(*(change.parts[part] for part in _PARTS[change.form]))
         record.stored_as = self._stored.setdefault(record.parts_digest, name)

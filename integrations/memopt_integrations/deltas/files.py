@@ -19,7 +19,7 @@ Outline = tuple[torch.dtype, tuple[int, ...]]
 
 
 class DeltaError(ValueError):
-    """A delta cannot be made or applied. Nothing has been changed."""
+    """Raised when a delta cannot be made or applied. Nothing has been changed."""
 
 
 def _refuse_existing(path: Path, is_folder: bool) -> None:
@@ -30,7 +30,7 @@ def _refuse_existing(path: Path, is_folder: bool) -> None:
 
 @contextmanager
 def staged(output: PathLike, is_folder: bool) -> Iterator[Path]:
-    """A path to write to, which becomes `output` only if all goes well. Its parent is free for scratch files."""
+    """Yield a temporary path, which becomes `output` only if all goes well. Its parent is free for scratch files."""
     final = Path(output).expanduser().absolute()
     _refuse_existing(final, is_folder)
     try:
@@ -48,7 +48,7 @@ def staged(output: PathLike, is_folder: bool) -> Iterator[Path]:
 
 @contextmanager
 def opened(path: Path) -> Iterator[safe_open]:
-    """Open it anew for each tensor: the pages of a file that stays mapped would stay resident."""
+    """Open a safetensors file. Do so for each tensor: the pages of a file that stays mapped would stay resident."""
     try:
         with safe_open(path, "pt") as file:
             yield file
@@ -73,7 +73,7 @@ def _code(dtype: torch.dtype) -> str:
 def write_tensors(
     path: Path, outlines: Mapping[str, Outline], make: Callable[[str], Tensor], metadata: Mapping[str, str]
 ) -> None:
-    """As `save_file`, which would need all the tensors in memory at once."""
+    """Write a safetensors file one tensor at a time. `save_file` would need them all in memory at once."""
     names = sorted(outlines, key=lambda name: (-outlines[name][0].itemsize, name))  # so that each is aligned
     header: dict[str, object] = {"__metadata__": dict(metadata)}
     end = 0
@@ -90,7 +90,7 @@ def write_tensors(
 
 
 class Spool:
-    """Tensors whose sizes are not known in advance wait on disk until a header can be written."""
+    """Keeps tensors on disk until all their sizes are known and a header can be written."""
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch

@@ -16,7 +16,7 @@ from memopt_integrations.deltas.report import NEW, Report, cause_of_size
 
 
 def _compare(record: Record, base: Checkpoint, source: str, new: Tensor, same_name: bool) -> tuple[Change, str] | None:
-    """Fills in where `record` starts from. None if the base's tensor has nothing to do with it."""
+    """Encode the change from the base's tensor, and note that source in `record`. Return None if it is unrelated."""
     if not are_comparable(start := base.read(source), new):
         return None
     record.kept = [min(sizes) for sizes in zip(start.shape, new.shape, strict=True)]
@@ -34,7 +34,12 @@ def _compare(record: Record, base: Checkpoint, source: str, new: Tensor, same_na
 
 
 def diff(base: PathLike, tuned: PathLike, output: PathLike) -> Report:
-    """Write what `tuned` changed in `base` to the new file `output`. Each model is a folder or a name on the hub."""
+    """Write what a fine-tune changed as a delta file, and return a `Report`.
+
+    Args:
+        base, tuned: The model before and after training, each a folder or a name on the hub.
+        output: The file to write, which must not exist.
+    """
     report = Report(Path(output))
     with staged(output, is_folder=False) as draft:
         before, after, writer = Checkpoint(base), Checkpoint(tuned), DeltaWriter(draft)
@@ -77,7 +82,13 @@ def _rebuilt(base: Checkpoint, delta: Delta, origins: dict[str, str], name: str)
 
 
 def apply(base: PathLike, delta: PathLike, output: PathLike) -> Path:
-    """Write the tuned model to the new folder `output`."""
+    """Rebuild the tuned model's files from its base and a delta, and return their folder.
+
+    Args:
+        base: A folder or a name on the hub.
+        delta: The file that `diff` wrote.
+        output: The folder to write, which must be new or empty.
+    """
     with staged(output, is_folder=True) as draft:
         changes, before = Delta(delta), Checkpoint(base)
         find, origins = matcher(list(before.shapes)), {}

@@ -25,7 +25,7 @@ class Change(NamedTuple):
 
 
 def digest(*tensors: Tensor, dtype: torch.dtype | None = None) -> str:
-    """With a `dtype`, that of the cast tensors, which are never whole in memory."""
+    """Hash the tensors. With a `dtype`, they are cast to it in chunks, so that no whole copy is made."""
     hashed = hashlib.sha256()
     for tensor in tensors:
         hashed.update(f"{dtype or tensor.dtype}{tuple(tensor.shape)}".encode())
@@ -35,18 +35,18 @@ def digest(*tensors: Tensor, dtype: torch.dtype | None = None) -> str:
 
 
 def bits(tensor: Tensor) -> Tensor:
-    """As integers, a NaN equals itself and -0.0 differs from 0.0."""
+    """View a tensor as integers, so that a NaN equals itself and -0.0 differs from 0.0."""
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
 def lines_with(changed: Tensor, dim: int) -> Tensor:
-    """The indices along `dim` at which anything is set."""
+    """Return the indices along `dim` at which anything is set."""
     others = [other for other in range(changed.dim()) if other != dim]
     return (changed.view(torch.uint8).amax(others) if others else changed).nonzero().view(-1)
 
 
 def _gaps(changed: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
-    """The entries skipped before each changed one. The dtype's largest value skips that many, and marks none."""
+    """Yield the entries skipped before each changed one. The dtype's largest value skips that many, and marks none."""
     most, last = torch.iinfo(dtype).max, -1
     for start in range(0, len(changed), _CHUNK):
         positions = changed[start : start + _CHUNK].nonzero().view(-1) + start
@@ -80,7 +80,7 @@ def _entries(changed: Tensor, new: Tensor, count: int, to_beat: int) -> Change |
 
 
 def encode(old: Tensor, new: Tensor) -> Change:
-    """Both have one shape and dtype."""
+    """Return the smallest encoding of the change from `old` to `new`, which have one shape and dtype."""
     changed = (bits(old) != bits(new)).contiguous()
     if not (count := int(changed.count_nonzero())):
         return Change("same", {})
@@ -97,7 +97,7 @@ def encode(old: Tensor, new: Tensor) -> Change:
 
 
 def patch_(tensor: Tensor, change: Change) -> Tensor:
-    """`tensor` is contiguous."""
+    """Write a change into a contiguous tensor, in place."""
     if change.form == "same":
         return tensor
     parts = {name: part.to(tensor.device) for name, part in change.parts.items()}
@@ -113,7 +113,7 @@ def patch_(tensor: Tensor, change: Change) -> Tensor:
 
 
 def fitted(base: Tensor, kept: Sequence[int], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A new tensor of the tuned shape and dtype, with the base's first `kept` entries along each dimension."""
+    """Return a new tensor of this shape and dtype, with the base's first `kept` entries along each dimension."""
     corner = tuple(map(slice, kept))
     result = base.new_zeros(tuple(shape), dtype=dtype)
     result[corner] = base[corner]

@@ -38,7 +38,7 @@ def _vocabulary_size(model: nn.Module) -> int | None:
 
 
 def _write(model: Any, tensor: Tensor, values: Tensor) -> None:
-    """The parameter stays the same object, so that ties hold."""
+    """Overwrite a tensor, resizing the vocabulary if need be. It stays the same object, so that ties hold."""
     if tensor.shape == values.shape:
         tensor.copy_(values)
         return
@@ -50,7 +50,7 @@ def _write(model: Any, tensor: Tensor, values: Tensor) -> None:
 
 
 def _match_tensors(model: nn.Module, delta: Delta) -> dict[str, str]:
-    """The delta's name for each of the model's tensors, with one name for tied ones."""
+    """Map each of the model's tensors to its name in the delta, with one name for tied ones."""
     tensors = _tensors_of(model)
     locator, places = Locator(model), {}
     claimed: dict[Tensor, str] = {}
@@ -78,7 +78,7 @@ def _match_tensors(model: nn.Module, delta: Delta) -> dict[str, str]:
 
 
 def _check_settings(model: nn.Module, delta: Delta) -> None:
-    """Only what the fine-tune changed counts, so the caller's own overrides stand."""
+    """Raise if the model lacks a setting that the fine-tune changed. The caller's other overrides stand."""
     own = getattr(model, "config", None)
     if not (isinstance(own, PretrainedConfig) and delta.base_config and "config.json" in delta.files):
         return
@@ -90,7 +90,7 @@ def _check_settings(model: nn.Module, delta: Delta) -> None:
 
 
 def _tuned(delta: Delta, name: str, tensor: Tensor) -> Tensor:
-    """In the model's dtype, as loading the tuned model in that dtype would give it."""
+    """Return the tuned tensor in the model's dtype, as loading the tuned model in that dtype would give it."""
     record, change = delta.records[name], delta.change(name)
     if record.source is None:
         return change.parts["values"].to(tensor.device, tensor.dtype, copy=True)
@@ -117,7 +117,7 @@ def _restore(model: nn.Module, undos: list[_Undo]) -> None:
 
 
 class AppliedDelta:
-    """`remove()`, or the end of a `with` block, gives the base back."""
+    """The handle that `apply_delta` returns. `remove()`, or the end of a `with` block, restores the base."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._undos = model, _UNDOS[model]
@@ -135,7 +135,12 @@ class AppliedDelta:
 
 @torch.no_grad()
 def apply_delta(model: nn.Module, delta: PathLike) -> AppliedDelta:
-    """Give a loaded base the tuned model's weights, in place. After a refusal, the model is as it was."""
+    """Give a loaded base the tuned model's weights, in place, and return an `AppliedDelta`.
+
+    Args:
+        model: The base model. After an error, it is as it was.
+        delta: The file that `diff` wrote.
+    """
     if model in _UNDOS:
         raise DeltaError("This model already has a delta on it. Call remove_delta(model) first.")
     changes, tensors = Delta(delta), _tensors_of(model)
@@ -158,7 +163,11 @@ def apply_delta(model: nn.Module, delta: PathLike) -> AppliedDelta:
 
 @torch.no_grad()
 def remove_delta(model: nn.Module) -> None:
-    """Give the base back, bit for bit."""
+    """Restore the base's weights, bit for bit.
+
+    Args:
+        model: A model that `apply_delta` changed, and that has not been trained or cast since.
+    """
     if model not in _UNDOS:
         raise DeltaError("This model has no delta on it. Only what apply_delta() put on can be taken off.")
     tensors = _tensors_of(model)

@@ -12,7 +12,7 @@ def _modern(name: str) -> str:
 
 
 def matcher(names: list[str]) -> Callable[[str], str | None]:
-    """Finds a name among `names`, where one side may have a prefix such as `transformer.`, or BERT's old spelling."""
+    """Return a function that finds a name among `names`, despite a prefix (`transformer.`) or BERT's old spelling."""
     whole = {_modern(name): name for name in names}
     unprefixed: dict[str, list[str]] = {}
     for modern, name in whole.items():
@@ -27,7 +27,7 @@ def matcher(names: list[str]) -> Callable[[str], str | None]:
 
 
 def _conversions(model: Any) -> tuple[list[Any], list[Any]]:
-    """What Transformers does as it loads: the renamings, and the conversions that also rearrange values."""
+    """Return the renamings that Transformers applies as it loads, and the conversions that also rearrange values."""
     if not isinstance(model, PreTrainedModel):
         return [], []
     try:
@@ -41,7 +41,7 @@ def _conversions(model: Any) -> tuple[list[Any], list[Any]]:
 
 
 class Locator:
-    """Where a file's tensor lands in a loaded model."""
+    """Finds the name in a loaded model of a tensor in its files."""
 
     def __init__(self, model: nn.Module) -> None:
         self._find = matcher(list(model.state_dict()))
@@ -53,7 +53,7 @@ class Locator:
         return key
 
     def is_rearranged(self, key: str) -> bool:
-        """Whether it is fused, split or transposed on the way, as experts are."""
+        """Return whether loading fuses, splits or transposes this tensor, as it does experts."""
         renamed = self._renamed(key)
         return any(converter.rename_source_key(renamed)[1] for converter in self._converters)
 

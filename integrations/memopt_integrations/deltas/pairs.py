@@ -29,7 +29,7 @@ def are_comparable(old: Tensor, new: Tensor) -> bool:
 
 
 def trained_in(start: Tensor, new: Tensor) -> torch.dtype | None:
-    """The half dtype that the base went through on its way to a wider file, if that explains most differences."""
+    """Return the half dtype that the base was rounded to for training, if that explains most differences."""
     if not new.is_floating_point() or new.element_size() <= 2:
         return None
     start, new = (tensor.reshape(-1)[:: (new.numel() >> 12) | 1] for tensor in (start, new))

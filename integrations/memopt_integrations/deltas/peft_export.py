@@ -31,7 +31,7 @@ _SCATTERED = (
 
 
 def _loading_notes(models: Models, model: Any, trust_remote_code: bool) -> list[str]:
-    """An adapter has no place for the model's configuration."""
+    """Return notes on how to load the base, since an adapter has no place for the model's configuration."""
     changed = changed_settings(read_config(str(models.base.folder), trust_remote_code), model.config)
     if refused := [key for key in changed if not (is_label(key) or is_vocabulary_size(key))]:
         raise DeltaError(
@@ -104,7 +104,14 @@ def _limitation_notes(
 def export_peft(
     base: PathLike, tuned: PathLike, output: PathLike, *, merges: bool = True, trust_remote_code: bool = False
 ) -> Report:
-    """Write an adapter to the new folder `output`. With `merges=False`, it is smaller if embeddings are tied."""
+    """Write a fine-tune as an adapter that peft loads, and return a `Report`.
+
+    Args:
+        base, tuned: The model before and after training, each a folder or a name on the hub.
+        output: The folder to write, which must be new or empty.
+        merges: Whether the adapter may be merged. If not, it is smaller where embeddings are tied.
+        trust_remote_code: Run the model's own code, if it has any.
+    """
     report = Report(Path(output))
     with staged(output, is_folder=True) as draft:
         before, after, spool = Checkpoint(base), Checkpoint(tuned), Spool(draft.parent)

@@ -39,7 +39,7 @@ class Extent(NamedTuple):
 
 
 def lora_tensors(layer: nn.Module, change: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The factor that picks the changed columns, or rows if they are fewer, and the one that holds their change."""
+    """Factor a change into a one-hot matrix that picks its columns (or rows, if fewer) and one with their values."""
     change = change if type(layer) is nn.Linear else change.T  # outputs by inputs
     changed = change != 0
     rows, columns = lines_with(changed, 0), lines_with(changed, 1)
@@ -54,7 +54,7 @@ def lora_tensors(layer: nn.Module, change: Tensor) -> tuple[dict[str, Tensor], d
 
 
 def lora_config(ranks: dict[str, int], has_conv1d: bool, has_biases: bool) -> dict[str, Any]:
-    """Alpha equals the rank, layer by layer and overall, so the scale is 1 for a reader of either."""
+    """Return peft's LoRA settings. Alpha equals the rank, per layer and overall, so the scale is 1 either way."""
     most = max(ranks.values())
     pattern = {f"^{name}": rank for name, rank in ranks.items() if rank != most}
     return {
@@ -69,7 +69,7 @@ def lora_config(ranks: dict[str, int], has_conv1d: bool, has_biases: bool) -> di
 
 
 def shira_tensors(change: Tensor, rank: int) -> dict[str, Tensor]:
-    """peft wants exactly `rank · (rows + columns)` entries, so the first one is repeated with no change."""
+    """Return a change's SHiRA values and indices, padded with zeros to peft's `rank · (rows + columns)` entries."""
     indices = change.nonzero().T
     padding = (0, rank * sum(change.shape) - indices.shape[1])
     values = change[indices[0], indices[1]]

@@ -30,7 +30,7 @@ class Models:
         self.are_renamed = any(map(locator.is_renamed, own.values()))
 
     def pair(self, key: str) -> tuple[Tensor | None, Tensor]:
-        """The first is as the training started from it, in the second's shape. None for a new tensor."""
+        """Return the tensor as training found it, in the tuned shape (None if it is new), and the tuned tensor."""
         new = self.tuned.read(key)
         if not self._find_in_base(key) or not are_comparable(old := self.base.read(self._sources[key]), new):
             return None, new
@@ -51,7 +51,7 @@ class Models:
         return new.to(dtype, copy=True).sub_(old)
 
     def dtype_to_load(self) -> torch.dtype | None:
-        """The one that the base was trained in, if its files have another. The largest tensor stands for all."""
+        """Return the dtype that the base was trained in, if its files have another. The largest tensor decides."""
         alike = [key for key in self._sources if self._find_in_base(key) and not self.is_resized(key)]
         if not alike:
             return None

@@ -22,7 +22,7 @@ class Plan:
 
 
 def called_layers(model: nn.Module) -> set[str] | None:
-    """A layer whose parent reads its weight directly would bypass peft's wrapper. None if the model cannot run."""
+    """Return the layers that a forward pass calls, or None if it fails. The rest would bypass peft's wrapper."""
     mode, called = FakeMemoryMode(), set()
     fake: Any = mode.copy_of(model).eval()
     for name, module in fake.named_modules():

@@ -26,7 +26,7 @@ _FEW = "the few weights that changed in the other tensors"
 
 
 def cause_of_size(old: Tensor, new: Tensor) -> str:
-    """A guess from evenly spread entries. Training moves weights both ways; decay moves each a little towards zero."""
+    """Guess from a sample why a change is large. Training moves weights both ways, and decay only towards zero."""
     stride = (old.numel() // _SAMPLE) | 1
     old, new = old.reshape(-1)[::stride], new.reshape(-1)[::stride]
     changed = bits(old) != bits(new)
@@ -38,7 +38,7 @@ def cause_of_size(old: Tensor, new: Tensor) -> str:
 
 @dataclass
 class Report:
-    """What `diff` or `export_peft` wrote. `str()` gives the command's output."""
+    """The sizes and notes of what `diff` or `export_peft` wrote. `str()` gives the command's output."""
 
     output: Path
     nbytes: int = 0

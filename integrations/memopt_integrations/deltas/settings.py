@@ -20,7 +20,7 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def changed_settings(old: Any, new: Any) -> dict[str, Any]:
-    """Both are Transformers' configurations, which fill in the defaults that a file leaves out."""
+    """Return the settings that differ between two Transformers configurations, defaults included."""
     before = _flat(old.to_dict())
     return {key: value for key, value in _flat(new.to_dict()).items() if before.get(key) != value}
 
@@ -30,5 +30,5 @@ def is_vocabulary_size(key: str) -> bool:
 
 
 def is_label(key: str) -> bool:
-    """Whether it only names a class or a special token, and so is free to choose at loading."""
+    """Return whether a setting only names a class or a special token, and so is free to choose at loading."""
     return key.endswith(("id2label", "_token_id"))

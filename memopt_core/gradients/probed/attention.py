@@ -1,4 +1,4 @@
-"""Fused attention has no second derivative, so a model that needs one runs on the plain formula."""
+"""Runs a model's attention on SDPA's math back end, since fused attention has no second derivative."""
 
 import threading
 from contextlib import AbstractContextManager, ExitStack

@@ -26,7 +26,7 @@ def _nodes_of(tensors: Iterable[Tensor | None]) -> list[Any]:
 
 
 def nodes_behind(tensors: Iterable[Tensor], stops: Collection[Any] = ()) -> Iterator[Any]:
-    """Each node once, and none beyond the `stops`."""
+    """Yield each autograd node behind these tensors once, and none beyond the `stops`."""
     waiting = list(dict.fromkeys(_nodes_of(tensors)))
     seen = set(waiting)
     while waiting:
@@ -38,7 +38,7 @@ def nodes_behind(tensors: Iterable[Tensor], stops: Collection[Any] = ()) -> Iter
 
 
 def _saved_values(node: Any) -> tuple[bool, bool]:
-    """Whether it keeps any of its trainable inputs or its outputs, and whether it keeps values that it worked out.
+    """Return whether a node saves any of its trainable inputs or outputs, and whether it saves intermediate values.
 
     The second kind has no graph. It shows as more such values than the operation has constant inputs.
     """
@@ -53,7 +53,7 @@ def _saved_values(node: Any) -> tuple[bool, bool]:
 
 
 def _saves_gradient(node: Any) -> bool:
-    """A fused loss keeps its finished gradient, which has the shape of a trainable input."""
+    """Return whether a node saves a tensor in the shape of a trainable input, as a fused loss saves its gradient."""
     edges = [(following, place) for following, place in node.next_functions if following is not None]
     shapes = {shape_of_input(*edge) for edge in edges}
     kept = tree_leaves([node.saved_tensors, vars(node)])
@@ -74,7 +74,7 @@ def _check_graph(reference: Any, results: Sequence[Tensor | None], incoming: Seq
 
 
 def watch_custom_operations(outputs: Iterable[Tensor]) -> bool:
-    """Check those behind these outputs in any pass that builds a graph. Returns whether there are any."""
+    """Hook the custom autograd functions behind `outputs`, to check for a graph. Return whether any exist."""
     custom: list[Any] = [node for node in nodes_behind(outputs) if isinstance(node, BackwardCFunction)]
     for node in custom:
         if "memopt" not in node.metadata and not node.name().startswith(_REFUSED_BY_TORCH):

@@ -22,13 +22,13 @@ _REMEDIES = {
 
 
 def leaves_of(loss: Tensor) -> list[Tensor]:
-    """Every tensor that `loss.backward()` would give a gradient, whichever optimizer has it."""
+    """Return every tensor that `loss.backward()` would give a gradient, whichever optimizer has it."""
     return [node.variable for node in nodes_behind([loss]) if hasattr(node, "variable")]
 
 
 @contextmanager
 def _hooks_suspended(leaves: Sequence[Tensor]) -> Iterator[None]:
-    """A user's gradient hook must act once, on the gradient, and so sits these passes out."""
+    """Suspend users' gradient hooks, which must act only once, and add remedies to autograd's errors."""
     hooked = [(hooks, dict(hooks)) for leaf in leaves if (hooks := gradient_hooks(leaf))]
     for hooks, _ in hooked:
         hooks.clear()
@@ -55,7 +55,7 @@ def gradients_with_graph(loss: Tensor, leaves: Sequence[Tensor]) -> dict[Tensor,
 def hessian_products(
     grads: Mapping[Tensor, Tensor], probes: Mapping[Tensor, Tensor], loss: Tensor | None
 ) -> Sequence[Tensor | None]:
-    """`H·z` for each probed parameter, or None where it is zero. This frees the graph."""
+    """Return `H·z` for each probed parameter, or None where it is zero. This frees the graph."""
     pairs = [(grads[param], probe) for param, probe in probes.items() if grads[param].requires_grad]
     if loss is not None:  # adds nothing, but takes the pass through every node, which frees what it saved
         pairs.append((loss, torch.zeros_like(loss)))

@@ -23,7 +23,7 @@ _FLAGS = ["contract"]
 
 @dataclass
 class _Complex:
-    """Its arithmetic emits instructions."""
+    """A vector of complex numbers whose arithmetic emits LLVM instructions."""
 
     builder: Any
     real: Any
@@ -52,7 +52,7 @@ class _Complex:
         return self._scaled(other.real) + self.times_i()._scaled(other.imag)
 
     def rotated(self, steps: int, whole: int) -> "_Complex":
-        """Clockwise, by this fraction of a circle."""
+        """Rotate clockwise by `steps / whole` of a circle."""
         if 4 * steps % whole == 0:
             return reduce(lambda value, _: value.times_i(), range(-4 * steps // whole % 4), self)
         root = cmath.exp(-2j * cmath.pi * steps / whole)
@@ -65,7 +65,7 @@ def _entry(builder: Any, pointer: Any) -> _Complex:
 
 
 def _broadcast(builder: Any, pointer: Any, index: int) -> _Complex:
-    """One complex number of a table, in every lane."""
+    """Load one complex number of a table into every lane."""
     pair = load_vector(builder, offset(builder, pointer, ir.IntType(64)(2), index), _FLOAT, 2)
     return _Complex(builder, *(shuffle(builder, pair, pair, [part] * LANES) for part in (0, 1)))
 
@@ -81,7 +81,7 @@ def _dft(values: Sequence[_Complex]) -> list[_Complex]:
 
 
 def butterfly(radix: int) -> Any:
-    """In place, the DFT of `radix` entries, each then multiplied by its twiddle factor."""
+    """Build an intrinsic that takes the DFT of `radix` entries in place, and applies their twiddle factors."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         data, table = (element_pointer(context, builder, signature.args[at], *arguments[at : at + 2]) for at in (0, 3))
@@ -101,7 +101,7 @@ def butterfly(radix: int) -> Any:
 
 @intrinsic
 def cosine_magnitudes(typing_context: Any, data: Any, own: Any, mirrored: Any, shifts: Any, shift: Any) -> Any:
-    """Twice the summed magnitudes of one DCT coefficient, over the two real lines in each complex one."""
+    """Return twice the summed magnitudes of one DCT coefficient, over the two real lines in each complex one."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         first, second = (

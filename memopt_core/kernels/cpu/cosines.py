@@ -23,7 +23,7 @@ _AHEAD = 8  # rows
 
 @functools.lru_cache(maxsize=16)
 def _plan(size: int) -> tuple[Array, ...] | None:
-    """The radices, their twiddle factors, where each frequency ends up, and Makhoul's shifts."""
+    """Return the radices, twiddle factors, output order and Makhoul's shifts, or None for an unsupported size."""
     radices, twiddles, places, digits, span = [], [], np.zeros(size, np.int64), np.arange(size), size
     for radix in _RADICES:
         while span % radix == 0:
@@ -61,7 +61,7 @@ def _stage(radix: int, work: Array, size: int, span: int, twiddles: Array, table
 
 @uncounted
 def _add_norms(out: Array, work: Array, strip: Array, start: int, stride: int, plan: Any) -> None:
-    """Of `ENTRY` lines that lie side by side in `strip`."""
+    """Add the magnitudes of the DCT coefficients of `ENTRY` lines that lie side by side in `strip`."""
     (radices, twiddles, places, shifts), size = plan, len(out)
     for index in range(size):
         place = size - 1 - index // 2 if index % 2 else index // 2

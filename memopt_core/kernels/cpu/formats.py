@@ -52,7 +52,7 @@ def _to_fp16(value: Any, noise: Any) -> Any:
 
 
 def load(array: Array, index: int) -> Any:
-    """`array[index]` as fp32 or better. The index is never negative."""
+    """Read `array[index]` as fp32 or better. The index is never negative."""
     raise TypeError("load is for compiled code only")
 
 

@@ -60,7 +60,7 @@ def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def mask_at_most(typing_context: Any, array: Any, index: Any, bound: Any) -> Any:
-    """One bit for each of the `MASK_LANES` integers from `index` on: whether it is at most `bound`."""
+    """Return a bit for each of the `MASK_LANES` integers from `index` on, set if it is at most `bound`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer = element_pointer(context, builder, array, arguments[0], arguments[1])

@@ -36,7 +36,7 @@ def _ceil(size: int, unit: int) -> int:
 
 @uncounted
 def _multiply_add(out: Any, left: Any, right: Any, sizes: Any, matrix: Any, upcoming: Any, tall: bool) -> None:
-    """`out` and `right` are (array, start, row stride); `left` has its stride along the depth too.
+    """Add `left·right` to `out`. Each is (array, start, row stride), and `left` has its stride along the depth too.
 
     Between patches it fetches the `upcoming` tile, so that memory and arithmetic work at the same time.
     """
@@ -78,7 +78,10 @@ def _add_squares(squares: Array, tile: Array, over_rows: bool, row: int, column:
 def _sweep(
     rows: Any, columns: Any, mode: int, matrix: Any, thin: Any, tile: Array, factor: Any, noise: Any
 ) -> None:  # fmt: skip
-    """`first` has a row for each term of the product. The thin arrays are padded, so a patch may run over an edge."""
+    """Project or update a region of the matrix, tile by tile, as `mode` says.
+
+    `first` has a row for each term of the product. The thin arrays are padded, so a patch may run over an edge.
+    """
     first, second, squares, flat = thin
     flat_first, flat_second = flat
     first_stride, second_stride = first.shape[1], second.shape[1]

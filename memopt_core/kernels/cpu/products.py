@@ -20,7 +20,7 @@ _STAGED_TOKENS = 16  # a cache line of the panel
 
 @inline
 def _first_slot(position: int, offsets: Array, block_size: int, per_block: int) -> int:
-    """The first slot at or after `position`."""
+    """Return the first slot at or after `position`."""
     block = position // block_size
     low, high = min(block * per_block, len(offsets)), min((block + 1) * per_block, len(offsets))
     while low < high:

@@ -29,7 +29,7 @@ _pool_is_inherited = False
 
 
 def _after_fork() -> None:
-    """GNU OpenMP kills a forked child that uses its parent's thread pool."""
+    """Note whether a thread pool was inherited: GNU OpenMP kills a forked child that uses its parent's."""
     global _pool_is_inherited
     with contextlib.suppress(ValueError):  # no pool has started
         _pool_is_inherited = bool(numba.threading_layer())
@@ -55,7 +55,7 @@ uncounted = numba.njit(error_model="numpy", _nrt=False)
 
 
 class Kernel:
-    """Its first argument is the number of parts that its `prange` runs over."""
+    """A function that is compiled on first use. Its first argument is the number of parts in its `prange`."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
@@ -77,7 +77,7 @@ class Kernel:
 
     @functools.cached_property
     def plain(self) -> Any:
-        """Gives the same results without Numba's thread pool, and compiles faster."""
+        """The build without Numba's thread pool, which gives the same results and compiles faster."""
         return self._compiled(threaded=False)
 
 

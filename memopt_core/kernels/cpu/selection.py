@@ -36,7 +36,7 @@ def _count_at_most(keys: Array, size: int, bound: int) -> int:
 
 @serial
 def _threshold(keys: Array, size: int, count: int) -> int:
-    """A bound that exactly `count` keys meet or, where ties forbid that, the least that more keys meet."""
+    """Find a bound that exactly `count` keys meet or, where ties forbid that, the least that more keys meet."""
     padded = _whole_masks(size)
     low = high = int(keys[0])
     for index in range(size):

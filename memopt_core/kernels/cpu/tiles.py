@@ -45,7 +45,7 @@ def _read_run(out: Array, start: int, matrix: Any, origin: int, count: int, scal
 
 @uncounted
 def read_row(out: Array, start: int, matrix: Any, row: int, column: int, count: int, factor: Any) -> None:
-    """`matrix` is (grad, stored, scales, width, grad_scales), flat, with empty arrays for the absent ones."""
+    """Read part of a row into `out`. `matrix` is (grad, stored, scales, width, grad_scales), flat, empty if absent."""
     _, _, scales, width, grad_scales = matrix
     one, origin, first = out.dtype.type(1), row * width + column, 0
     if len(scales) == 0 and len(grad_scales) == 0:

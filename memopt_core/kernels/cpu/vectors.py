@@ -63,7 +63,7 @@ def transpose_square(
 
 @intrinsic
 def dot(typing_context: Any, left: Any, left_start: Any, right: Any, right_start: Any) -> Any:
-    """The scalar product of `DOT_LENGTH` floats, summed in a fixed order."""
+    """Return the dot product of `DOT_LENGTH` floats, summed in a fixed order."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointers = [
@@ -82,7 +82,7 @@ def dot(typing_context: Any, left: Any, left_start: Any, right: Any, right_start
 
 
 def patch_product(rows: int, vectors: int) -> Any:
-    """`out += left·right` on a patch of this shape, which stays in registers meanwhile."""
+    """Build an intrinsic for `out += left·right` on a patch of this shape, which stays in registers meanwhile."""
     places = [(row, vector) for row in range(rows) for vector in range(vectors)]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

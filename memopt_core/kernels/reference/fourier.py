@@ -19,4 +19,4 @@ def twiddled_l1_norms(spectrum: Tensor, twiddles: Tensor) -> Tensor:
 
 
 def dct_l1_norms(matrix: MatrixSum, over_rows: bool) -> None:
-    """torch's own FFT serves."""
+    """Return None: this back end has no fused kernel, so the caller uses torch's FFT."""

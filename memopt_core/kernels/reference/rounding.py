@@ -9,7 +9,7 @@ _WORD = 0xFFFFFFFF
 
 
 def noise_bits(key: int, positions: Tensor) -> Tensor:
-    """32 random bits for each position, in int64."""
+    """Return 32 random bits for each position, in int64."""
     bits = ((positions ^ key) + (positions >> 32) * HIGH_WORD_FACTOR) & _WORD
     bits = ((bits ^ (bits >> 16)) * FIRST_FACTOR) & _WORD
     bits = ((bits ^ (bits >> 15)) * SECOND_FACTOR) & _WORD
@@ -17,7 +17,7 @@ def noise_bits(key: int, positions: Tensor) -> Tensor:
 
 
 def rounded(values: Tensor, dtype: torch.dtype, key: int, where: Tensor | slice, high: bool = False) -> Tensor:
-    """`values` in `dtype`, rounded up with a probability that makes the result unbiased."""
+    """Round `values` to `dtype` stochastically: up with the probability that makes the result unbiased."""
     if dtype.itemsize > 2:
         return values.to(dtype)
     if isinstance(where, slice):

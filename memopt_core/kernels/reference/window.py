@@ -9,7 +9,7 @@ from memopt_core.kernels.window import Window
 
 
 def _rows(window: Window, rows: slice) -> tuple[Tensor, Tensor]:
-    """The positions and values of some rows, which have as many entries each. Spare entries are zeros."""
+    """Return the positions and values of some rows, padded with zeros to one length."""
     layout, device = window.layout, window.values.device
     numbers = torch.arange(rows.start, rows.stop, device=device)[:, None]
     if window.starts is None:

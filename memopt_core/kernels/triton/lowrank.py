@@ -75,7 +75,7 @@ def _read(
 
 
 def _precision() -> str:
-    """Three TF32 products on tensor cores are as exact as fp32. AMD's matrix cores take fp32 itself."""
+    """Choose `tl.dot`'s precision. Three TF32 products are as exact as fp32, and AMD's matrix cores take fp32."""
     return "ieee" if torch.version.hip else "tf32x3"
 
 
@@ -142,7 +142,7 @@ def _add_lowrank(
     factor: tl.float64, key: tl.tensor, first_row: tl.tensor,
     PRECISION: tl.constexpr, REAL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program's tile is one run wide, so it can requantise what it has computed."""
+    """Add `leftᵀ·right` to a tile and store it. The tile is one run wide, so that its program can requantise it."""
     rows, run = _tile_of_program(width)
     places = tl.arange(0, _RUN)[None, :]
     columns = run * _RUN + places

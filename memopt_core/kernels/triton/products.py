@@ -19,7 +19,7 @@ def _sampled_product(
     tokens: tl.tensor, width: tl.tensor, count: tl.tensor, block_size: tl.tensor, per_block: tl.tensor,
     SLOTS: tl.constexpr, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`left` and `right` are features by tokens here, so that each scalar product reads whole lines."""
+    """Add a dot product to each slot. `left` and `right` are features by tokens, so that it reads whole lines."""
     slots = tile_indices(SLOTS)
     valid = slots < count
     positions = slot_positions(offsets, slots, valid, block_size, per_block)

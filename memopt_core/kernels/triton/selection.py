@@ -17,7 +17,7 @@ def _select(
     numel: tl.tensor, total: tl.tensor, block_size: tl.tensor, per_block: tl.tensor,
     LARGEST: tl.constexpr, KEY: tl.constexpr, KEY_BITS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program holds one block in registers and finds its threshold bit by bit."""
+    """Select within one block, which a program holds in registers, by finding its threshold bit by bit."""
     block = tl.program_id(0).to(tl.int64)
     places = tl.arange(0, WIDTH)
     valid = places < tl.minimum(numel - block * block_size, block_size).to(tl.int32)

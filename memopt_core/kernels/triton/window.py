@@ -26,7 +26,7 @@ def _span(
     starts: tl.tensor, rows: tl.tensor, count: tl.tensor, per_block: tl.tensor, blocks: tl.tensor,
     block: tl.tensor, row: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """The first place and the number of entries of a row, or of a vector of rows, in one block."""
+    """Return the first place and the number of entries of a row, or of a vector of rows, in one block."""
     if starts is None:
         size = tl.minimum(count - block * per_block, per_block) + 0 * row
         first = block * per_block * rows + row * size
@@ -101,7 +101,7 @@ def _combine(
     decay: tl.float64, key: tl.tensor,
     LANES: tl.constexpr, REAL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each lane sums every `LANES`-th row into a scratch row of its own, so rows run side by side."""
+    """Add a combination of rows to the weights. Each lane sums every `LANES`-th row into its own scratch row."""
     program, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, LANES).to(tl.int64)
     dense = scratch + (program * LANES + lanes[:, None]) * block_size
     for block in range(program, blocks, tl.num_programs(0)):

@@ -26,9 +26,13 @@ def reestimate_batchnorm(
     process_group: "torch.distributed.ProcessGroup | None" = None,
     forward: Callable[[Any], Any] | None = None,
 ) -> None:
-    """Replace the statistics by their mean over `batches` and over the workers, each of which must call this.
+    """Replace BatchNorm's statistics by their mean over `batches` and the workers, each of which must call this.
 
-    `forward(batch)` runs the model, by default as `model(batch)`. Other layers are in evaluation mode meanwhile.
+    Args:
+        model: Its other layers are in evaluation mode meanwhile.
+        batches: At least one batch.
+        process_group: The workers to average over; by default all.
+        forward: Runs the model on a batch; by default `model(batch)`.
     """
     layers = _layers(model)
     if not layers:

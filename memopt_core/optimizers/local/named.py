@@ -20,7 +20,7 @@ RoundsT = TypeVar("RoundsT", bound=RoundOptions)
 
 
 class _LocalMethod(LocalTraining, MemoptOptimizer[RoundsT]):
-    """Puts any rule's steps into rounds."""
+    """The base of the registered local methods: it runs their steps in rounds."""
 
     replicated = False
     parts = Parts(others=(GradientNorm,))
@@ -33,14 +33,14 @@ class _LocalMethod(LocalTraining, MemoptOptimizer[RoundsT]):
         return self.schema.of_group(self.param_groups[0])
 
     def _moments_to_average(self) -> Iterator[Tensor]:
-        """A worker that has never had a gradient for a parameter counts as zero."""
+        """Yield the state to average. A worker that has never had a gradient for a parameter gives zeros."""
         for member in self.members():
             if member.param.requires_grad and (fields := member.options.averaged_fields):
                 state = member.state or allocate(self._declare(member), member.param.device)
                 yield from (state[field] for field in fields)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Returns the closure's loss if there is a closure, and otherwise whether the weights were averaged."""
+        """Take one step. Return the closure's loss if there is one, and otherwise whether the weights were averaged."""
         losses = []
         averaged = self._local_step(lambda: losses.append(self._run_step(closure)))
         return averaged if closure is None or not losses else losses[0]
@@ -66,7 +66,13 @@ class LocalAdamWOptions(RoundOptions, AdamOptions):
 
 
 class LocalAdamW(_LocalMethod[LocalAdamWOptions]):
-    """AdamW on each worker alone, with the weights averaged between rounds."""
+    """AdamW on each worker alone, with the weights averaged between rounds.
+
+    Args:
+        params: Parameters, `(name, parameter)` pairs or groups.
+        lr: The learning rate.
+        **options: The fields of `LocalAdamWOptions`.
+    """
 
     method = "local_adamw"
     schema = LocalAdamWOptions
@@ -90,7 +96,13 @@ class LocalSGDOptions(RoundOptions, KernelOptions):
 
 
 class LocalSGD(_LocalMethod[LocalSGDOptions]):
-    """SGD with decoupled weight decay on each worker alone, with the weights averaged between rounds."""
+    """SGD with decoupled weight decay on each worker alone, with the weights averaged between rounds.
+
+    Args:
+        params: Parameters, `(name, parameter)` pairs or groups.
+        lr: The learning rate.
+        **options: The fields of `LocalSGDOptions`.
+    """
 
     method = "local_sgd"
     schema = LocalSGDOptions

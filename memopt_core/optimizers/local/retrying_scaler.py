@@ -13,7 +13,13 @@ from memopt_core.stats.norms import total_norm
 
 
 class RetryingScaler:
-    """With this scaler every worker takes every step, so their schedules never drift apart."""
+    """A loss scaler that repeats an overflowing batch, so that every worker takes every step and none drifts.
+
+    Args:
+        init_scale: The first loss scale.
+        growth_interval: Steps without an overflow after which the scale doubles.
+        max_retries: How often one batch is repeated, each time at half the scale.
+    """
 
     def __init__(self, init_scale: float = 2.0**16, growth_interval: int = 2000, max_retries: int = 16) -> None:
         if not (0 < init_scale < math.inf and growth_interval >= 1 and max_retries >= 0):
@@ -22,10 +28,14 @@ class RetryingScaler:
         self._good_steps = 0
 
     def accumulate(self, optimizer: Any, passes: Callable[[float], Any]) -> bool:
-        """Call `passes(scale)`, which backpropagates `scale` times the loss, until the gradients are finite.
+        """Call `passes` until the gradients are finite, and unscale them, ready for clipping and `step()`.
 
-        They are then unscaled, ready for clipping and `step()`. After `max_retries` the scale cannot be the
-        cause: it is put back, the gradients are cleared, and this returns False.
+        After `max_retries` the scale cannot be the cause: it is put back, the gradients are cleared, and this
+        returns False.
+
+        Args:
+            optimizer: The optimizer whose gradients these are.
+            passes: Takes the scale, and backpropagates that many times the loss.
         """
         for retries in range(self.max_retries + 1):
             scale = self.scale / 2**retries
@@ -47,7 +57,7 @@ class RetryingScaler:
 
 @torch.no_grad()
 def _unscale(optimizer: Any, scale: float) -> Tensor:
-    """Returns the gradients' norm."""
+    """Divide the gradients by `scale`, and return their norm."""
     if hasattr(optimizer, "scale_gradients_"):
         optimizer.scale_gradients_(1 / scale)
         norm: Tensor = optimizer.clip_grad_norm_(math.inf)

@@ -22,7 +22,7 @@ _START = {"steps_done": 0, "length": 0, "steps_left": 0, "bytes_sent": 0}
 
 
 class LocalTraining(Reporting, StepsOnOverflow):
-    """A mix-in for an optimizer. The position in the round lives in its first group, and so in its checkpoints.
+    """A mix-in that runs an optimizer in rounds. The position lives in its first group, and so in its checkpoints.
 
     It steps even when a loss scaler finds an overflow, so that this worker's count keeps pace with the others.
     """
@@ -58,7 +58,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
         return alone or self._own_weights is not None or self._position["steps_left"] == 0
 
     def get_local_step(self) -> int:
-        """`H` of the round in progress or, between rounds, of the one that would start at the current learning rate."""
+        """Return `H`, the length of this round or, between rounds, of one that starts at the current learning rate."""
         if self._position["steps_left"]:
             return self._position["length"]
         return self._round_options().round_length(self._position["steps_done"])
@@ -71,7 +71,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
         return [param for group in self.param_groups for param in group["params"]]
 
     def _average_newly_frozen(self) -> None:
-        """They have had their last local step, and the round's end will pass them over."""
+        """Average the parameters that were frozen since the last step, which the round's end will skip."""
         frozen = [param.detach() for param in self._params() if param in self._trained and not param.requires_grad]
         if self._position["steps_left"]:
             self._position["bytes_sent"] += average_(frozen, self.process_group)
@@ -120,13 +120,13 @@ class LocalTraining(Reporting, StepsOnOverflow):
         self._trained = frozenset()
 
     def finish_round(self) -> None:
-        """Average now, for a run that stops before `total_steps`. Every worker must call it."""
+        """Average the weights now, for a run that stops before `total_steps`. Every worker must call it."""
         if not self.is_averaged:
             self._end_round()
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Hold the workers' average, to evaluate or save it, and then go on unchanged. Every worker must enter."""
+        """Give the model the workers' average inside the block, to evaluate or save it. Every worker must enter."""
         if self._own_weights is not None:
             yield
             return
@@ -158,7 +158,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
         return state_dict | {"param_groups": [first | {"rounds": position}, *others], "worker": worker}
 
     def _check_worker(self, state_dict: dict[str, Any]) -> Callable[[], None]:
-        """Refuse another worker's state. The result restores this worker, once the rest has loaded."""
+        """Refuse another worker's state. Return a function that restores this worker once the rest has loaded."""
         workers, own_rank = world_size(self.process_group), rank(self.process_group)
         check_outline(state_dict)
         position = state_dict["param_groups"][0].get("rounds", _START)
@@ -205,5 +205,5 @@ class _OwnWeights:
 
 
 def _checksum(params: list[Tensor]) -> float:
-    """Of a few entries of each parameter, summed on the host so that every kind of device gives the same."""
+    """Sum a few entries of each parameter, on the host so that every kind of device gives the same."""
     return float(sum(sum(param[(0,) * (param.dim() - 1)].flatten()[:8].tolist()) for param in params if param.numel()))

@@ -22,7 +22,17 @@ _FIELD_REMEDY = "Take it out of optim_fields_to_average."
 class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
     """Steps `optim` on this worker alone, and averages the workers' weights at the end of each round.
 
-    The groups and the state are `optim`'s own, so a scheduler may be built on either.
+    Args:
+        optim: Any torch optimizer. Its groups and state are shared, so a scheduler may be built on either.
+        warmup_steps: Steps during which rounds last `init_h`.
+        total_steps: Length of the run, which ends averaged.
+        alpha, power: A round lasts `(alpha / lr) ** power` steps. An `alpha` of 0 keeps it at `init_h`.
+        min_h: Shortest round under that rule.
+        init_h: Steps in a round during warm-up.
+        step_ctr: Steps already taken.
+        optim_fields_to_average: Keys of `optim`'s state to average with the weights, such as `exp_avg`.
+        process_group: The workers; by default all.
+        log_every: Steps between records for `stats()`.
     """
 
     method = "LocalOptimizer"
@@ -84,7 +94,7 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
         self.optim.zero_grad(set_to_none)
 
     def attach(self, model: nn.Module) -> None:
-        """Show it the model, so that BatchNorm's statistics are averaged with the weights."""
+        """Register the model, so that its BatchNorm statistics are averaged with the weights."""
         self._model = model
         if isinstance(self.optim, MemoptOptimizer):
             self.optim.attach(model)
@@ -110,7 +120,7 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
         return dataclasses.replace(self._options, lr=float(self.param_groups[0]["lr"]))
 
     def _moments_to_average(self) -> Iterator[Tensor]:
-        """A worker that has never had a gradient for a parameter counts as zero."""
+        """Yield the state to average. A worker that has never had a gradient for a parameter gives zeros."""
         for param in (param for param in self._params() if param.requires_grad):
             for field in self._fields:
                 value = self.state.get(param, {}).get(field)
@@ -128,7 +138,7 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
                     )
 
     def step(self, closure: Callable[[], Any] | None = None) -> bool:  # type: ignore[override]
-        """Returns whether this step ended a round, and so averaged the weights."""
+        """Step `optim`, with `closure` if given. Return whether this ended a round, and so averaged the weights."""
 
         def take_step() -> None:
             record = self._start_record()
@@ -144,7 +154,7 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
         return self._local_step(take_step)
 
     def _start_record(self) -> Record | None:
-        """One of our optimizers keeps its own, to which the round's figures are added."""
+        """Start a record if one is due. A memopt optimizer makes its own, to which the round's metrics are added."""
         log_every = 0 if isinstance(self.optim, MemoptOptimizer) else self._options.log_every
         due = log_every and (self._position["steps_done"] + 1) % log_every == 0
         return Record(param.device for param in self._params()) if due else None

@@ -1,1 +1,1 @@
-"""What LDAdamW and DCT-AdamW share: matrices, their error buffers, and bases."""
+"""What the low-rank methods share: matrices, their error buffers, and bases."""

@@ -22,7 +22,7 @@ _GPU_BAND_ENTRIES = 1 << 23
 
 
 class Batch:
-    """The matrices `A = g + e`, which are never formed.
+    """Products with and updates of the matrices `A = g + e` (gradient plus error), which are never formed.
 
     Thin tensors are (matrices, rank, side), so a rule is written once for a basis on either side.
     """
@@ -35,11 +35,11 @@ class Batch:
         self.keys = [member.noise_key for member in members for _ in range(geometry.matrices)]
 
     def _rows(self) -> range:
-        """The rows of each matrix that this process holds."""
+        """Return the rows of each matrix that this process holds."""
         return range(self.geometry.rows)
 
     def _as_matrices(self, member: Member[Any], whole: MatrixSum) -> list[MatrixSum]:
-        """`whole` holds a parameter's tensors, in any shape."""
+        """Split `whole`, which holds a parameter's tensors in any shape, into its matrices."""
         count, rows, columns = self.geometry.matrices, len(self._rows()), self.geometry.columns
         rows_per_entry = math.prod(member.param.shape[1:]) // columns
         first_row = 0 if member.shard is None else member.shard.span(len(member.param)).start * rows_per_entry
@@ -74,20 +74,20 @@ class Batch:
         return torch.stack([self.kernels.project(*pair, over_rows, with_squares) for pair in pairs])
 
     def down(self, basis: Tensor) -> Tensor:
-        """`PᵀA`: from the basis's side to the other."""
+        """Project onto the basis: `PᵀA`."""
         return self._project(basis, self.geometry.left)
 
     def down_with_squares(self, basis: Tensor) -> tuple[Tensor, Tensor]:
-        """Also the squared norms of the lines of `A` along the basis's side, from the same pass."""
+        """Return `PᵀA` and, from the same pass, the squared norms of the lines of `A` along the basis's side."""
         both = self._project(basis, self.geometry.left, with_squares=True)
         return both[:, :-1], both[:, -1]
 
     def up(self, coefficients: Tensor) -> Tensor:
-        """`(A·Yᵀ)ᵀ`: from the other side to the basis's."""
+        """Multiply from the other side, back to the basis's: `(A·Yᵀ)ᵀ`."""
         return self._project(coefficients, not self.geometry.left)
 
     def captured_norm(self, basis: Tensor) -> Tensor:
-        """This process's part of the norm of `Pᵀg`. From here on, the batch leaves its errors out."""
+        """Return this process's part of the norm of `Pᵀg`. From here on, the batch leaves its errors out."""
         self.sums = [matrix._replace(stored=None, scales=None) for matrix in self.sums]
         norm: Tensor = torch.linalg.vector_norm(self._own_part(self.down(basis)))
         return norm
@@ -103,7 +103,7 @@ class Batch:
         return self._read(matrix, every, lines).T if self.geometry.left else self._read(matrix, lines, every)
 
     def whole(self, index: int) -> Tensor:
-        """One matrix in memory, with the basis's side first."""
+        """Form one matrix in memory, with the basis's side first."""
         matrix = self._read(self.sums[index], slice(None), slice(None))
         return matrix if self.geometry.left else matrix.T
 
@@ -118,7 +118,7 @@ class Batch:
         return totals
 
     def dct_l1_norms(self) -> Tensor | None:
-        """If the back end has a kernel for them."""
+        """Return the L1 norm of each DCT coefficient, or None if the back end has no kernel for it."""
         if self.geometry.split:
             return None
         norms = [self.kernels.dct_l1_norms(matrix, self.geometry.left) for matrix in self.sums]
@@ -133,12 +133,12 @@ class Batch:
         self.kernels.add_lowrank(matrix, left, right, factor, key)
 
     def set_errors(self, basis: Tensor, coefficients: Tensor) -> None:
-        """`e ← A + basis·coefficients`."""
+        """Store the new error, `e ← A + basis·coefficients`."""
         for matrix, *thin, key in zip(self.sums, basis, coefficients, self.keys, strict=True):
             self._add(matrix, thin[0], thin[1], 1.0, key ^ ERROR_STREAM)
 
     def _weights(self) -> Iterator[MatrixSum]:
-        """To be changed in place, and read to the end."""
+        """Yield the weight matrices to change in place. Exhaust the iterator, which writes any copies back."""
         for member in self.members:
             with member.flat_weights() as weights:
                 yield from self._as_matrices(member, MatrixSum(None, weights))
@@ -152,13 +152,13 @@ class Batch:
         return update
 
     def adam_update(self, basis: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, projected: Tensor) -> None:
-        """Move the weights along `basis`."""
+        """Take an Adam step in the subspace, and add it to the weights along `basis`."""
         update = self.adam(exp_avg, exp_avg_sq, projected, self.options.lr)
         for weights, vectors, coefficients, key in zip(self._weights(), basis, update, self.keys, strict=True):
             self._add(weights, vectors, coefficients, self.members[0].decay, key)
 
     def add_scaled_gradients(self, factors: Tensor) -> None:
-        """`w ← decay·w + factors∘g`, with a factor for each line along the basis's side."""
+        """Update `w ← decay·w + factors∘g`, with a factor for each line along the basis's side."""
         by_row, decay, rows = not self.geometry.left, self.members[0].decay, self._rows()
         own = factors[:, rows.start : rows.stop] if by_row else factors
         for weights, matrix, line, key in zip(self._weights(), self.sums, own, self.keys, strict=True):

@@ -28,7 +28,7 @@ class FixedBasis:
         return self.tables.get("dct", self.tables.get("hadamard"))
 
     def l1_norms(self, rows: Tensor) -> Tensor:
-        """For each vector, the sum over `rows` of the magnitude of its coefficient."""
+        """Return, for each basis vector, the L1 norm of its coefficients over `rows`."""
         if self._matrix is not None:
             return (rows @ self._matrix).abs_().sum(0)
         if "twiddles" not in self.tables:

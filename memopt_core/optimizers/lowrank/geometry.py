@@ -22,7 +22,7 @@ class Geometry(NamedTuple):
 
 
 def as_matrices(shape: Sequence[int], rank: int) -> tuple[int, int, int]:
-    """Stacked experts keep their three sides; anything else is one matrix of `shape[0]` rows."""
+    """Return (matrices, rows, columns). Stacked experts keep their shape; the rest is one matrix of `shape[0]` rows."""
     if len(shape) == 3 and min(shape[1:]) > rank:
         return shape[0], shape[1], shape[2]
     return 1, math.prod(shape[:1]), math.prod(shape[1:])

@@ -51,7 +51,7 @@ class LowRankOptimizer(MemoptOptimizer[SubspaceOptionsT]):
 
 
 def declare(member: Member[Any], geometry: Geometry, **basis: Buffer) -> Declaration:
-    """The moments and the error, beside the method's own `basis`.
+    """Declare the moments and the error, beside the method's own `basis`.
 
     Ranks share out stacked experts' matrices, and otherwise each thin tensor's last side.
     """

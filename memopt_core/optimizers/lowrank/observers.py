@@ -1,4 +1,4 @@
-"""The low-rank methods' figures."""
+"""The low-rank methods' metrics for `stats()`."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,7 +31,7 @@ class LowRankFigures(ErrorFeedback):
             yield member.kernels.read_sum(error, rows, slice(None))
 
     def updates(self, members: Members) -> Pieces:
-        """A basis is orthonormal, so the thin update has the norm of the whole one."""
+        """Return the thin updates, which have the norms of the whole ones since a basis is orthonormal."""
         return adam_updates(members)
 
     def sees_gradients(self) -> bool:

@@ -12,7 +12,7 @@ _OVERSAMPLING = 8
 
 @dataclass
 class Blend:
-    """`B = weight·A + basis·memory`. Each product with it splits into one with `A` and one with thin factors."""
+    """The matrix `B = weight·A + basis·memory`. A product with it splits into one with `A` and one with thin factors."""
 
     batch: Batch
     weight: float = 1.0
@@ -39,7 +39,7 @@ class Blend:
 
 
 def _unit_scaled(stack: Tensor) -> Tensor:
-    """Scaled in place so that a second product can neither overflow nor vanish."""
+    """Scale each matrix in place to a largest magnitude of 1, so that a product cannot overflow or vanish."""
     extremes = torch.maximum(stack.amax((-2, -1), keepdim=True), -stack.amin((-2, -1), keepdim=True))
     return stack.div_(extremes.clamp_(min=torch.finfo(stack.dtype).tiny))
 
@@ -51,7 +51,7 @@ def _random_vectors(batch: Batch, count: int) -> Tensor:
 
 
 def cholesky_qr(rows: Tensor) -> Tensor:
-    """Orthonormal rows with the same nested spans, by batched products: a GPU's QR takes one matrix at a time.
+    """Orthonormalise the rows in order, by batched products, since a GPU's QR takes one matrix at a time.
 
     Shifted CholeskyQR3, after Fukaya, Kannan, Nakatsukasa, Yamamoto and Yanagisawa. The shift, kept in every round,
     lets rows that are nearly dependent through.
@@ -66,7 +66,7 @@ def cholesky_qr(rows: Tensor) -> Tensor:
 
 
 def power_iteration(blend: Blend, basis: Tensor) -> Tensor:
-    """The Q of `QR(B·Bᵀ·P)`."""
+    """Take one step of block power iteration: the Q of `QR(B·Bᵀ·P)`."""
     stretched = _unit_scaled(blend.up(_unit_scaled(blend.down(basis))))
     # Invisible beside any signal. Without one, QR would pick axes that the gradient may never touch.
     stretched.add_(_random_vectors(blend.batch, basis.shape[1]), alpha=1e-12)
@@ -85,7 +85,7 @@ def exact_leading(blend: Blend, rank: int) -> Tensor:
 
 
 def randomised_leading(blend: Blend, rank: int, iterations: int) -> Tensor:
-    """Subspace iteration from a random start, after Halko, Martinsson and Tropp."""
+    """Estimate the leading singular vectors by randomised subspace iteration, after Halko, Martinsson and Tropp."""
     batch = blend.batch
     count = min(rank + _OVERSAMPLING, batch.geometry.rows, batch.geometry.columns)
     basis = _random_vectors(batch, count).expand(len(batch.sums), -1, -1)

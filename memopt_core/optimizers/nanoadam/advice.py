@@ -22,7 +22,7 @@ def _labels(members: Members) -> str:
 
 
 def _selects_zeros(member: Member[Any]) -> bool:
-    """Whether ties among zeros, and not magnitudes, decide most of the selection."""
+    """Return whether ties among zeros, and not magnitudes, decide most of the selection."""
     options = member.options
     if options.largest or options.mask_criterion != "weights" or options.k_init == 1:
         return False
@@ -69,7 +69,7 @@ class Advice(Part):
             )
 
     def begin(self, members: Members) -> None:
-        """It waits for the device, on a parameter's first step only."""
+        """Warn if a selection is mostly zeros. This waits for the device, on a parameter's first step only."""
         if zeros := [member for member in _sparse(members) if member.steps_taken == 1 and _selects_zeros(member)]:
             self.owner.warn(
                 f"nanoadam selects mostly zeros in {_labels(zeros)}, as in a pruned or zero-initialised matrix, "

@@ -1,4 +1,4 @@
-"""NanoAdam's figures: its selection and, with `track_updates`, how far it steps and which weights it has reached."""
+"""NanoAdam's metrics: its selection and, with `track_updates`, how far it steps and which weights it has reached."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

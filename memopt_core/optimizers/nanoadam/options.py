@@ -58,7 +58,7 @@ class NanoAdamOptions(AdamOptions):
         return torch.bfloat16 if self.state_dtype == "bfloat16" else super().moment_dtype(weights)
 
     def reach(self, selection: Selection) -> Selection:
-        """What a step may change."""
+        """Return the selection to update, confined so that the other weights do not decay if `decay_selected_only`."""
         return ConfinedSelection(selection.layout, selection.offsets) if self.decay_selected_only else selection
 
     def changes_density_at(self, step: int) -> bool:

@@ -12,7 +12,7 @@ _SUGGESTED_SHARE = 0.5  # of the free memory, since activations need room too
 
 
 def check_fits(device: torch.device, other_bytes: int, row_bytes: int, m: int, k_init: float) -> None:
-    """`other_bytes` are the weights, gradients and errors on this device; `row_bytes` is one row of the window."""
+    """Raise if a window of `m` rows of `row_bytes` cannot fit beside `other_bytes` of weights, gradients and errors."""
     total, needed = total_memory(device), m * row_bytes + _SOLVE_BYTES * m * m
     if total is None or other_bytes + needed <= total:
         return

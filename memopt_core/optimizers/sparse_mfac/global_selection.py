@@ -11,7 +11,7 @@ _MIN_CHUNK = 1 << 12
 
 
 def _ranked_chunks(tensors: Iterable[tuple[int, Tensor]], size: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """A key is the fp32 magnitude's bits above the inverted position, so ties go to the lower position."""
+    """Yield sort keys and values. A key is the magnitude's bits above the inverted position, so the lower wins ties."""
     for origin, tensor in tensors:
         for start in range(0, len(tensor), size):
             values = tensor[start : start + size]
@@ -21,7 +21,7 @@ def _ranked_chunks(tensors: Iterable[tuple[int, Tensor]], size: int) -> Iterator
 
 
 def largest_entries(tensors: Iterable[tuple[int, Tensor]], count: int) -> tuple[Tensor, Tensor]:
-    """Ascending positions and their values. Each flat tensor comes with the position of its first entry."""
+    """Return the ascending positions and the values of the top `count`. Each tensor comes with its first position."""
     held: list[tuple[Tensor, Tensor]] = []
 
     def best() -> tuple[Tensor, Tensor]:

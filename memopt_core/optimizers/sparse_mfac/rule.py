@@ -25,7 +25,7 @@ MFACMember = Member[SparseMFACOptions]
 
 
 def _coefficients(gram: Tensor, row: int, options: SparseMFACOptions) -> Tensor:
-    """`(damp·I + G·Gᵀ/m)⁻¹·eᵢ`. Rows that are still zero would get zero, and are left out."""
+    """Solve for `(damp·I + G·Gᵀ/m)⁻¹·eᵢ`. Rows that are still zero would get zero, and are left out."""
     system = gram / options.m
     system.diagonal().add_((system.diagonal() * _LEAST_RELATIVE_DAMP).clamp(min=options.damp))
     unit = (torch.arange(len(gram), device=gram.device) == row).double()
@@ -38,7 +38,7 @@ class _ErrorStats(ErrorFeedback):
         return pieces(member.state["error"])
 
     def updates(self, members: Sequence[MFACMember]) -> Pieces:
-        """One parameter's update at a time, which is small beside the window."""
+        """Recompute one parameter's update at a time, which is small beside the window."""
         yield from adam_updates([member for member in members if not member.compressed])
         if not (members := [member for member in members if member.compressed]):
             return
@@ -53,7 +53,15 @@ class _ErrorStats(ErrorFeedback):
 
 
 class SparseMFAC(MemoptOptimizer[SparseMFACOptions]):
-    """Its window takes `m · k_init · 6` bytes per weight (4 with `use_bf16`): 61 at the defaults."""
+    """M-FAC: preconditions the gradient with a window of the last `m` sparsified gradients.
+
+    The window takes `m · k_init · 6` bytes per weight (4 with `use_bf16`): 61 at the defaults.
+
+    Args:
+        params: Parameters, `(name, parameter)` pairs or groups.
+        lr: The learning rate.
+        **options: The fields of `SparseMFACOptions`.
+    """
 
     method = "sparse_mfac"
     schema = SparseMFACOptions

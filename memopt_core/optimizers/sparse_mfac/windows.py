@@ -24,7 +24,7 @@ def window_of(member: Member[Any], shared: State) -> Window:
 
 
 def is_valid(window: Window) -> bool:
-    """Whether kernels can follow the offsets without leaving a block's scratch."""
+    """Return whether every offset lies within its block, so that kernels can follow them."""
     offsets, limit = window.offsets, min(window.layout.block_size, window.layout.numel)
     if window.starts is None:
         return not len(offsets) or (bool(offsets.min() >= 0) and int(offsets.max()) < limit)
