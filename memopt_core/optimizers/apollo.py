@@ -11,6 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.engine.parts import Parts
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.noise import PROJECTION_STREAM, noise_key
@@ -21,7 +22,7 @@ from memopt_core.optimizers.lowrank.options import SubspaceOptions
 from memopt_core.optimizers.lowrank.stores import FixedStorage, store_for
 from memopt_core.options import option
 from memopt_core.state import Buffer, Declaration, Replicated
-from memopt_core.state.member import Member
+from memopt_core.state.member import Member, Role
 from memopt_core.state.part import Members, Owner, Part
 
 _GROWTH = 1.01  # of an update's norm, from one step to the next
@@ -87,7 +88,7 @@ def _update_batch(batch: Batch, projections: _Projections) -> None:
     batch.add_scaled_gradients((factors * (shrink[:, None] * -options.lr)).expand_as(squares))
 
 
-class Apollo(layout.LowRankOptimizer[ApolloOptions]):
+class Apollo(MemoptOptimizer[ApolloOptions]):
     """APOLLO: scales the whole gradient by Adam on a random projection, with `rank` rows of moments and no error.
 
     Args:
@@ -99,6 +100,13 @@ class Apollo(layout.LowRankOptimizer[ApolloOptions]):
     method = "apollo"
     schema = ApolloOptions
     parts = Parts(store_for, (FixedStorage, _Projections))
+    group_switch = "enable_lowrank"
+
+    def compresses(self, param: Tensor, name: str, role: Role, options: ApolloOptions) -> bool:
+        return layout.compresses(param, role, options)
+
+    def check(self, member: Member[ApolloOptions]) -> None:
+        layout.check_rank(member)
 
     def declare(self, member: Member[ApolloOptions]) -> Declaration:
         geometry = layout.geometry_of(member)

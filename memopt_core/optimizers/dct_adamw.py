@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from memopt_core import transforms
+from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.engine.parts import Parts
 from memopt_core.gradients.in_error import InErrorStore
 from memopt_core.kernels.interface import compute_dtype
@@ -20,7 +21,7 @@ from memopt_core.optimizers.lowrank.options import LowRankOptions
 from memopt_core.optimizers.lowrank.stores import FixedStorage, store_for
 from memopt_core.options import OptionError, option
 from memopt_core.state import Buffer, Declaration
-from memopt_core.state.member import Member
+from memopt_core.state.member import Member, Role
 from memopt_core.state.part import Members, Owner, Part
 from memopt_core.transforms import Table
 
@@ -105,7 +106,7 @@ def _update_batch(batch: Batch) -> None:
     batch.adam_update(basis, exp_avg, exp_avg_sq, projected)
 
 
-class DCTAdamW(layout.LowRankOptimizer[DCTAdamWOptions]):
+class DCTAdamW(MemoptOptimizer[DCTAdamWOptions]):
     """Low-rank AdamW on vectors of a fixed transform, which stores `rank` indices per matrix in place of a basis.
 
     Args:
@@ -119,9 +120,13 @@ class DCTAdamW(layout.LowRankOptimizer[DCTAdamWOptions]):
     parts = Parts(
         partial(store_for, dense=InErrorStore), (FixedStorage, _Tables, partial(LowRankFigures, basis_of=_basis))
     )
+    group_switch = "enable_lowrank"
+
+    def compresses(self, param: Tensor, name: str, role: Role, options: DCTAdamWOptions) -> bool:
+        return layout.compresses(param, role, options)
 
     def check(self, member: Member[DCTAdamWOptions]) -> None:
-        super().check(member)
+        layout.check_rank(member)
         if member.options.error_feedback and (gap := member.options.update_proj_gap) > 1:
             self.warn(
                 f"With update_proj_gap={gap} and error feedback, each newly chosen vector receives many steps' error "

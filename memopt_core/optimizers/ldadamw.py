@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.engine.parts import Parts
 from memopt_core.gradients.in_error import InErrorStore
 from memopt_core.kernels.interface import compute_dtype
@@ -19,7 +20,7 @@ from memopt_core.optimizers.lowrank.stores import FixedStorage, store_for
 from memopt_core.optimizers.lowrank.subspace import Blend, exact_leading, power_iteration, randomised_leading
 from memopt_core.options import Betas, Group, option
 from memopt_core.state import Buffer, Declaration
-from memopt_core.state.member import Member
+from memopt_core.state.member import Member, Role
 
 _SMALL_SIDE = 128  # up to here, an exact SVD on the first step costs no more than an estimate
 _FIRST_STEP_ITERATIONS = 6
@@ -93,7 +94,7 @@ def _update_batch(batch: Batch) -> None:
     batch.adam_update(basis, exp_avg, exp_avg_sq, projected)
 
 
-class LDAdamW(layout.LowRankOptimizer[LDAdamWOptions]):
+class LDAdamW(MemoptOptimizer[LDAdamWOptions]):
     """Low-rank AdamW whose moments follow the subspace as it moves, with error feedback.
 
     Args:
@@ -105,6 +106,13 @@ class LDAdamW(layout.LowRankOptimizer[LDAdamWOptions]):
     method = "ldadamw"
     schema = LDAdamWOptions
     parts = Parts(partial(store_for, dense=InErrorStore), (FixedStorage, partial(LowRankFigures, basis_of=_basis)))
+    group_switch = "enable_lowrank"
+
+    def compresses(self, param: Tensor, name: str, role: Role, options: LDAdamWOptions) -> bool:
+        return layout.compresses(param, role, options)
+
+    def check(self, member: Member[LDAdamWOptions]) -> None:
+        layout.check_rank(member)
 
     def declare(self, member: Member[LDAdamWOptions]) -> Declaration:
         geometry = layout.geometry_of(member)

@@ -51,7 +51,7 @@ def _schedule(entry: Entry, cfg: Any) -> dict[str, int]:
     return entry.schedule_options(total_steps=cfg.optimization.max_update, warmup_steps=warmup)
 
 
-def _compact_obstacle(trainer: Any) -> str | None:
+def _obstacle(trainer: Any) -> str | None:
     if trainer.use_distributed_wrapper and any(param.dim() > 1 for param in trainer.get_criterion().parameters()):
         return "the criterion has weights in a DDP wrapper of its own"
     return modes.compact_obstacle(trainer.cfg)
@@ -100,11 +100,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
             cls.entry, merge_with_parent(getattr(cls, "__dataclass")(), trainer.cfg.optimizer)
         )
         frees = options.get("grad_storage", "dense") != "dense"
-        if (
-            not (frees or cls.entry.capabilities.compact)
-            or options.get("compact_grads") is False
-            or _compact_obstacle(trainer)
-        ):
+        if not (frees or cls.entry.capabilities.compact) or options.get("compact_grads") is False or _obstacle(trainer):
             return []
         params = [*trainer.get_model().parameters(), *trainer.get_criterion().parameters()]
         with quietly():
@@ -116,14 +112,14 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         self._schedule = {
             name: count for name, count in _schedule(self.entry, trainer.cfg).items() if name not in options
         }
-        if options.get("grad_storage", "dense") != "dense" and (obstacle := _compact_obstacle(trainer)):
+        if options.get("grad_storage", "dense") != "dense" and (obstacle := _obstacle(trainer)):
             raise OptionError(f"--grad-storage {options['grad_storage']} cannot be right here: {obstacle}.")
         optimizer = self._optimizer = self._create(trainer, params, options)
         announce_summary(optimizer)
         binding = self._binding = Binding(optimizer, trainer.get_model())
         log_stats(binding)
         wrapped = trainer.model if trainer.use_distributed_wrapper else None
-        binding.start(wrapped, options.get("compact_grads"), _compact_obstacle(trainer))
+        binding.start(wrapped, options.get("compact_grads"), _obstacle(trainer))
         if wrapped is None:
             optimizer.replicated = False
         elif ddp_in(wrapped) is None:

@@ -84,9 +84,7 @@ def _config(model: nn.Module, base: str, plan: Plan, extents: dict[str, Extent],
     }
 
 
-def _limitation_notes(
-    plan: Plan, has_biases: bool, is_checked: bool, shares_weights: bool, are_renamed: bool
-) -> list[str]:
+def _limits(plan: Plan, has_biases: bool, is_checked: bool, shares_weights: bool, are_renamed: bool) -> list[str]:
     notes = {
         "It is a SHiRA adapter, which peft loads and LoRA servers do not.": plan.shira_rank,
         f"{len(plan.whole)} layers are held whole, in modules_to_save. A server that reads only LoRA matrices "
@@ -153,7 +151,7 @@ def export_peft(
             if path.name not in ("config.json", "adapter_config.json") and not path.name.endswith(".index.json"):
                 shutil.copyfile(path, draft / path.name)
         report.nbytes = sum(path.stat().st_size for path in draft.iterdir())
-    report.notes += _limitation_notes(
+    report.notes += _limits(
         plan, bool(biases), called is not None, len(wrapped_keys) < len(weights), models.are_renamed
     )
     if left_out:

@@ -130,7 +130,7 @@ def project(matrix: MatrixSum, thin: Tensor, over_rows: bool, with_squares: bool
     programs = len(partial) * triton.cdiv(rank, ranks) * triton.cdiv(kept, _SIDE.value)
     arguments = (partial, thin.contiguous(), *matrix.parts, rank, summed, kept)
     constants = {"OVER_ROWS": over_rows, "SQUARES": int(with_squares), "RANKS": ranks, "PRECISION": _precision()}
-    launch(_project, programs, *arguments, REAL=compute_type(thin), **constants)
+    launch(_project, programs, *arguments, REAL=compute_type(thin), writes=(), **constants)
     return partial.sum(0)
 
 

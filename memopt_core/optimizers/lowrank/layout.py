@@ -3,13 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from memopt_core.engine.dense import MOMENTS
-from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.matrices import runs_in
 from memopt_core.optimizers.lowrank.batch import Batch
@@ -22,7 +21,6 @@ from memopt_core.state.member import Member, Role
 from memopt_core.state.part import Members
 
 _BATCH_ENTRIES = 1 << 20  # in one stacked thin tensor
-SubspaceOptionsT = TypeVar("SubspaceOptionsT", bound=SubspaceOptions)
 
 
 def geometry_of(member: Member[Any]) -> Geometry:
@@ -32,22 +30,18 @@ def geometry_of(member: Member[Any]) -> Geometry:
     return Geometry(len(member.weights) if stacked else count, rows, columns, left, split)
 
 
-class LowRankOptimizer(MemoptOptimizer[SubspaceOptionsT]):
-    """The base of the low-rank methods: it chooses the matrices to compress, and checks their rank."""
+def compresses(param: Tensor, role: Role, options: SubspaceOptions) -> bool:
+    wanted = role == "other" or (options.compress_heads and role not in ("norm", "adapter"))
+    return wanted and min(as_matrices(param.shape, options.rank)[1:]) > options.rank
 
-    group_switch = "enable_lowrank"
 
-    def compresses(self, param: Tensor, name: str, role: Role, options: SubspaceOptionsT) -> bool:
-        wanted = role == "other" or (options.compress_heads and role not in ("norm", "adapter"))
-        return wanted and min(as_matrices(param.shape, options.rank)[1:]) > options.rank
-
-    def check(self, member: Member[SubspaceOptionsT]) -> None:
-        shape, rank = tuple(member.param.shape), member.options.rank
-        if len(shape) < 2 or min(as_matrices(shape, rank)[1:]) < rank:
-            raise OptionError(
-                f"{member.label} has shape {shape}, so it cannot have rank {rank}. "
-                "Lower rank, or take it out of the enable_lowrank group."
-            )
+def check_rank(member: Member[Any]) -> None:
+    shape, rank = tuple(member.param.shape), member.options.rank
+    if len(shape) < 2 or min(as_matrices(shape, rank)[1:]) < rank:
+        raise OptionError(
+            f"{member.label} has shape {shape}, so it cannot have rank {rank}. "
+            "Lower rank, or take it out of the enable_lowrank group."
+        )
 
 
 def declare(member: Member[Any], geometry: Geometry, **basis: Buffer) -> Declaration:

@@ -80,17 +80,12 @@ class Advice(Part):
         if due := [member for member in _sparse(members) if _is_check_due(member)]:
             flags = torch.stack([member.state["exp_avg_sq"].any().to(due[0].param.device) for member in due])
             copied = flags.to("cpu", non_blocking=flags.is_cuda)
-            self._pending = (
-                due,
-                copied,
-                torch.cuda.current_stream(flags.device).record_event() if flags.is_cuda else None,
-            )
+            event = torch.cuda.current_stream(flags.device).record_event() if flags.is_cuda else None
+            self._pending = due, copied, event
         if self._pending is None or not (self._pending[2] is None or self._pending[2].query()):
             return
         (checked, copied, _), self._pending = self._pending, None
-        if starved := [
-            member for member, has_gradient in zip(checked, copied.tolist(), strict=True) if not has_gradient
-        ]:
+        if starved := [member for member, has_grad in zip(checked, copied.tolist(), strict=True) if not has_grad]:
             self.owner.warn(
                 f"No weight that nanoadam selects in {_labels(starved)} has had a gradient, as in a pruned matrix, "
                 f"which will not learn. {_REMEDY}"
