@@ -12,7 +12,7 @@ _OVERSAMPLING = 8
 
 @dataclass
 class Blend:
-    """The matrix `B = weight·A + basis·memory`. A product with it splits into one with `A` and one with thin factors."""
+    """The matrix `B = weight·A + basis·memory`. Its products split into one with `A` and one with thin factors."""
 
     batch: Batch
     weight: float = 1.0
