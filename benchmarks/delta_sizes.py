@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from memopt_core import create_optimizer
 from memopt_integrations import deltas
-from memory import _resident_bytes, in_new_process
+from memory import in_new_process, resident_bytes
 from timing import machine
 
 TEXT = "A fine-tune that changes one weight in a hundred should not need a whole model's worth of bytes to share it."
@@ -21,7 +21,7 @@ RATES = {"nanoadam": 1e-3, "column_adam": 2e-5}
 
 
 def fine_tune(args: argparse.Namespace, method: str, folder: Path) -> tuple[torch.Tensor, torch.Tensor]:
-    """Ten steps lie within one selection. Returns ids, and the tuned logits for them."""
+    """Train for ten steps, which lie within one selection. Return ids, and the tuned logits for them."""
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype))
     optimizer = create_optimizer(method, model, lr=RATES[method], weight_decay=0, compact_grads=True)
@@ -37,9 +37,9 @@ def fine_tune(args: argparse.Namespace, method: str, folder: Path) -> tuple[torc
 
 
 def cost(function, *arguments) -> str:
-    baseline, start = _resident_bytes("VmRSS"), time.perf_counter()
+    baseline, start = resident_bytes("VmRSS"), time.perf_counter()
     result = function(*arguments)
-    seconds, peak = time.perf_counter() - start, _resident_bytes("VmHWM") - baseline
+    seconds, peak = time.perf_counter() - start, resident_bytes("VmHWM") - baseline
     return f"{result}\n{function.__name__}: {seconds:.1f} s, and {peak / 2**20:.0f} MiB above the imports"
 
 

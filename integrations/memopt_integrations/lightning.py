@@ -46,14 +46,14 @@ def _bind(optimizer: Any, model: nn.Module, strategy: Any, precision: Any, overr
     return binding
 
 
-def _wrapped(bindings: Sequence[Binding], model: nn.Module, wrap: Callable[[], Any]) -> Any:
+def _wrap_model(bindings: Sequence[Binding], model: nn.Module, wrap: Callable[[], Any]) -> Any:
     for binding in bindings:
         wrap = partial(binding.wrap, model, wrap)
     return wrap()
 
 
-def _differentiating(bindings: Sequence[Binding], optimizers: int) -> Any:
-    """The optimizer that must run the backward pass itself, if any."""
+def _second_order_optimizer(bindings: Sequence[Binding], optimizers: int) -> Any:
+    """Return the optimizer that must run the backward pass itself, if any."""
     found = next((binding.optimizer for binding in bindings if binding.capabilities.second_order), None)
     if found is not None and optimizers > 1:
         raise OptionError(f"{found.method} takes over every backward pass, so it must be the only optimizer.")
@@ -67,15 +67,16 @@ def _backward(optimizer: Any, loss: Tensor, *args: Any, **kwargs: Any) -> None:
 
 
 class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
-    """Makes a `Trainer` right for the memopt optimizers that `configure_optimizers` returns.
+    """Adapts a `Trainer` to the memopt optimizers that `configure_optimizers` returns.
 
-    Compact gradients are on wherever they are right, unless `compact_grads` says otherwise.
+    Args:
+        compact_grads: Whether to use compact gradients. By default they are on wherever they are correct.
     """
 
     def __init__(self, compact_grads: bool | None = None) -> None:
         self._compact_grads, self._on_strategy, self._on_optimizers = compact_grads, Overrides(), Overrides()
         self._bindings: list[Binding] = []
-        self._made_early = False
+        self._optimizers_made = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._remove()
@@ -89,14 +90,14 @@ class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
                 self._on_strategy.add(strategy, "post_backward", partial(self._post_backward, strategy))
 
     def _configure_ddp(self, trainer: Any, original: Original) -> None:
-        """Lightning would wrap the model first, but DDP must know which gradients to leave alone."""
+        """Build the optimizers before DDP wraps the model, since it must know which gradients to leave alone."""
         trainer.strategy.setup_optimizers(trainer)
-        self._made_early = True
-        _wrapped(self._bindings, trainer.lightning_module, lambda: original() or trainer.strategy.model)
+        self._optimizers_made = True
+        _wrap_model(self._bindings, trainer.lightning_module, lambda: original() or trainer.strategy.model)
 
     def _setup_optimizers(self, original: Original, trainer: Any) -> None:
-        if self._made_early:
-            self._made_early = False
+        if self._optimizers_made:
+            self._optimizers_made = False
             return
         self._on_optimizers.remove()  # a tuner may ask for new ones in mid-run
         original(trainer)
@@ -110,12 +111,12 @@ class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
             binding.refuse_accumulation(trainer.accumulate_grad_batches, "accumulate_grad_batches")
             binding.start(strategy.model, self._compact_grads)
             binding.log_stats(partial(_log, trainer))
-        optimizer = _differentiating(self._bindings, len(trainer.optimizers))
+        optimizer = _second_order_optimizer(self._bindings, len(trainer.optimizers))
         if optimizer is not None and type(module).backward is pytorch.LightningModule.backward:
             overrides.add(module, "backward", lambda _, *args, **kwargs: _backward(optimizer, *args, **kwargs))
 
     def _post_backward(self, strategy: Any, original: Original, loss: Tensor) -> None:
-        """A manual backward pass runs inside DDP's forward pass, whose end would have announced it."""
+        """Report a manual backward pass. It runs inside DDP's forward pass, whose end would have announced it."""
         original(loss)
         for binding in self._bindings if strategy.model.require_backward_grad_sync else ():
             binding.after_unannounced_pass()
@@ -123,7 +124,7 @@ class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
     def _remove(self) -> None:
         self._on_strategy.remove()
         self._on_optimizers.remove()
-        self._bindings, self._made_early = [], False
+        self._bindings, self._optimizers_made = [], False
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._remove()
@@ -140,13 +141,19 @@ def _log(trainer: Any, stats: dict[str, float]) -> None:
 def setup_fabric(
     fabric: Any, model: nn.Module, *optimizers: Optimizer, compact_grads: bool | None = None, **options: Any
 ) -> Any:
-    """`fabric.setup(model, *optimizers, **options)`, made right for those of them that are memopt's."""
+    """Call `fabric.setup`, adapted to the optimizers that are memopt's, and return its result.
+
+    Args:
+        fabric: The script's `Fabric`.
+        model, *optimizers, **options: As in `fabric.setup`.
+        compact_grads: As in `MemoptCallback`.
+    """
     _refuse_strategy(fabric.strategy, fabric_package.strategies)
     overrides, precision = Overrides(), fabric.strategy.precision
     try:
         ours = [optimizer for optimizer in optimizers if capabilities_of(optimizer)]
         bindings = [_bind(each, model, fabric.strategy, precision, overrides) for each in ours]
-        second_order = _differentiating(bindings, len(optimizers))
+        second_order = _second_order_optimizer(bindings, len(optimizers))
         for binding in bindings:
             binding.start(None, compact_grads)
     except Exception:
@@ -163,7 +170,7 @@ def setup_fabric(
         scaler = getattr(precision, "scaler", None)
         _backward(second_order, loss if scaler is None else scaler.scale(loss), *args, **kwargs)
 
-    _wrapped(bindings, model, set_up)
+    _wrap_model(bindings, model, set_up)
     if second_order is not None:
         overrides.add(precision, "backward", backward)
     return results[0]

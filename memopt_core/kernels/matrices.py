@@ -13,7 +13,7 @@ SMALLEST_SCALE = 1e-33
 
 
 class MatrixSum(NamedTuple):
-    """`grad + stored`, of which either may be absent. Both are contiguous, and rows by columns."""
+    """The matrix `grad + stored`, of which either may be absent. Both are contiguous, and rows by columns."""
 
     grad: Tensor | None
     stored: Tensor | None  # floats, or int8 codes that `scales` multiplies
@@ -25,6 +25,11 @@ class MatrixSum(NamedTuple):
     @property
     def parts(self) -> tuple[Tensor | None, ...]:
         return self.grad, self.stored, self.scales, self.grad_scales
+
+    @property
+    def written(self) -> tuple[Tensor, ...]:
+        """The tensors that `add_lowrank` changes."""
+        return tuple(part for part in (self.stored, self.scales) if part is not None)
 
     @property
     def like(self) -> Tensor:

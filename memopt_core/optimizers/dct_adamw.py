@@ -29,7 +29,6 @@ from memopt_core.transforms import Table
 _MATRIX_UP_TO = {"cpu": 128}
 _MATRIX_UP_TO_ELSEWHERE = 512
 
-_HARMLESS_GAP = 1
 
 TableKey = tuple[Table, int, torch.dtype, torch.device]
 
@@ -108,7 +107,13 @@ def _update_batch(batch: Batch) -> None:
 
 
 class DCTAdamW(MemoptOptimizer[DCTAdamWOptions]):
-    """Low-rank Adam that stores `rank` indices per matrix in place of a basis."""
+    """Low-rank AdamW on vectors of a fixed transform, which stores `rank` indices per matrix in place of a basis.
+
+    Args:
+        params: Parameters, `(name, parameter)` pairs or groups.
+        lr: The learning rate.
+        **options: The fields of `DCTAdamWOptions`.
+    """
 
     method = "dct_adamw"
     schema = DCTAdamWOptions
@@ -122,7 +127,7 @@ class DCTAdamW(MemoptOptimizer[DCTAdamWOptions]):
 
     def check(self, member: Member[DCTAdamWOptions]) -> None:
         layout.check_rank(member)
-        if member.options.error_feedback and (gap := member.options.update_proj_gap) > _HARMLESS_GAP:
+        if member.options.error_feedback and (gap := member.options.update_proj_gap) > 1:
             self.warn(
                 f"With update_proj_gap={gap} and error feedback, each newly chosen vector receives many steps' error "
                 "at once and follows it until the next choice, which trains worse. Use update_proj_gap=1, or "

@@ -40,7 +40,7 @@ class LDAdamWOptions(LowRankOptions):
 
     @classmethod
     def respelled(cls, group: Group, defaults: Mapping[str, Any]) -> Group:
-        """The authors' code takes `beta1` and `beta2`."""
+        """Turn `beta1` and `beta2`, which the authors' code takes, into `betas`."""
         group, (beta1, beta2) = dict(group), defaults["betas"]
         if group.keys() & {"beta1", "beta2"}:
             beta1, beta2 = group.get("betas", (beta1, beta2))
@@ -49,6 +49,10 @@ class LDAdamWOptions(LowRankOptions):
 
     def basis_is_left(self, rows: int, columns: int) -> bool:
         return {"std": rows <= columns, "reverse_std": rows >= columns, "left": True, "right": False}[self.proj_type]
+
+
+def _basis(batch: Batch) -> Tensor:
+    return batch.load("basis")
 
 
 def _first_basis(batch: Batch, options: LDAdamWOptions) -> Tensor:
@@ -91,17 +95,17 @@ def _update_batch(batch: Batch) -> None:
 
 
 class LDAdamW(MemoptOptimizer[LDAdamWOptions]):
-    """Low-rank Adam whose moments follow the subspace as it moves, with error feedback."""
+    """Low-rank AdamW whose moments follow the subspace as it moves, with error feedback.
+
+    Args:
+        params: Parameters, `(name, parameter)` pairs or groups.
+        lr: The learning rate.
+        **options: The fields of `LDAdamWOptions`.
+    """
 
     method = "ldadamw"
     schema = LDAdamWOptions
-    parts = Parts(
-        partial(store_for, dense=InErrorStore),
-        (
-            FixedStorage,
-            partial(LowRankFigures, basis_of=lambda batch: batch.load("basis")),
-        ),
-    )
+    parts = Parts(partial(store_for, dense=InErrorStore), (FixedStorage, partial(LowRankFigures, basis_of=_basis)))
     group_switch = "enable_lowrank"
 
     def compresses(self, param: Tensor, name: str, role: Role, options: LDAdamWOptions) -> bool:

@@ -29,12 +29,12 @@ def _marks(keys: Iterable[str]) -> list[str]:
 
 
 def marked_ranks(keys: Iterable[str]) -> int | None:
-    """The number of ranks that a state with these keys belongs to, if it belongs to one."""
+    """Return the number of ranks that a state with these keys was saved for, or None if it fits any."""
     return int(marks[0].split("_")[2]) if (marks := _marks(keys)) else None
 
 
 def _buffers(member: Member[Any], declare: Declare) -> dict[str, Buffer]:
-    """Those that the state holds. What else is wrong with a state, the checks of a step or a load will say."""
+    """Return the declared buffers that the state holds. The checks of a step or a load report any other fault."""
     try:
         declared = buffers_in(declare(member))
     except (KeyError, TypeError, ValueError):  # it reads its sizes from the state's numbers
@@ -42,7 +42,7 @@ def _buffers(member: Member[Any], declare: Declare) -> dict[str, Buffer]:
     return {name: buffer for name, buffer in declared.items() if isinstance(member.state.get(name), Tensor)}
 
 
-def _is_tied_to_shards(buffers: dict[str, Buffer]) -> bool:
+def _cannot_reshard(buffers: dict[str, Buffer]) -> bool:
     return any(buffer.shard_axis is None for buffer in buffers.values())
 
 
@@ -63,7 +63,7 @@ def _as_part_of_whole(member: Member[Any], held: Tensor, own: Buffer, whole: Buf
 
 
 def for_checkpoint(member: Member[Any], declare: Declare) -> State:
-    """Every rank must call it."""
+    """Return a member's state in the form that is saved. Every rank must call it."""
     state, buffers = member.state, _buffers(member, declare)
     if member.shard is None:
         views = {
@@ -72,7 +72,7 @@ def for_checkpoint(member: Member[Any], declare: Declare) -> State:
             if state[name].shape == buffer.shape != buffer.saved_shape
         }
         return state | views if views else state
-    if _is_tied_to_shards(buffers):
+    if _cannot_reshard(buffers):
         rows_of_ranks = {
             name: as_row_of_ranks(_gatherable(state[name]), math.prod(buffer.shape), member.param)
             for name, buffer in buffers_in(declare(member.on_first_rank(member.shard))).items()
@@ -85,7 +85,7 @@ def for_checkpoint(member: Member[Any], declare: Declare) -> State:
 # Loading
 
 
-def _refuse_other_ranks(member: Member[Any], then: int, reason: str, remedy: str = "") -> None:
+def _check_shard_count(member: Member[Any], then: int, reason: str, remedy: str = "") -> None:
     if then != (now := member.shard.ranks if member.shard else 1):
         raise CheckpointError(
             f"The state of {member.label} was saved in {then} shard{'s' * (then > 1)}, and now has {now}. {reason}. "
@@ -93,17 +93,17 @@ def _refuse_other_ranks(member: Member[Any], then: int, reason: str, remedy: str
         )
 
 
-def _own_row(member: Member[Any], rows: Tensor, buffer: Buffer) -> Tensor:
+def _local_row(member: Member[Any], rows: Tensor, buffer: Buffer) -> Tensor:
     is_whole = member.shard is not None and not is_sharded(rows) and rows.shape[:1] == (member.shard.ranks,)
     row = rows[member.shard.rank] if member.shard is not None and is_whole else local(rows)
     return from_row_of_ranks(row, buffer.shape).clone()  # or it would keep its padding alive
 
 
-def _own_piece(member: Member[Any], name: str, own: Buffer, whole: Buffer) -> Tensor:
+def _local_shard(member: Member[Any], name: str, own: Buffer, whole: Buffer) -> Tensor:
     saved: Tensor = member.state[name]
     if is_sharded(saved):
         reason = "Only torch.distributed.checkpoint or a full state dict can move it between ranks"
-        _refuse_other_ranks(member, shard_count(saved), reason)
+        _check_shard_count(member, shard_count(saved), reason)
         saved = local(saved)
     elif member.shard is not None and isinstance(own.shard_axis, int):
         if saved.shape not in (whole.shape, whole.saved_shape):
@@ -113,12 +113,12 @@ def _own_piece(member: Member[Any], name: str, own: Buffer, whole: Buffer) -> Te
 
 
 def check_ranks(member: Member[Any], marked: int | None, declare: Declare) -> None:
-    """For a state that was saved with this mark."""
-    if _is_tied_to_shards(buffers_in(declare(member.before_first_step()))):
+    """Raise if a state that was saved for `marked` ranks cannot be loaded on the present number."""
+    if _cannot_reshard(buffers_in(declare(member.before_first_step()))):
         reason = f"{member.group['method']} lays it out within each shard, so it cannot be cut anew"
-        _refuse_other_ranks(member, marked or 1, reason)
+        _check_shard_count(member, marked or 1, reason)
     elif marked is not None:
-        _refuse_other_ranks(member, marked, "Format 1 cannot be cut anew", " and save again")
+        _check_shard_count(member, marked, "Format 1 cannot be cut anew", " and save again")
 
 
 def keep_own_parts(member: Member[Any], declare: Declare) -> None:
@@ -130,6 +130,6 @@ def keep_own_parts(member: Member[Any], declare: Declare) -> None:
     buffers = _buffers(member, declare)
     wholes = buffers if member.shard is None else _buffers(member.unsharded(), declare)
     for name, own in buffers.items():
-        part = _own_row(member, state[name], own) if ranks else _own_piece(member, name, own, wholes[name])
+        part = _local_row(member, state[name], own) if ranks else _local_shard(member, name, own, wholes[name])
         was_widened = member.shard is not None or ranks
         state[name] = part.short() if was_widened and (part.dtype, own.dtype) == (torch.int32, torch.int16) else part

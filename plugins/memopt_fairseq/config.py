@@ -18,8 +18,6 @@ from memopt_core.binding import Betas, Entry, Fragments, OptionSpec, parse_value
 _FIELD_NAMES = {"betas": "adam_betas", "eps": "adam_eps", "warmup_steps": "local_warmup_steps", "power": "local_power"}
 _ALIASES = {"weight_decay": ["--wd"]}
 _INHERITED = {"lr": (list[float], II("optimization.lr")), "seed": (int, II("common.seed"))}
-# The adapter decides these unless the user does.
-_AUTOMATIC = ("compact_grads",)
 
 
 def _own_options(entry: Entry) -> Iterator[tuple[str, OptionSpec]]:
@@ -37,9 +35,7 @@ def _as_field(value: Any) -> Any:
 
 
 def _default(spec: OptionSpec) -> Any:
-    if spec.name in _AUTOMATIC:
-        return None
-    return _as_field(spec.default)
+    return None if spec.name == "compact_grads" else _as_field(spec.default)  # None lets the adapter decide
 
 
 def config_class(entry: Entry) -> type:
@@ -53,10 +49,9 @@ def config_class(entry: Entry) -> type:
 
 def _flag_value(spec: OptionSpec, text: str) -> Any:
     try:
-        value = parse_value(spec, text)
+        return _as_field(parse_value(spec, text))
     except OptionError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-    return _as_field(value)
 
 
 def _clash(entry: Entry, flag: str) -> OptionError:
@@ -67,7 +62,7 @@ def _clash(entry: Entry, flag: str) -> OptionError:
 
 
 def add_flags(entry: Entry, parser: argparse.ArgumentParser) -> None:
-    """fairseq's own generator drops a clashing flag silently, and inverts a boolean that defaults to true."""
+    """Add a method's flags. fairseq's generator drops clashes silently, and inverts booleans that default to true."""
     group = parser.add_argument_group(f"{entry.name} (memopt)")
     for field, spec in _own_options(entry):
         flags = [_flag(field), *_ALIASES.get(field, [])]
@@ -83,7 +78,7 @@ def add_flags(entry: Entry, parser: argparse.ArgumentParser) -> None:
 
 
 def refuse_later_clashes(entry: Entry, flags: argparse.Namespace) -> None:
-    """The scheduler and some other parts add their flags after ours, and would lose them without a word."""
+    """Raise if a flag of ours clashes with one that is added later, such as a scheduler's, which would be lost."""
     others = argparse.ArgumentParser(conflict_handler="resolve")
     for kind, registry in REGISTRIES.items():
         part = registry["registry"].get(getattr(flags, kind, None))
@@ -97,7 +92,7 @@ def refuse_later_clashes(entry: Entry, flags: argparse.Namespace) -> None:
 
 
 def options_from(entry: Entry, config: Any) -> dict[str, Any]:
-    """The constructor's keywords, without those that are left to the adapter."""
+    """Return the constructor's keywords, without those that are left to the adapter."""
     options = {"lr": config.lr[0], "seed": config.seed}
     for field, spec in _own_options(entry):
         value = getattr(config, field)

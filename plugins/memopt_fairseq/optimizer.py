@@ -34,7 +34,7 @@ building_trainer: ContextVar[Any] = ContextVar("building_trainer", default=None)
 
 
 def _group(params: list[Tensor], model: nn.Module, criterion: nn.Module) -> Group:
-    """Names are matched by position, since `--fp16` passes copies."""
+    """Return a group with the parameters' names and roles, matched by position since `--fp16` passes copies."""
     described = [
         (prefix + name, role)
         for prefix, module in (("", model), ("criterion.", criterion))
@@ -83,8 +83,8 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         self._optimizer.disable_mem_eff_fp16_loading_hack = True  # type: ignore[attr-defined]
 
     @classmethod
-    def _plain(cls, trainer: Any, params: list[Tensor], options: dict[str, Any]) -> MemoptOptimizer[Any]:
-        """The optimizer, with compact gradients still off."""
+    def _create(cls, trainer: Any, params: list[Tensor], options: dict[str, Any]) -> MemoptOptimizer[Any]:
+        """Build the optimizer, with compact gradients still off."""
         group = _group(params, trainer.get_model(), trainer.get_criterion())
         options = _schedule(cls.entry, trainer.cfg) | options
         take_compact_request(cls.entry, options)
@@ -95,7 +95,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
 
     @classmethod
     def compact_parameters(cls, trainer: Any) -> list[Tensor]:
-        """The parameters that will have compact gradients, once this trainer builds its optimizer."""
+        """Return the parameters that will have compact gradients, once this trainer builds its optimizer."""
         options = config.options_from(
             cls.entry, merge_with_parent(getattr(cls, "__dataclass")(), trainer.cfg.optimizer)
         )
@@ -104,7 +104,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
             return []
         params = [*trainer.get_model().parameters(), *trainer.get_criterion().parameters()]
         with quietly():
-            optimizer = cls._plain(trainer, [param for param in params if param.requires_grad], options)
+            optimizer = cls._create(trainer, [param for param in params if param.requires_grad], options)
         sparse = [member.param for member in optimizer.members() if member.compressed]
         return sparse if frees or not optimizer.store.compact_obstacle() else []
 
@@ -114,7 +114,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         }
         if options.get("grad_storage", "dense") != "dense" and (obstacle := _obstacle(trainer)):
             raise OptionError(f"--grad-storage {options['grad_storage']} cannot be right here: {obstacle}.")
-        optimizer = self._optimizer = self._plain(trainer, params, options)
+        optimizer = self._optimizer = self._create(trainer, params, options)
         announce_summary(optimizer)
         binding = self._binding = Binding(optimizer, trainer.get_model())
         log_stats(binding)
@@ -147,7 +147,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         return self._optimizer.clip_grad_norm_(max_norm if max_norm > 0 else math.inf)
 
     def average_params(self) -> None:
-        """BMUF's `--average-sync`, which `modes` allows only where every moment may be averaged."""
+        """Average the state for BMUF's `--average-sync`, which `modes` allows only where that is meaningful."""
         states = (member.state for member in self._optimizer.members())
         average_(value for state in states for value in state.values() if isinstance(value, Tensor))
 

@@ -35,7 +35,7 @@ class Advice(NamedTuple):
 
 
 def _settings(sizer: Sizer, workload: Workload | None) -> Iterator[Setting]:
-    """From what was asked for to the leanest. Each keeps the changes before it."""
+    """Yield settings from those asked for to the leanest. Each keeps the changes before it."""
     model: Any = sizer.model
     yield Setting(sizer, workload)
     if workload and not workload.checkpointing and model.supports_gradient_checkpointing:
@@ -55,8 +55,8 @@ def _all_settings(sizer: Sizer, workload: Workload | None) -> Iterator[Setting]:
         yield from _settings(halved, workload and replace(workload, autocast=None))
 
 
-def _needed(choice: Choice, room: float) -> int | None:
-    """None if it does not fit, or would be refused. What fails without activations is not traced."""
+def _needed_bytes(choice: Choice, room: float) -> int | None:
+    """Return the bytes needed, or None if it does not fit or would be refused. It traces only what may fit."""
     name, options, sizer, workload, accumulation = choice
     plan = sizer.plan(name, options)
     if plan.footprint.total_bytes > room or plan.footprint.unsharded_because:
@@ -71,7 +71,7 @@ def _needed(choice: Choice, room: float) -> int | None:
 
 
 def _variants(sizer: Sizer, name: str, given: dict[str, Any]) -> list[dict[str, Any]]:
-    """The options as given, and then ever leaner ones. What the user has set stays."""
+    """Return the options as given, and then ever leaner ones. What the user has set stays."""
     variants = [given]
     for option, value in _LEANER:
         if REGISTRY[name].takes(option) and option not in given:
@@ -83,7 +83,7 @@ def _variants(sizer: Sizer, name: str, given: dict[str, Any]) -> list[dict[str, 
 
 
 def _candidates(sizer: Sizer, methods: dict[str, dict[str, Any]], traced: bool) -> list[Candidate]:
-    """AdamW, then those of ours that save memory, in the registry's order."""
+    """Return AdamW, then memopt's methods that save memory, in the registry's order."""
     candidates: list[Candidate] = [("adamw", {})]
     adamw = sizer.footprint("adamw", {}).total_bytes
     for name, entry in REGISTRY.items():
@@ -97,7 +97,7 @@ def _candidates(sizer: Sizer, methods: dict[str, dict[str, Any]], traced: bool) 
 
 
 def _changes(choice: Choice, asked: Setting, given: dict[str, Any]) -> list[str]:
-    """Why its figure is not the table's."""
+    """List how a choice differs from the settings of the table."""
     added = {option: value for option, value in choice.options.items() if option not in given}
     changes = [options_text(added)] if added else []
     if choice.sizer.dtype != asked.sizer.dtype:
@@ -128,7 +128,7 @@ def recommend(sizer: Sizer, methods: dict[str, dict[str, Any]], workload: Worklo
     ):
         for room, warning in ((_USABLE * memory, ""), (memory, ", with under a tenth to spare")):
             for choice in (Choice(name, options, *setting) for setting in settings for name, options in candidates):
-                if (needed := _needed(choice, room)) is not None:
+                if (needed := _needed_bytes(choice, room)) is not None:
                     changes = _changes(choice, Setting(sizer, workload), methods.get(choice.name, {}))
                     return _advice(opening.format(choice.name) + warning, choice, needed, changes)
     remedy = "Use more devices with --shards" + (", or a shorter --sequence-length." if workload else ".")

@@ -15,10 +15,8 @@ from memopt_integrations.deltas.pairs import HALVES, are_comparable, sources, tr
 from memopt_integrations.deltas.report import NEW, Report, cause_of_size
 
 
-def _compare(
-    record: Record, base: Checkpoint, source: str, new: Tensor, is_namesake: bool
-) -> tuple[Change, str] | None:
-    """Fills in where `record` starts from. None if the base's tensor has nothing to do with it."""
+def _compare(record: Record, base: Checkpoint, source: str, new: Tensor, same_name: bool) -> tuple[Change, str] | None:
+    """Encode the change from the base's tensor, and note that source in `record`. Return None if it is unrelated."""
     if not are_comparable(start := base.read(source), new):
         return None
     record.kept = [min(sizes) for sizes in zip(start.shape, new.shape, strict=True)]
@@ -26,8 +24,8 @@ def _compare(
     if half := trained_in(start, new):
         record.rounded_to, start = dtype_name(half), start.copy_(start.to(half))
     change, cause = encode(start, new), cause_of_size(start, new)
-    if change.form == "whole" and not (is_namesake and base.shapes[source] == new.shape):
-        is_resized = is_namesake and 2 * math.prod(record.kept) > new.numel()
+    if change.form == "whole" and not (same_name and base.shapes[source] == new.shape):
+        is_resized = same_name and 2 * math.prod(record.kept) > new.numel()
         return (change, cause) if is_resized else None  # it needs no base, so none is checked
     halves = HALVES if new.is_floating_point() and new.element_size() > 2 else ()
     record.source = source
@@ -36,16 +34,21 @@ def _compare(
 
 
 def diff(base: PathLike, tuned: PathLike, output: PathLike) -> Report:
-    """Write what `tuned` changed in `base` to the new file `output`. Each model is a folder or a name on the hub."""
+    """Write what a fine-tune changed as a delta file, and return a `Report`.
+
+    Args:
+        base, tuned: The model before and after training, each a folder or a name on the hub.
+        output: The file to write, which must not exist.
+    """
     report = Report(Path(output))
     with staged(output, is_folder=False) as draft:
         before, after, writer = Checkpoint(base), Checkpoint(tuned), DeltaWriter(draft)
-        origins, namesake = sources(before, after), matcher(list(before.shapes))
+        origins, find_in_base = sources(before, after), matcher(list(before.shapes))
 
         def add(name: str) -> None:
             new, source = after.read(name), origins.get(name)
             record = Record(after.file_of(name), dtype_name(new.dtype), list(new.shape), digest(new))
-            compared = _compare(record, before, source, new, namesake(name) is not None) if source else None
+            compared = _compare(record, before, source, new, find_in_base(name) is not None) if source else None
             change, cause = compared or (Change("whole", {"values": new}, differing=new.numel()), NEW)
             report.causes[cause] += writer.add(name, record, change)
             report.forms[change.form] += 1
@@ -79,7 +82,13 @@ def _rebuilt(base: Checkpoint, delta: Delta, origins: dict[str, str], name: str)
 
 
 def apply(base: PathLike, delta: PathLike, output: PathLike) -> Path:
-    """Write the tuned model to the new folder `output`."""
+    """Rebuild the tuned model's files from its base and a delta, and return their folder.
+
+    Args:
+        base: A folder or a name on the hub.
+        delta: The file that `diff` wrote.
+        output: The folder to write, which must be new or empty.
+    """
     with staged(output, is_folder=True) as draft:
         changes, before = Delta(delta), Checkpoint(base)
         find, origins = matcher(list(before.shapes)), {}

@@ -22,13 +22,13 @@ _REMEDIES = {
 
 
 def leaves_of(loss: Tensor) -> list[Tensor]:
-    """Every tensor that `loss.backward()` would give a gradient, whichever optimizer has it."""
+    """Return every tensor that `loss.backward()` would give a gradient, whichever optimizer has it."""
     return [node.variable for node in nodes_behind([loss]) if hasattr(node, "variable")]
 
 
 @contextmanager
-def _differentiating(leaves: Sequence[Tensor]) -> Iterator[None]:
-    """A user's gradient hook must act once, on the gradient, and so sits these passes out."""
+def _hooks_suspended(leaves: Sequence[Tensor]) -> Iterator[None]:
+    """Suspend users' gradient hooks, which must act only once, and add remedies to autograd's errors."""
     hooked = [(hooks, dict(hooks)) for leaf in leaves if (hooks := gradient_hooks(leaf))]
     for hooks, _ in hooked:
         hooks.clear()
@@ -45,7 +45,7 @@ def _differentiating(leaves: Sequence[Tensor]) -> Iterator[None]:
 
 
 def gradients_with_graph(loss: Tensor, leaves: Sequence[Tensor]) -> dict[Tensor, Tensor]:
-    with _differentiating(leaves):
+    with _hooks_suspended(leaves):
         # With a graph behind the first gradient, even the loss's own operation has one to carry.
         seed = torch.ones_like(loss, requires_grad=watch_custom_operations([loss]))
         grads = torch.autograd.grad(loss, leaves, seed, create_graph=True, allow_unused=True)
@@ -55,12 +55,12 @@ def gradients_with_graph(loss: Tensor, leaves: Sequence[Tensor]) -> dict[Tensor,
 def hessian_products(
     grads: Mapping[Tensor, Tensor], probes: Mapping[Tensor, Tensor], loss: Tensor | None
 ) -> Sequence[Tensor | None]:
-    """`H·z` for each probed parameter, or None where it is zero. This frees the graph."""
+    """Return `H·z` for each probed parameter, or None where it is zero. This frees the graph."""
     pairs = [(grads[param], probe) for param, probe in probes.items() if grads[param].requires_grad]
     if loss is not None:  # adds nothing, but takes the pass through every node, which frees what it saved
         pairs.append((loss, torch.zeros_like(loss)))
     if not pairs or not probes:
         return [None] * len(probes)
     outputs, weights = zip(*pairs, strict=True)
-    with _differentiating(list(probes)):
+    with _hooks_suspended(list(probes)):
         return torch.autograd.grad(outputs, list(probes), weights, allow_unused=True)

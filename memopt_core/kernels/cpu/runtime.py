@@ -20,8 +20,8 @@ from memopt_core._logs import announce_compiling
 
 Array = NDArray[Any]
 
-# Numba has no half types. These stand-ins tell `load` and `store` which format the bits are in.
-_STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+# Numba has no half types. These integer types tell `load` and `store` which format the bits are in.
+_INTEGER_VIEWS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 MIN_WORK_PER_THREAD = 8192
 
 _this_thread = threading.local()
@@ -29,7 +29,7 @@ _pool_is_inherited = False
 
 
 def _after_fork() -> None:
-    """GNU OpenMP kills a forked child that uses its parent's thread pool."""
+    """Note whether a thread pool was inherited: GNU OpenMP kills a forked child that uses its parent's."""
     global _pool_is_inherited
     with contextlib.suppress(ValueError):  # no pool has started
         _pool_is_inherited = bool(numba.threading_layer())
@@ -55,7 +55,7 @@ uncounted = numba.njit(error_model="numpy", _nrt=False)
 
 
 class Kernel:
-    """Its first argument is the number of parts that its `prange` runs over."""
+    """A function that is compiled on first use. Its first argument is the number of parts in its `prange`."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
@@ -77,7 +77,7 @@ class Kernel:
 
     @functools.cached_property
     def plain(self) -> Any:
-        """Gives the same results without Numba's thread pool, and compiles faster."""
+        """The build without Numba's thread pool, which gives the same results and compiles faster."""
         return self._compiled(threaded=False)
 
 
@@ -103,8 +103,8 @@ def part_range(part: int, parts: int, count: int) -> tuple[int, int]:
 
 
 def as_array(tensor: Tensor) -> Array:
-    stand_in = _STAND_INS.get(tensor.dtype)
-    return (tensor if stand_in is None else tensor.view(stand_in)).numpy()
+    integer = _INTEGER_VIEWS.get(tensor.dtype)
+    return (tensor if integer is None else tensor.view(integer)).numpy()
 
 
 @functools.cache

@@ -24,14 +24,10 @@ _DEPTH = tl.constexpr(512)  # of the summed side in one program; the partial sum
 
 @triton.jit
 def _values_at(
-    part: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    valid: tl.tensor,
-    width: tl.tensor,
+    part: tl.tensor, scales: tl.tensor,
+    rows: tl.tensor, columns: tl.tensor, valid: tl.tensor, width: tl.tensor,
     REAL: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     if scales is None:
         values = load(part + rows * width + columns, valid, REAL)
     else:
@@ -42,17 +38,11 @@ def _values_at(
 
 @triton.jit
 def _sum_at(
-    grad: tl.tensor,
-    stored: tl.tensor,
-    scales: tl.tensor,
-    grad_scales: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    valid: tl.tensor,
-    width: tl.tensor,
+    grad: tl.tensor, stored: tl.tensor, scales: tl.tensor, grad_scales: tl.tensor,
+    rows: tl.tensor, columns: tl.tensor, valid: tl.tensor, width: tl.tensor,
     factor: tl.tensor,
     REAL: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     """Dequantise and add."""
     total = tl.zeros((rows * width + columns).shape, REAL)
     if stored is not None:
@@ -71,17 +61,10 @@ def _tile_of_program(width: tl.tensor) -> tl.tensor:
 @triton.jit
 def _read(
     out: tl.tensor,
-    grad: tl.tensor,
-    stored: tl.tensor,
-    scales: tl.tensor,
-    grad_scales: tl.tensor,
-    width: tl.tensor,
-    first_row: tl.tensor,
-    first_column: tl.tensor,
-    out_height: tl.tensor,
-    out_width: tl.tensor,
+    grad: tl.tensor, stored: tl.tensor, scales: tl.tensor, grad_scales: tl.tensor, width: tl.tensor,
+    first_row: tl.tensor, first_column: tl.tensor, out_height: tl.tensor, out_width: tl.tensor,
     REAL: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     rows, run = _tile_of_program(out_width)
     columns = run * _RUN + tl.arange(0, _RUN)[None, :]
     valid = (rows < out_height) & (columns < out_width)
@@ -92,7 +75,7 @@ def _read(
 
 
 def _precision() -> str:
-    """Three TF32 products on tensor cores are as exact as fp32. AMD's matrix cores take fp32 itself."""
+    """Choose `tl.dot`'s precision. Three TF32 products are as exact as fp32, and AMD's matrix cores take fp32."""
     return "ieee" if torch.version.hip else "tf32x3"
 
 
@@ -109,21 +92,11 @@ def read_sum(matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:
 
 @triton.jit
 def _project(
-    partial: tl.tensor,
-    thin: tl.tensor,
-    grad: tl.tensor,
-    stored: tl.tensor,
-    scales: tl.tensor,
-    grad_scales: tl.tensor,
-    rank: tl.tensor,
-    summed: tl.tensor,
-    kept: tl.tensor,
-    OVER_ROWS: tl.constexpr,
-    SQUARES: tl.constexpr,
-    RANKS: tl.constexpr,
-    PRECISION: tl.constexpr,
-    REAL: tl.constexpr,
-) -> None:
+    partial: tl.tensor, thin: tl.tensor,
+    grad: tl.tensor, stored: tl.tensor, scales: tl.tensor, grad_scales: tl.tensor,
+    rank: tl.tensor, summed: tl.tensor, kept: tl.tensor,
+    OVER_ROWS: tl.constexpr, SQUARES: tl.constexpr, RANKS: tl.constexpr, PRECISION: tl.constexpr, REAL: tl.constexpr,
+) -> None:  # fmt: skip
     program, stripes, rank_groups = tl.program_id(0).to(tl.int64), tl.cdiv(kept, _SIDE), tl.cdiv(rank, RANKS)
     outer = program % stripes * _SIDE + tl.arange(0, _SIDE)[None, :]
     ranks = program // stripes % rank_groups * RANKS + tl.arange(0, RANKS)[:, None]
@@ -156,37 +129,20 @@ def project(matrix: MatrixSum, thin: Tensor, over_rows: bool, with_squares: bool
     ranks = 64 if rank > 32 and thin.itemsize == 4 else _RANKS.value  # each group of them reads the matrix again
     programs = len(partial) * triton.cdiv(rank, ranks) * triton.cdiv(kept, _SIDE.value)
     arguments = (partial, thin.contiguous(), *matrix.parts, rank, summed, kept)
-    launch(
-        _project,
-        programs,
-        *arguments,
-        OVER_ROWS=over_rows,
-        SQUARES=int(with_squares),
-        RANKS=ranks,
-        PRECISION=_precision(),
-        REAL=compute_type(thin),
-    )
+    constants = {"OVER_ROWS": over_rows, "SQUARES": int(with_squares), "RANKS": ranks, "PRECISION": _precision()}
+    launch(_project, programs, *arguments, REAL=compute_type(thin), writes=(), **constants)
     return partial.sum(0)
 
 
 @triton.jit(do_not_specialize=["key", "first_row"])
 def _add_lowrank(
-    left: tl.tensor,
-    right: tl.tensor,
-    grad: tl.tensor,
-    stored: tl.tensor,
-    scales: tl.tensor,
-    grad_scales: tl.tensor,
-    rank: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    factor: tl.float64,
-    key: tl.tensor,
-    first_row: tl.tensor,
-    PRECISION: tl.constexpr,
-    REAL: tl.constexpr,
-) -> None:
-    """A program's tile is one run wide, so it can requantise what it has computed."""
+    left: tl.tensor, right: tl.tensor,
+    grad: tl.tensor, stored: tl.tensor, scales: tl.tensor, grad_scales: tl.tensor,
+    rank: tl.tensor, height: tl.tensor, width: tl.tensor,
+    factor: tl.float64, key: tl.tensor, first_row: tl.tensor,
+    PRECISION: tl.constexpr, REAL: tl.constexpr,
+) -> None:  # fmt: skip
+    """Add `leftᵀ·right` to a tile and store it. The tile is one run wide, so that its program can requantise it."""
     rows, run = _tile_of_program(width)
     places = tl.arange(0, _RUN)[None, :]
     columns = run * _RUN + places
@@ -220,35 +176,18 @@ def _add_lowrank(
 
 def add_lowrank(matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
     arguments = (left.contiguous(), right.contiguous(), *matrix.parts, len(left), *matrix.like.shape)
-    writes = tuple(part for part in (matrix.stored, matrix.scales) if part is not None)
-    scalars = (float(factor), key, matrix.first_row)
-    launch(
-        _add_lowrank,
-        _tiles(matrix.like),
-        *arguments,
-        *scalars,
-        PRECISION=_precision(),
-        REAL=compute_type(left),
-        writes=writes,
-    )
+    scalars, constants = (float(factor), key, matrix.first_row), {"PRECISION": _precision(), "REAL": compute_type(left)}
+    launch(_add_lowrank, _tiles(matrix.like), *arguments, *scalars, writes=matrix.written, **constants)
 
 
 @triton.jit(do_not_specialize=["key", "first_row"])
 def _add_scaled(
-    weights: tl.tensor,
-    factors: tl.tensor,
-    grad: tl.tensor,
-    stored: tl.tensor,
-    scales: tl.tensor,
-    grad_scales: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
-    decay: tl.float64,
-    key: tl.tensor,
-    first_row: tl.tensor,
-    BY_ROW: tl.constexpr,
-    REAL: tl.constexpr,
-) -> None:
+    weights: tl.tensor, factors: tl.tensor,
+    grad: tl.tensor, stored: tl.tensor, scales: tl.tensor, grad_scales: tl.tensor,
+    height: tl.tensor, width: tl.tensor,
+    decay: tl.float64, key: tl.tensor, first_row: tl.tensor,
+    BY_ROW: tl.constexpr, REAL: tl.constexpr,
+) -> None:  # fmt: skip
     rows, run = _tile_of_program(width)
     columns = run * _RUN + tl.arange(0, _RUN)[None, :]
     valid, places = (rows < height) & (columns < width), weights + rows * width + columns

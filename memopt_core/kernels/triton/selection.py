@@ -13,18 +13,11 @@ from memopt_core.kernels.triton.runtime import launch, launch_tiles, slot_positi
 
 @triton.jit
 def _select(
-    bits: tl.tensor,
-    offsets: tl.tensor,
-    numel: tl.tensor,
-    total: tl.tensor,
-    block_size: tl.tensor,
-    per_block: tl.tensor,
-    LARGEST: tl.constexpr,
-    KEY: tl.constexpr,
-    KEY_BITS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """One program holds one block in registers and finds its threshold bit by bit."""
+    bits: tl.tensor, offsets: tl.tensor,
+    numel: tl.tensor, total: tl.tensor, block_size: tl.tensor, per_block: tl.tensor,
+    LARGEST: tl.constexpr, KEY: tl.constexpr, KEY_BITS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Select within one block, which a program holds in registers, by finding its threshold bit by bit."""
     block = tl.program_id(0).to(tl.int64)
     places = tl.arange(0, WIDTH)
     valid = places < tl.minimum(numel - block * block_size, block_size).to(tl.int32)
@@ -72,14 +65,10 @@ def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> Selecti
 
 @triton.jit
 def _gather_add(
-    out: tl.tensor,
-    values: tl.tensor,
-    offsets: tl.tensor,
-    count: tl.tensor,
-    block_size: tl.tensor,
-    per_block: tl.tensor,
+    out: tl.tensor, values: tl.tensor, offsets: tl.tensor,
+    count: tl.tensor, block_size: tl.tensor, per_block: tl.tensor,
     TILE: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     slots = tile_indices(TILE)
     valid = slots < count
     positions = slot_positions(offsets, slots, valid, block_size, per_block)

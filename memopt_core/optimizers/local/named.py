@@ -19,8 +19,8 @@ from memopt_core.state.member import Member
 RoundsT = TypeVar("RoundsT", bound=RoundOptions)
 
 
-class _NamedLocal(LocalTraining, MemoptOptimizer[RoundsT]):
-    """Puts any rule's steps into rounds."""
+class _LocalMethod(LocalTraining, MemoptOptimizer[RoundsT]):
+    """The base of the registered local methods: it runs their steps in rounds."""
 
     replicated = False
     parts = Parts(others=(GradientNorm,))
@@ -33,24 +33,24 @@ class _NamedLocal(LocalTraining, MemoptOptimizer[RoundsT]):
         return self.schema.of_group(self.param_groups[0])
 
     def _moments_to_average(self) -> Iterator[Tensor]:
-        """A worker that has never had a gradient for a parameter counts as zero."""
+        """Yield the state to average. A worker that has never had a gradient for a parameter gives zeros."""
         for member in self.members():
             if member.param.requires_grad and (fields := member.options.averaged_fields):
                 state = member.state or allocate(self._declare(member), member.param.device)
                 yield from (state[field] for field in fields)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Returns the closure's loss if there is a closure, and otherwise whether the weights were averaged."""
+        """Take one step. Return the closure's loss if there is one, and otherwise whether the weights were averaged."""
         losses = []
         averaged = self._local_step(lambda: losses.append(self._run_step(closure)))
         return averaged if closure is None or not losses else losses[0]
 
     def state_dict(self) -> dict[str, Any]:
-        return self._with_worker(super().state_dict())
+        return self._add_worker_state(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         restore: list[Callable[[], None]] = []
-        with self.register_load_state_dict_pre_hook(lambda _, loading: restore.append(self._checked_worker(loading))):
+        with self.register_load_state_dict_pre_hook(lambda _, loading: restore.append(self._check_worker(loading))):
             super().load_state_dict(state_dict)
         restore[0]()
 
@@ -65,8 +65,14 @@ class LocalAdamWOptions(RoundOptions, AdamOptions):
         return [name for name, wanted in zip(MOMENTS, (self.avg_m, self.avg_v), strict=True) if wanted]
 
 
-class LocalAdamW(_NamedLocal[LocalAdamWOptions]):
-    """AdamW on each worker alone, with the weights averaged between rounds."""
+class LocalAdamW(_LocalMethod[LocalAdamWOptions]):
+    """AdamW on each worker alone, with the weights averaged between rounds.
+
+    Args:
+        params: Parameters, `(name, parameter)` pairs or groups.
+        lr: The learning rate.
+        **options: The fields of `LocalAdamWOptions`.
+    """
 
     method = "local_adamw"
     schema = LocalAdamWOptions
@@ -89,8 +95,14 @@ class LocalSGDOptions(RoundOptions, KernelOptions):
             raise OptionError("nesterov needs a momentum above 0.")
 
 
-class LocalSGD(_NamedLocal[LocalSGDOptions]):
-    """SGD with decoupled weight decay on each worker alone, with the weights averaged between rounds."""
+class LocalSGD(_LocalMethod[LocalSGDOptions]):
+    """SGD with decoupled weight decay on each worker alone, with the weights averaged between rounds.
+
+    Args:
+        params: Parameters, `(name, parameter)` pairs or groups.
+        lr: The learning rate.
+        **options: The fields of `LocalSGDOptions`.
+    """
 
     method = "local_sgd"
     schema = LocalSGDOptions

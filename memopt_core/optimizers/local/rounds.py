@@ -22,7 +22,7 @@ _START = {"steps_done": 0, "length": 0, "steps_left": 0, "bytes_sent": 0}
 
 
 class LocalTraining(Reporting, StepsOnOverflow):
-    """A mix-in for an optimizer. The position in the round lives in its first group, and so in its checkpoints.
+    """A mix-in that runs an optimizer in rounds. The position lives in its first group, and so in its checkpoints.
 
     It steps even when a loss scaler finds an overflow, so that this worker's count keeps pace with the others.
     """
@@ -32,7 +32,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
     process_group: "dist.ProcessGroup | None" = None
 
     _model: nn.Module | None = None
-    _own_weights: "_Waiting | None" = None
+    _own_weights: "_OwnWeights | None" = None
     _start_checksum = 0.0
     _trained: frozenset[Tensor] = frozenset()  # in the latest step
 
@@ -58,11 +58,10 @@ class LocalTraining(Reporting, StepsOnOverflow):
         return alone or self._own_weights is not None or self._position["steps_left"] == 0
 
     def get_local_step(self) -> int:
-        """`H` of the round in progress or, between rounds, of the one that would start at the current learning rate."""
-        position = self._position
-        return (
-            position["length"] if position["steps_left"] else self._round_options().round_length(position["steps_done"])
-        )
+        """Return `H`, the length of this round or, between rounds, of one that starts at the current learning rate."""
+        if self._position["steps_left"]:
+            return self._position["length"]
+        return self._round_options().round_length(self._position["steps_done"])
 
     def _weights(self) -> list[Tensor]:
         params = [param for param in self._params() if param.requires_grad or param in self._trained]
@@ -71,8 +70,8 @@ class LocalTraining(Reporting, StepsOnOverflow):
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    def _average_the_newly_frozen(self) -> None:
-        """They have had their last local step, and the round's end will pass them over."""
+    def _average_newly_frozen(self) -> None:
+        """Average the parameters that were frozen since the last step, which the round's end will skip."""
         frozen = [param.detach() for param in self._params() if param in self._trained and not param.requires_grad]
         if self._position["steps_left"]:
             self._position["bytes_sent"] += average_(frozen, self.process_group)
@@ -81,11 +80,11 @@ class LocalTraining(Reporting, StepsOnOverflow):
     def _local_step(self, take_step: Callable[[], Any]) -> bool:
         if self._own_weights is not None:
             raise RuntimeError("step() cannot run inside `with optimizer.averaged():`.")
-        self._average_the_newly_frozen()
+        self._average_newly_frozen()
         position = self._position
         length, earlier_record = self.get_local_step(), self.latest_record
         if position["steps_done"] == 0 and world_size(self.process_group) > 1:
-            self._start_checksum = _checksum(self.param_groups)
+            self._start_checksum = _checksum([param.detach() for param in self._params() if param.requires_grad])
         if not getattr(self, "found_inf", False):
             if (scale := getattr(self, "grad_scale", None)) is not None:
                 self.scale_gradients_(1 / scale)  # type: ignore[attr-defined]
@@ -98,7 +97,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
             self._record_round(self.latest_record)
         return position["steps_left"] == 0
 
-    def _check_in_step(self, device: torch.device) -> None:
+    def _check_workers_agree(self, device: torch.device) -> None:
         mine = torch.tensor([self._position["steps_done"], self._start_checksum], dtype=torch.float64, device=device)
         extremes = torch.cat([mine, -mine])
         dist.all_reduce(extremes, dist.ReduceOp.MAX, self.process_group)
@@ -116,18 +115,18 @@ class LocalTraining(Reporting, StepsOnOverflow):
         self._position["steps_left"] = 0
         if world_size(self.process_group) > 1:
             weights = self._weights()
-            self._check_in_step(weights[0].device)
+            self._check_workers_agree(weights[0].device)
             self._position["bytes_sent"] += average_([*weights, *self._moments_to_average()], self.process_group)
         self._trained = frozenset()
 
     def finish_round(self) -> None:
-        """Average now, for a run that stops before `total_steps`. Every worker must call it."""
+        """Average the weights now, for a run that stops before `total_steps`. Every worker must call it."""
         if not self.is_averaged:
             self._end_round()
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Hold the workers' average, to evaluate or save it, and then go on unchanged. Every worker must enter."""
+        """Give the model the workers' average inside the block, to evaluate or save it. Every worker must enter."""
         if self._own_weights is not None:
             yield
             return
@@ -137,7 +136,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
         own = [tensor.to("cpu", copy=True) for tensor in changing]
         if not self.is_averaged:
             average_(weights, self.process_group)
-        self._own_weights = _Waiting(own)
+        self._own_weights = _OwnWeights(own)
         try:
             yield
         finally:
@@ -150,7 +149,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
         record.set("bytes_sent", self._position["bytes_sent"])
         record_norms(record, self._params(), self.state)
 
-    def _with_worker(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def _add_worker_state(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         workers, position = world_size(self.process_group), dict(self._position)
         worker: dict[str, Any] = {"rank": rank(self.process_group), "workers": workers}
         if workers > 1 and position["steps_left"]:
@@ -158,16 +157,13 @@ class LocalTraining(Reporting, StepsOnOverflow):
         first, *others = state_dict["param_groups"]
         return state_dict | {"param_groups": [first | {"rounds": position}, *others], "worker": worker}
 
-    def _checked_worker(self, state_dict: dict[str, Any]) -> Callable[[], None]:
-        """Refuse another worker's state. The result restores this worker, once the rest has loaded."""
+    def _check_worker(self, state_dict: dict[str, Any]) -> Callable[[], None]:
+        """Refuse another worker's state. Return a function that restores this worker once the rest has loaded."""
         workers, own_rank = world_size(self.process_group), rank(self.process_group)
         check_outline(state_dict)
         position = state_dict["param_groups"][0].get("rounds", _START)
-        if (
-            problem := mismatch(position, dict.fromkeys(_START, Scalar()))
-            if isinstance(position, dict)
-            else "no rounds"
-        ):
+        problem = mismatch(position, dict.fromkeys(_START, Scalar())) if isinstance(position, dict) else "no rounds"
+        if problem:
             raise damaged(problem)
         in_mid_round = position["steps_left"] > 0
         if in_mid_round and workers > 1 and "worker" not in state_dict:
@@ -199,7 +195,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
             )  # fmt: skip
 
 
-class _Waiting:
+class _OwnWeights:
     """A worker's own weights, in host memory while the model holds the average."""
 
     is_optimizer_state = False
@@ -208,7 +204,6 @@ class _Waiting:
         self.tensors = tensors
 
 
-def _checksum(groups: list[dict[str, Any]]) -> float:
-    """Of a few entries of each parameter, summed on the host so that every kind of device gives the same."""
-    params = (param.detach() for group in groups for param in group["params"] if param.requires_grad)
+def _checksum(params: list[Tensor]) -> float:
+    """Sum a few entries of each parameter, on the host so that every kind of device gives the same."""
     return float(sum(sum(param[(0,) * (param.dim() - 1)].flatten()[:8].tolist()) for param in params if param.numel()))

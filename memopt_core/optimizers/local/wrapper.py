@@ -22,7 +22,17 @@ _FIELD_REMEDY = "Take it out of optim_fields_to_average."
 class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
     """Steps `optim` on this worker alone, and averages the workers' weights at the end of each round.
 
-    The groups and the state are `optim`'s own, so a scheduler may be built on either.
+    Args:
+        optim: Any torch optimizer. Its groups and state are shared, so a scheduler may be built on either.
+        warmup_steps: Steps during which rounds last `init_h`.
+        total_steps: Length of the run, which ends averaged.
+        alpha, power: A round lasts `(alpha / lr) ** power` steps. An `alpha` of 0 keeps it at `init_h`.
+        min_h: Shortest round under that rule.
+        init_h: Steps in a round during warm-up.
+        step_ctr: Steps already taken.
+        optim_fields_to_average: Keys of `optim`'s state to average with the weights, such as `exp_avg`.
+        process_group: The workers; by default all.
+        log_every: Steps between records for `stats()`.
     """
 
     method = "LocalOptimizer"
@@ -49,7 +59,7 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
         fields = optim_fields_to_average or ()
         self.optim, self.process_group = optim, process_group
         self._fields = (fields,) if isinstance(fields, str) else tuple(fields)
-        if any(is_sharded(param) for group in optim.param_groups for param in group["params"]):
+        if any(is_sharded(param) for param in self._params()):
             raise OptionError("Local rounds need a whole model on each worker. Do not shard it.")
         if isinstance(optim, MemoptOptimizer):
             if self._fields and not optim.averageable_state and any(member.compressed for member in optim.members()):
@@ -84,13 +94,13 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
         self.optim.zero_grad(set_to_none)
 
     def attach(self, model: nn.Module) -> None:
-        """Show it the model, so that BatchNorm's statistics are averaged with the weights."""
+        """Register the model, so that its BatchNorm statistics are averaged with the weights."""
         self._model = model
         if isinstance(self.optim, MemoptOptimizer):
             self.optim.attach(model)
 
     def _gradients(self) -> list[Tensor]:
-        return [param.grad for group in self.param_groups for param in group["params"] if param.grad is not None]
+        return [param.grad for param in self._params() if param.grad is not None]
 
     def backward(self, loss: Tensor) -> None:
         self.optim.backward(loss) if isinstance(self.optim, MemoptOptimizer) else loss.backward()
@@ -104,15 +114,14 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         if isinstance(self.optim, MemoptOptimizer):
             return self.optim.clip_grad_norm_(max_norm, norm_type)
-        params = [param for group in self.param_groups for param in group["params"]]
-        return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type)
+        return torch.nn.utils.clip_grad_norm_(self._params(), max_norm, norm_type)
 
     def _round_options(self) -> RoundOptions:
         return dataclasses.replace(self._options, lr=float(self.param_groups[0]["lr"]))
 
     def _moments_to_average(self) -> Iterator[Tensor]:
-        """A worker that has never had a gradient for a parameter counts as zero."""
-        for param in (param for group in self.param_groups for param in group["params"] if param.requires_grad):
+        """Yield the state to average. A worker that has never had a gradient for a parameter gives zeros."""
+        for param in (param for param in self._params() if param.requires_grad):
             for field in self._fields:
                 value = self.state.get(param, {}).get(field)
                 yield torch.zeros_like(param) if value is None else value
@@ -122,17 +131,14 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
             for field in self._fields if state else ():
                 if field not in state:
                     raise OptionError(f"{type(self.optim).__name__} keeps no {field!r}. {suggestion(field, state)}")
-                if (
-                    not isinstance(state[field], Tensor)
-                    or state[field].numel() != param.numel()
-                    or not state[field].is_floating_point()
-                ):
+                value = state[field]
+                if not (isinstance(value, Tensor) and value.numel() == param.numel() and value.is_floating_point()):
                     raise OptionError(
                         f"{field} does not hold one float per weight, so it cannot be averaged. {_FIELD_REMEDY}"
                     )
 
     def step(self, closure: Callable[[], Any] | None = None) -> bool:  # type: ignore[override]
-        """Returns whether this step ended a round, and so averaged the weights."""
+        """Step `optim`, with `closure` if given. Return whether this ended a round, and so averaged the weights."""
 
         def take_step() -> None:
             record = self._start_record()
@@ -148,16 +154,16 @@ class LocalOptimizer(LocalTraining, torch.optim.Optimizer):
         return self._local_step(take_step)
 
     def _start_record(self) -> Record | None:
-        """One of our optimizers keeps its own, to which the round's figures are added."""
+        """Start a record if one is due. A memopt optimizer makes its own, to which the round's metrics are added."""
         log_every = 0 if isinstance(self.optim, MemoptOptimizer) else self._options.log_every
         due = log_every and (self._position["steps_done"] + 1) % log_every == 0
-        return Record(param.device for group in self.param_groups for param in group["params"]) if due else None
+        return Record(param.device for param in self._params()) if due else None
 
     def state_dict(self) -> dict[str, Any]:
-        return self._with_worker(self.optim.state_dict())
+        return self._add_worker_state(self.optim.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        position, restore = self._position, self._checked_worker(state_dict)
+        position, restore = self._position, self._check_worker(state_dict)
         self.optim.load_state_dict(state_dict)
         restore()
         if "rounds" not in state_dict["param_groups"][0]:  # the inner optimizer's own: `step_ctr` says where we are
