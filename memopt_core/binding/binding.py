@@ -122,7 +122,7 @@ class Binding:
             if member.param.requires_grad:
                 rule._check_new(member)
         if is_compact:
-            rule.store.use_compact_grads(self.model)
+            self.optimizer.store.use_compact_grads(self.model)
         return prepared
 
     # Replicas

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from memopt_core.kernels import Kernels
-from memopt_core.kernels.interface import AdamStep
-from memopt_core.kernels.jobs import AdamJob
+from memopt_core.kernels.jobs import AdamJob, AdamStep
 from memopt_core.state import Buffer, Declaration, flat
 from memopt_core.state.member import Member
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from memopt_core._compat import version
 from memopt_core.gradients.selection import add_each_expert
-from memopt_core.kernels import Kernels, reference
+from memopt_core.kernels import Kernels, is_reference
 from memopt_core.kernels.layout import BlockSelection
 from memopt_core.state import flat
 
@@ -52,7 +52,7 @@ def add_product(
     """Add the selected entries of `leftᵀ·right`, whose rows start at `first_row`. Both have one row per token."""
     layout, start = selection.layout, first_row * right.shape[1]
     stop = start + left.shape[1] * right.shape[1]
-    limit = 0.0 if kernels is reference else _SAMPLED_UP_TO.get((out.device.type, left.dtype), 0.0)
+    limit = 0.0 if is_reference(kernels) else _SAMPLED_UP_TO.get((out.device.type, left.dtype), 0.0)
     if layout.density > limit or start % layout.block_size or (stop % layout.block_size and stop < layout.numel):
         add_tiled_product(kernels, out, left, right, selection, first_row)
         return

@@ -11,7 +11,7 @@ import torch
 from memopt_core._logs import logger
 from memopt_core.kernels.interface import Kernels
 
-__all__ = ["Backend", "Kernels", "kernels_for", "require_backend"]
+__all__ = ["Backend", "Kernels", "is_reference", "kernels_for", "require_backend"]
 
 Backend = Literal["auto", "torch", "cpu", "triton"]
 
@@ -65,8 +65,14 @@ def _require_recent_triton() -> None:
         raise ValueError(f"memopt needs Triton 3.4, which comes with torch 2.8; this is {version}")
 
 
+@functools.cache
 def _load(backend: str) -> Kernels:
     return cast(Kernels, importlib.import_module(f"{__name__}.{_PACKAGES[backend]}"))
+
+
+def is_reference(kernels: Kernels) -> bool:
+    """Whether this back end is plain torch."""
+    return kernels is _load("torch")
 
 
 def require_backend(backend: Backend, device_type: str) -> None:

@@ -11,8 +11,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.engine.parts import Parts
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.noise import PROJECTION_STREAM, noise_key
 from memopt_core.kernels.reference.rounding import noise_bits

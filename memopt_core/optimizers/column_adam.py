@@ -18,7 +18,7 @@ from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.compact.store import SelectedStore
-from memopt_core.kernels import reference
+from memopt_core.kernels import is_reference
 from memopt_core.kernels.layout import selected_count
 from memopt_core.optimizers.columns.layout import ColumnAxes, has_columns
 from memopt_core.optimizers.columns.rule import like_columns, run_rule
@@ -95,7 +95,7 @@ class ColumnAdam(MemoptOptimizer[ColumnAdamOptions]):
                 for name in MOMENTS:
                     state[name].zero_()
             step = member.adam_step(options.column_lr, options.betas, options.eps)
-            if member.kernels is reference:
+            if is_reference(member.kernels):
                 self.part(WeightTarget).apply(member, grad.selection, run_rule(adam, member, grad), step.lr, step.decay)
             else:  # the rule and the target, fused
                 where, age = grad.selection.layout, _steps_in_round(state)

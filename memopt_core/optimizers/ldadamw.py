@@ -8,8 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.engine.parts import Parts
 from memopt_core.gradients.in_error import InErrorStore
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.optimizers.lowrank import layout

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from memopt_core.distributed.shards import Shard, local, shard_of
 from memopt_core.kernels import Kernels, kernels_for
-from memopt_core.kernels.interface import AdamStep, compute_dtype
+from memopt_core.kernels.interface import compute_dtype
+from memopt_core.kernels.jobs import AdamStep
 from memopt_core.kernels.noise import noise_key
 from memopt_core.options import Betas, Group, OptionsT
 from memopt_core.state.buffers import Buffer, State, flat, write_back

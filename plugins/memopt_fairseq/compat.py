@@ -12,39 +12,32 @@ from typing import Any
 
 import torch
 
+from memopt_core.binding import Overrides
+
 _INSTALL = (
     "Run `pip install 'hydra-core>=1.3,<1.4' 'omegaconf>=2.3,<2.4' bitarray cffi regex sacrebleu tqdm`, or "
     "`pip install '.[fairseq]'` in memopt's checkout, and then `pip install --no-deps fairseq==0.12.2`."
 )
 
 
-def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace `owner.name` by the decorated function, which gets the original as its first argument."""
-
-    def replace(wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
-
-    return replace
+def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], Any]:
+    """Return `Overrides.add` as a decorator, for a patch that is never removed."""
+    return functools.partial(Overrides().add, owner, name)
 
 
 def _import_with_hashable_configs() -> None:
     """Import fairseq with hashable configs. They are dataclass defaults, which Python 3.11 wants hashable."""
-    dataclass = dataclasses.dataclass
 
-    def hashable_dataclass(cls: Any = None, /, **options: Any) -> Any:
+    def hashable_dataclass(dataclass: Callable[..., Any], cls: Any = None, /, **options: Any) -> Any:
         if cls is None:
-            return functools.partial(hashable_dataclass, **options)
+            return functools.partial(hashable_dataclass, dataclass, **options)
         cls = dataclass(cls, **options)
         if cls.__module__.startswith("fairseq.") and cls.__hash__ is None:
             cls.__hash__ = object.__hash__
         return cls
 
-    dataclasses.dataclass = hashable_dataclass
-    try:
+    with Overrides().add(dataclasses, "dataclass", hashable_dataclass):
         importlib.import_module("fairseq")
-    finally:
-        dataclasses.dataclass = dataclass
 
 
 def _allow_namespaces_in_checkpoints() -> None:

@@ -78,7 +78,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
             self._optimizer = self.entry.optimizer(params, **options)
         else:
             self._build_for(trainer, list(params), options)
-        self._optimizer.store.refuse_scaling("fairseq's division of gradients by the sample size")
+        self._optimizer.store.limits.refuse_scaling("fairseq's division of gradients by the sample size")
         self._optimizer.takes_loaded_tensors = True  # fairseq drops the checkpoint that it has read
         self._optimizer.disable_mem_eff_fp16_loading_hack = True  # type: ignore[attr-defined]
 
@@ -104,7 +104,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
             return []
         params = [*trainer.get_model().parameters(), *trainer.get_criterion().parameters()]
         with quietly():
-            optimizer = cls._create(trainer, [param for param in params if param.requires_grad], options)
+            optimizer: Any = cls._create(trainer, [param for param in params if param.requires_grad], options)
         sparse = [member.param for member in optimizer.members() if member.compressed]
         return sparse if frees or not optimizer.store.compact_obstacle() else []
 

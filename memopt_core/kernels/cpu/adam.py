@@ -22,8 +22,8 @@ from memopt_core.kernels.cpu.runtime import (
     part_range,
     serial,
 )
-from memopt_core.kernels.interface import MAX_AGE, AdamStep, SparseMoments, gradient_limit
-from memopt_core.kernels.jobs import AdamJob, integers_of, reals_of, written_by
+from memopt_core.kernels.interface import MAX_AGE, SparseMoments, gradient_limit
+from memopt_core.kernels.jobs import AdamJob, AdamStep, integers_of, reals_of, written_by
 from memopt_core.kernels.layout import BlockSelection
 from memopt_core.kernels.noise import MOMENT_STREAM
 

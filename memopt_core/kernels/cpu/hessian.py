@@ -9,7 +9,8 @@ from torch import Tensor
 from memopt_core.kernels.cpu.adam import bounded, pack_scalars, unpack_scalars
 from memopt_core.kernels.cpu.formats import load, noise_bits, store
 from memopt_core.kernels.cpu.runtime import Array, inline, launch, parallel, part_range, serial
-from memopt_core.kernels.interface import AdamStep, Curvature
+from memopt_core.kernels.interface import Curvature
+from memopt_core.kernels.jobs import AdamStep
 
 _BATCH_RUNS = 1024
 

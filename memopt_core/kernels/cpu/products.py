@@ -12,7 +12,7 @@ from torch import Tensor
 from memopt_core.kernels.cpu.formats import load
 from memopt_core.kernels.cpu.runtime import Array, inline, launch, parallel, part_range, serial
 from memopt_core.kernels.cpu.vectors import DOT_LENGTH, SIDE, dot, transpose_square
-from memopt_core.kernels.layout import Selection
+from memopt_core.kernels.layout import BlockSelection
 
 _PANEL = 256  # features
 _STAGED_TOKENS = 16  # a cache line of the panel
@@ -102,7 +102,7 @@ def _sampled_product(
                 _add_rows(first, last, out, left, token, packed, ends, columns, stages[part], panels[part])
 
 
-def sampled_product(out: Tensor, left: Tensor, right: Tensor, selection: Selection) -> None:
+def sampled_product(out: Tensor, left: Tensor, right: Tensor, selection: BlockSelection) -> None:
     layout, height, width, threads = selection.layout, left.shape[1], right.shape[1], torch.get_num_threads()
     # torch aligns these to cache lines, which NumPy does not.
     index = (out.new_zeros(height + 1, dtype=torch.int64), out.new_empty(layout.count, dtype=torch.int32))
@@ -141,7 +141,7 @@ def _sampled_row_sums(
         _add_row_sums(first, last, out, grads, width, order, starts, offsets, block_size, per_block)
 
 
-def sampled_row_sums(out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: Selection) -> None:
+def sampled_row_sums(out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: BlockSelection) -> None:
     layout = selection.layout
     inputs = (grads.view(-1), grads.shape[1], order, starts, selection.offsets, layout.block_size, layout.per_block)
     launch(_sampled_row_sums, grads.numel(), out, *inputs, writes=(out,))

@@ -16,7 +16,7 @@ from memopt_core.kernels.cpu.formats import load
 from memopt_core.kernels.cpu.intrinsics import MASK_LANES, count_bits, lowest_bit, mask_at_most
 from memopt_core.kernels.cpu.runtime import Array, inline, launch, parallel, part_range, serial
 from memopt_core.kernels.interface import SAME_SIZE_INTEGER
-from memopt_core.kernels.layout import BlockLayout, Selection
+from memopt_core.kernels.layout import BlockLayout, BlockSelection
 
 _LANES_PER_SELECTED = 2
 
@@ -112,11 +112,11 @@ def _select(
         _select_range(first, last, bits, offsets, block_size, per_block, largest)
 
 
-def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> Selection:
+def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> BlockSelection:
     offsets = torch.empty(layout.count, dtype=torch.int16, device=values.device)
     bits = values.view(SAME_SIZE_INTEGER[values.element_size()])
     launch(_select, layout.numel, layout.blocks, bits, offsets, layout.block_size, layout.per_block, largest)
-    return Selection(layout, offsets)
+    return BlockSelection(layout, offsets)
 
 
 @parallel
@@ -130,7 +130,7 @@ def _gather_add(
                 out[slot] += load(values, block * block_size + offsets[slot])
 
 
-def gather_add(out: Tensor, values: Tensor, selection: Selection) -> None:
+def gather_add(out: Tensor, values: Tensor, selection: BlockSelection) -> None:
     layout = selection.layout
     arguments = (layout.blocks, out, values, selection.offsets, layout.block_size, layout.per_block)
     launch(_gather_add, layout.count, *arguments, writes=(out,))

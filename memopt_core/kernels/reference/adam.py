@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from memopt_core.kernels.interface import MAX_AGE, AdamStep, SparseMoments, compute_dtype
-from memopt_core.kernels.jobs import AdamJob, decays
+from memopt_core.kernels.interface import MAX_AGE, SparseMoments, compute_dtype
+from memopt_core.kernels.jobs import AdamJob, AdamStep, decays
 from memopt_core.kernels.layout import BlockSelection, ColumnLayout
 from memopt_core.kernels.noise import MOMENT_STREAM
 from memopt_core.kernels.reference.chunks import chunks
-from memopt_core.kernels.reference.columns import add_to_columns, bounded, selected_columns, slot_positions
-from memopt_core.kernels.reference.rounding import rounded
+from memopt_core.kernels.reference.columns import add_to_columns, selected_columns, slot_positions
+from memopt_core.kernels.reference.rounding import bounded, rounded
 
 
 def _advance_moments(

@@ -3,15 +3,9 @@
 import torch
 from torch import Tensor
 
-from memopt_core.kernels.interface import gradient_limit
 from memopt_core.kernels.layout import ColumnLayout
 from memopt_core.kernels.reference.chunks import chunks
 from memopt_core.kernels.reference.rounding import rounded
-
-
-def bounded(values: Tensor) -> Tensor:
-    limit = gradient_limit(values.dtype)
-    return values.clamp(-limit, limit) + (values - values)  # the second term turns an infinity into NaN
 
 
 def selected_columns(dense: Tensor, layout: ColumnLayout) -> Tensor:

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from memopt_core.kernels.interface import AdamStep, Curvature
-from memopt_core.kernels.reference.adam import bounded
+from memopt_core.kernels.interface import Curvature
+from memopt_core.kernels.jobs import AdamStep
 from memopt_core.kernels.reference.chunks import chunks
-from memopt_core.kernels.reference.rounding import noise_bits, rounded
+from memopt_core.kernels.reference.rounding import bounded, noise_bits, rounded
 
 
 def fill_signs(out: Tensor, key: int) -> None:

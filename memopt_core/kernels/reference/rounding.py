@@ -3,9 +3,16 @@
 import torch
 from torch import Tensor
 
+from memopt_core.kernels.interface import gradient_limit
 from memopt_core.kernels.noise import FIRST_FACTOR, HIGH_WORD_FACTOR, SECOND_FACTOR
 
 _WORD = 0xFFFFFFFF
+
+
+def bounded(values: Tensor) -> Tensor:
+    """Clamp a gradient so that its square stays finite."""
+    limit = gradient_limit(values.dtype)
+    return values.clamp(-limit, limit) + (values - values)  # the second term turns an infinity into NaN
 
 
 def noise_bits(key: int, positions: Tensor) -> Tensor:

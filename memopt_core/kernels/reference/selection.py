@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from memopt_core.kernels.interface import SAME_SIZE_INTEGER
-from memopt_core.kernels.layout import BlockLayout, Selection
+from memopt_core.kernels.layout import BlockLayout, BlockSelection
 from memopt_core.kernels.reference.chunks import chunks
 
 
@@ -21,7 +21,7 @@ def _select_in_rows(rows: Tensor, count: int, largest: bool) -> Tensor:
     return torch.searchsorted(taken.cumsum(1), ranks.contiguous()).flatten()
 
 
-def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> Selection:
+def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> BlockSelection:
     offsets = torch.empty(layout.count, dtype=torch.int16, device=values.device)
     size, per_block = layout.block_size, layout.per_block
     full_blocks = layout.numel // size
@@ -31,9 +31,9 @@ def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> Selecti
     last = offsets[full_blocks * per_block :]
     if len(last):
         last.copy_(_select_in_rows(values[None, full_blocks * size :], len(last), largest))
-    return Selection(layout, offsets)
+    return BlockSelection(layout, offsets)
 
 
-def gather_add(out: Tensor, values: Tensor, selection: Selection) -> None:
+def gather_add(out: Tensor, values: Tensor, selection: BlockSelection) -> None:
     for slots in chunks(len(out), beside=out):
         out[slots] += values[selection.positions(slots.start, slots.stop)]

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from memopt_core.kernels import interface, noise
 from memopt_core.kernels import jobs as job_table
-from memopt_core.kernels.interface import AdamStep, SparseMoments
-from memopt_core.kernels.jobs import AdamJob, decays, written_by
+from memopt_core.kernels.interface import SparseMoments
+from memopt_core.kernels.jobs import AdamJob, AdamStep, decays, written_by
 from memopt_core.kernels.layout import BlockSelection
 from memopt_core.kernels.triton.formats import load, noise_bits, scalar, store
 from memopt_core.kernels.triton.runtime import compute_type, launch_tiles, slot_positions, tile_indices

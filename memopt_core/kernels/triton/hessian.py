@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from memopt_core.kernels.interface import AdamStep, Curvature, gradient_limit
+from memopt_core.kernels.interface import Curvature, gradient_limit
+from memopt_core.kernels.jobs import AdamStep
 from memopt_core.kernels.triton.adam import bounded
 from memopt_core.kernels.triton.formats import load, noise_bits, scalar, store
 from memopt_core.kernels.triton.runtime import TILE, compute_type, launch, launch_tiles, tile_indices

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from memopt_core.kernels.layout import Selection
+from memopt_core.kernels.layout import BlockSelection
 from memopt_core.kernels.triton.formats import load
 from memopt_core.kernels.triton.runtime import launch, launch_tiles, slot_positions, tile_indices
 
@@ -34,7 +34,7 @@ def _sampled_product(
     tl.store(out + slots, tl.load(out + slots, mask=valid) + tl.sum(products, 1), mask=valid)
 
 
-def sampled_product(out: Tensor, left: Tensor, right: Tensor, selection: Selection) -> None:
+def sampled_product(out: Tensor, left: Tensor, right: Tensor, selection: BlockSelection) -> None:
     layout, width = selection.layout, right.shape[1]
     tokens = max(1, _TRANSPOSED_ENTRIES // (left.shape[1] + width) // _TOKENS) * _TOKENS
     for left_part, right_part in zip(left.split(tokens), right.split(tokens), strict=True):
@@ -62,7 +62,7 @@ def _sampled_row_sums(
     tl.store(out + slots, tl.load(out + slots, mask=valid) + total, mask=valid)
 
 
-def sampled_row_sums(out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: Selection) -> None:
+def sampled_row_sums(out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: BlockSelection) -> None:
     layout = selection.layout
     sizes = (grads.shape[1], layout.count, layout.block_size, layout.per_block)
     launch_tiles(_sampled_row_sums, layout.count, out, grads, order, starts, selection.offsets, *sizes, writes=(out,))

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from memopt_core.kernels.interface import SAME_SIZE_INTEGER
-from memopt_core.kernels.layout import BlockLayout, Selection
+from memopt_core.kernels.layout import BlockLayout, BlockSelection
 from memopt_core.kernels.triton.formats import load
 from memopt_core.kernels.triton.runtime import launch, launch_tiles, slot_positions, tile_indices
 
@@ -41,7 +41,7 @@ def _select(
     tl.store(offsets + block * per_block + ranks, places.to(tl.int16), mask=taken)
 
 
-def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> Selection:
+def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> BlockSelection:
     offsets = torch.empty(layout.count, dtype=torch.int16, device=values.device)
     size = values.element_size()
     width = max(32, triton.next_power_of_2(min(layout.block_size, layout.numel)))
@@ -60,7 +60,7 @@ def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> Selecti
         WIDTH=width,
         num_warps=min(16, max(1, width // 1024)),
     )
-    return Selection(layout, offsets)
+    return BlockSelection(layout, offsets)
 
 
 @triton.jit
@@ -76,7 +76,7 @@ def _gather_add(
     tl.store(out + slots, total, mask=valid)
 
 
-def gather_add(out: Tensor, values: Tensor, selection: Selection) -> None:
+def gather_add(out: Tensor, values: Tensor, selection: BlockSelection) -> None:
     layout = selection.layout
     arguments = (out, values, selection.offsets, layout.count, layout.block_size, layout.per_block)
     launch_tiles(_gather_add, layout.count, *arguments, writes=(out,))

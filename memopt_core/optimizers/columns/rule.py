@@ -11,7 +11,8 @@ from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.selection import SelectedGradient
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.noise import MOMENT_STREAM
-from memopt_core.kernels.reference.columns import bounded, selected_columns, store_slots
+from memopt_core.kernels.reference.columns import selected_columns, store_slots
+from memopt_core.kernels.reference.rounding import bounded
 from memopt_core.optimizers.columns.layout import axis_of, sides_of
 from memopt_core.optimizers.columns.selection import count_of
 from memopt_core.state import Buffer, Replicated, State

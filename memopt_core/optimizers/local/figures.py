@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from memopt_core.engine.dense import MOMENTS
+from memopt_core.engine.adam import MOMENTS
 from memopt_core.state.part import Members
 from memopt_core.stats.norms import total_norm
 from memopt_core.stats.recording import Observer, Record

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from memopt_core.engine.dense import MOMENTS, declare_dense
+from memopt_core.engine.adam import MOMENTS, declare_dense
+from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.engine.parts import Parts
 from memopt_core.optimizers.local.figures import GradientNorm
 from memopt_core.optimizers.local.rounds import LocalTraining
 from memopt_core.optimizers.local.schedule import RoundOptions

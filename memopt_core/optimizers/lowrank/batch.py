@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memopt_core.engine.dense import adam_step
+from memopt_core.engine.adam import adam_step
 from memopt_core.gradients.freed.codes import QuantisedGradient
-from memopt_core.gradients.stand_in import StandIn
+from memopt_core.gradients.virtual import VirtualGradient
 from memopt_core.kernels import Kernels
 from memopt_core.kernels.matrices import MatrixSum, runs_in
 from memopt_core.kernels.noise import ERROR_STREAM
@@ -58,7 +58,9 @@ class Batch:
         if codes is not None and codes.codes.shape[1] == self.geometry.columns:
             own = codes.as_matrix()
         else:
-            own = MatrixSum(None if grad is error else flat(grad.clone() if isinstance(grad, StandIn) else grad), None)
+            own = MatrixSum(
+                None if grad is error else flat(grad.clone() if isinstance(grad, VirtualGradient) else grad), None
+            )
         return self._as_matrices(member, own._replace(stored=error, scales=member.state.get("error_scales")))
 
     def load(self, name: str) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memopt_core.engine.dense import MOMENTS
+from memopt_core.engine.adam import MOMENTS
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.matrices import runs_in
 from memopt_core.optimizers.lowrank.batch import Batch

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from memopt_core.engine.roster import buckets_of
+from memopt_core.engine.members import buckets_of
 from memopt_core.gradients.in_error import any_error_in_grad
 from memopt_core.kernels.matrices import MatrixSum
 from memopt_core.kernels.reference.chunks import chunks

@@ -27,6 +27,9 @@ class LowRankOptions(SubspaceOptions):
     def error_in_grad(self) -> bool:
         return self.error_feedback and self.error_storage == "grad"
 
+    def sharding_obstacle(self) -> str | None:
+        return "FSDP2 owns the gradient's memory; use error_storage='int8'" if self.error_in_grad else None
+
     def check_combination(self) -> None:
         if self.error_in_grad and self.grad_storage != "dense":
             raise OptionError(

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from memopt_core.kernels.jobs import ConfinedSelection
-from memopt_core.kernels.layout import MAX_BLOCK_SIZE, Selection
+from memopt_core.kernels.layout import MAX_BLOCK_SIZE, BlockSelection
 from memopt_core.options import AdamOptions, Betas, Fragments, OptionError, option
 
 
@@ -57,7 +57,7 @@ class NanoAdamOptions(AdamOptions):
     def moment_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if self.state_dtype == "bfloat16" else super().moment_dtype(weights)
 
-    def reach(self, selection: Selection) -> Selection:
+    def reach(self, selection: BlockSelection) -> BlockSelection:
         """Return the selection to update, confined so that the other weights do not decay if `decay_selected_only`."""
         return ConfinedSelection(selection.layout, selection.offsets) if self.decay_selected_only else selection
 

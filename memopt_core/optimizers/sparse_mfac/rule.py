@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.engine.parts import Parts
 from memopt_core.engine.roles import is_new_or_small
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.noise import ERROR_STREAM

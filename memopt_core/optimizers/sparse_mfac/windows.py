@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memopt_core.kernels.layout import BlockLayout, Selection
+from memopt_core.kernels.layout import BlockLayout, BlockSelection
 from memopt_core.kernels.window import Window
 from memopt_core.optimizers.sparse_mfac.global_selection import largest_entries
 from memopt_core.state import State
@@ -46,7 +46,7 @@ def move_by_blocks(members: Sequence[Member[Any]], shared: State, row: int) -> N
     """Move each block's largest errors into this row."""
     for member in members:
         error, window = member.state["error"].view(-1), window_of(member, shared)
-        selection: Selection = member.kernels.select_blocks(error, window.layout, largest=True)
+        selection: BlockSelection = member.kernels.select_blocks(error, window.layout, largest=True)
         positions = selection.positions()
         window.write_row(row, error[positions], selection.offsets)
         error.index_fill_(0, positions, 0)
