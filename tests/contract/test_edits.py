@@ -2,12 +2,14 @@
 
 import copy
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 from harness import loss_of, snapshot, train
 from memopt_core import OptionError
+from memopt_core.state import Buffer
 from support import assert_identical
 
 NAME = "tall.weight"
@@ -76,16 +78,29 @@ def test_replaced_state(variant, edit, after_backward):
         refuses(own, copied, change, f"{NAME}.*{key}", after_backward)
 
 
+# Whole numbers that no kernel follows. Nor does one follow int8, which holds quantised values.
+COUNTS = {"ages", "update_counts"}
+
+
+def index_keys(optimizer, param):
+    """Those that the method declares, which must be all its other whole numbers: none is left out unnoticed."""
+    (member,) = (each for each in optimizer.members() if each.param is param)
+    buffers = {key: each for key, each in optimizer.declare(member).items() if isinstance(each, Buffer)}
+    declared = {key for key, each in buffers.items() if each.is_safe}
+    whole = {key for key, each in buffers.items() if not each.dtype.is_floating_point and each.dtype != torch.int8}
+    assert whole - COUNTS <= declared, "give indices an `is_safe`, or add what is no index to COUNTS"
+    return sorted(declared)
+
+
 @pytest.mark.parametrize("after_backward", [False, True])
 @pytest.mark.parametrize("value", [-1, 30000])
 def test_indices_that_are_edited_in_place(variant, value, after_backward):
     params, optimizer = variant.start()
     train(params, optimizer, 1)
-    state = optimizer.state[params[NAME]]
-    keys = [key for key in state if key.endswith(("offsets", "indices"))]
-    if not keys:
-        pytest.skip("it keeps no indices")
-    refuses(params, optimizer, lambda: state[keys[0]].fill_(value), NAME, after_backward)
+    for key in index_keys(optimizer, params[NAME]):
+        own, copied = copy.deepcopy((params, optimizer))
+        train(own, copied, [1])  # so that it has seen the copied indices, and must notice the edit
+        refuses(own, copied, partial(copied.state[own[NAME]][key].fill_, value), NAME, after_backward)
 
 
 def other_values(spec, value):

@@ -14,6 +14,7 @@ import test_stock_tools
 import test_torch_optimizer
 from harness import Method
 from lion import Lion
+from memopt_core.state import Buffer
 from test_interruptions import ctrl_c_raises  # noqa: F401
 
 
@@ -58,6 +59,18 @@ class TrustsSizes(Lion):
             member.apply(member.read_grad())
 
 
+class TrustsIndices(Lion):
+    is_safe = None
+
+    def declare(self, member):
+        return super().declare(member) | {"order": Buffer((3,), torch.int32, self.is_safe)}
+
+
+class TakesAnyIndices(TrustsIndices):
+    def is_safe(self):
+        return True
+
+
 class StopsAnywhere(Lion):
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
@@ -73,6 +86,8 @@ class JoinsAllGradients(Lion):
     def finish(self, members):
         torch.cat([member.grad.flatten() for member in members])
 
+
+EDITS_INDICES = partial(test_edits.test_indices_that_are_edited_in_place, value=-1, after_backward=False)
 
 FAULTS = {
     "resume is exact": (
@@ -106,6 +121,8 @@ FAULTS = {
     ),
     "stock tools": (ReadsAnEarlyCopy, partial(test_stock_tools.test_clipping_by_norm_bounds_the_step, foreach=None)),
     "sizes": (TrustsSizes, partial(test_edits.test_replaced_state, edit="shortened", after_backward=False)),
+    "undeclared indices": (TrustsIndices, EDITS_INDICES),
+    "unchecked indices": (TakesAnyIndices, EDITS_INDICES),
     "interruptions": (StopsAnywhere, partial(test_interruptions.test_ctrl_c_waits_for_the_end_of_the_step, step=2)),
     "options": (SwallowsOptions, test_torch_optimizer.test_options_are_checked_in_the_constructor_and_in_groups),
     "flat memory": (KeepsStateAside, test_torch_optimizer.test_state_is_as_declared_and_stays_flat),
