@@ -20,4 +20,5 @@ once oldest install --upgrade --no-deps --target "$oldest" \
 python -m pytest --numprocesses 2 --dist worksteal -q
 PYTHONPATH=$oldest python -c 'import transformers; assert transformers.__version__ == "4.57.6"'
 # The newest huggingface_hub registers a pytest plug-in that the shadowing one lacks.
-PYTHONPATH=$oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -p xdist --numprocesses 2 -q tests/hf
+PYTHONPATH=$oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -p xdist --numprocesses 2 --dist worksteal -q \
+    -m "not one_transformers" tests/hf

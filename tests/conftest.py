@@ -1,9 +1,12 @@
+import atexit
+import gc
 import os
 
 # Tests run in several processes at once, where idle OpenMP threads that spin would starve the others.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+gc.disable()  # until the tests are collected: imports leave little garbage, and searching for it is slow
 
 import pytest
 import torch
@@ -13,9 +16,26 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
+
+
+@pytest.fixture(autouse=True, scope="module")
+def what_outlasts_a_file_is_not_searched_again():
+    """Each `Trainer.train()` collects garbage, which takes most of a second if it must visit every library."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def kernel_tests_split_their_work(request):
-    torch.set_num_threads(3 if request.path.parent.name == "kernels" else 1)
+    """A kernel is compiled again for threads. How it splits its work does not depend on the dtype, so two suffice."""
+    dtype = request.node.callspec.params.get("dtype") if hasattr(request.node, "callspec") else None
+    splits = request.path.parent.name == "kernels" and dtype not in (torch.float16, torch.float64)
+    torch.set_num_threads(3 if splits else 1)
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Real processes, on loopback. Each is forked from one that has imported the slow libraries, but none of memopt."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -12,7 +13,11 @@ from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["numba", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "transformers.trainer"]
+    [
+        *("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "transformers.trainer", "pytest"),
+        # Numba imports these with its first kernel.
+        *("numba.np.arraymath", "numba.np.linalg", "numba.cpython.unicode", "numba.typed.typeddict"),
+    ]
 )
 
 
@@ -22,6 +27,7 @@ def free_port():
 
 
 def _run_script(arguments, environment, folder, log):
+    gc.freeze()  # or each collection would visit the libraries' objects, and so copy their pages
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
@@ -66,3 +72,10 @@ def run_script(*arguments, processes=1, env=None, cwd=None, succeeds=True, timeo
         output = log.read()
     assert all(job.exitcode == 0 for job in jobs) == succeeds, output[-6000:]
     return output
+
+
+def run_code(code, **keywords):
+    """As `python -c`, for code that does not mind which libraries are imported already."""
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder) / "script.py").write_text(code)
+        return run_script(script, **keywords)

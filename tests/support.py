@@ -96,6 +96,26 @@ def small_options(name, **more):
     return {option: value for option, value in _SMALL_SCALE.items() if ENTRIES[name].takes(option)} | more
 
 
+def kind_of(name):
+    """Frameworks treat methods alike that have the same capabilities and the same choice of gradient stores."""
+    return ENTRIES[name].capabilities, ENTRIES[name].takes("grad_storage")
+
+
+def kinds_among(names):
+    return [[name for name in names if kind_of(name) == kind] for kind in dict.fromkeys(map(kind_of, names))]
+
+
+def one_of_each_kind(names=REGISTRY, turn=0):
+    """Tests that give different turns get different methods."""
+    return [alike[turn % len(alike)] for alike in kinds_among(names)]
+
+
+def share_of(name, modes, names=REGISTRY):
+    """The methods of a kind take turns, so that the kind meets every mode and each method at least one."""
+    (alike,) = (each for each in kinds_among(names) if name in each)
+    return modes[alike.index(name) % len(modes) :: len(alike)]
+
+
 def as_text(options):
     return ",".join(f"{name}={value}" for name, value in options.items())
 

@@ -1,5 +1,6 @@
 """Running a test file's `on_each_rank` function in real processes, over gloo on loopback."""
 
+import gc
 import importlib
 import sys
 from datetime import timedelta
@@ -28,7 +29,9 @@ def refusal(action):
 if __name__ == "__main__":
     _, module, name, folder, *arguments = sys.argv
     dist.init_process_group("gloo", timeout=timedelta(seconds=300))
-    result = getattr(importlib.import_module(module), name)(Path(folder), *arguments)
+    function = getattr(importlib.import_module(module), name)
+    gc.freeze()  # frameworks collect garbage often
+    result = function(Path(folder), *arguments)
     torch.save(result, Path(folder) / f"result-{dist.get_rank()}.pt")
     dist.barrier()
     dist.destroy_process_group()

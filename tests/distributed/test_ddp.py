@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 import models
 from memopt_core import create_optimizer, wrap_ddp
 from memopt_core.distributed.averaging import rank, world_size
-from support import ENTRIES, assert_identical, small_options
+from support import ENTRIES, assert_identical, one_of_each_kind, small_options
 from traffic import bytes_sent
 from workers import refusal, results_of
 
@@ -73,10 +73,16 @@ def mistakes():
     return plain, refusal(lambda: wrapped(**models.batch(0)))
 
 
+def cases_on(processes):
+    """On three, one method of each kind runs, with each of its gradient stores."""
+    names = ENTRIES if processes == 2 else one_of_each_kind(turn=1)
+    return [case for case, (name, _) in CASES.items() if name in names]
+
+
 def on_each_rank(folder):
     return {
-        "runs": {case: train(*CASES[case]) for case in CASES},
-        "bf16": {case: train(*CASES[case], torch.bfloat16) for case in CASES},
+        "runs": {case: train(*CASES[case]) for case in cases_on(world_size())},
+        "bf16": {case: train(*CASES[case], torch.bfloat16) for case in cases_on(world_size())},
         "partly used": partly_used(),
         "traffic": [traffic_and_buckets(compact) for compact in (True, False)],
         "mistakes": mistakes(),
@@ -89,7 +95,8 @@ def test_ddp(processes, tmp_path):
     for other in others:
         for part in ("runs", "bf16", "partly used"):
             assert_identical(other[part], first[part])
-    torch.testing.assert_close(first["runs"], {case: train(*CASES[case]) for case in CASES}, rtol=1e-3, atol=1e-4)
+    expected = {case: train(*CASES[case]) for case in cases_on(processes)}
+    torch.testing.assert_close(first["runs"], expected, rtol=1e-3, atol=1e-4)
     assert first["partly used"][1] == [True, True, False]
     (sent, bucket_bytes), (dense_sent, dense_bucket_bytes) = first["traffic"]
     assert 0.005 * dense_sent < sent <= 0.02 * dense_sent

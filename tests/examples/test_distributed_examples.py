@@ -22,28 +22,21 @@ def top1(output):
 
 @pytest.mark.parametrize(("processes", "optim"), [(1, ["nanoadam"]), (2, ["local_adamw", "--optim-args", "init_h=4"])])
 def test_accelerate_launch_trains_and_resumes(processes, optim, model_folder, text_file, tmp_path):
-    def launch():
-        flags = (
-            ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
-            if processes > 1
-            else []
-        )
-        script = [
-            ROOT / "examples" / "accelerate_lm.py",
-            "--model",
-            model_folder,
-            "--text",
-            text_file,
-            "--optim",
-            *optim,
-        ]
-        script += ["--output", tmp_path / "out", "--max-length", 8, "--steps", 10, "--save-every", 6, "--lr", 0.02]
-        env = {"GLOO_SOCKET_IFNAME": "lo", "ACCELERATE_USE_CPU": "true"}
-        output = python("-m", "accelerate.commands.launch", "--num_processes", processes, *flags, *script, env=env)
+    script = [ROOT / "examples" / "accelerate_lm.py", "--model", model_folder, "--text", text_file, "--optim", *optim]
+    script += ["--output", tmp_path / "out", "--max-length", 8, "--steps", 10, "--save-every", 6, "--lr", 0.02]
+    env = {"GLOO_SOCKET_IFNAME": "lo", "ACCELERATE_USE_CPU": "true"}
+
+    def launch(forked):
+        if forked:
+            output = run_script(*script, processes=processes, env=env)
+        else:
+            flags = ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+            output = python("-m", "accelerate.commands.launch", "--num_processes", processes, *flags, *script, env=env)
         assert f"Training on {processes} process" in output
         return output, load_file(tmp_path / "out" / "model.safetensors")
 
-    (first, weights), (second, resumed_weights) = launch(), launch()
+    # The launcher and each of its workers import everything anew, so it starts only one of the runs.
+    (first, weights), (second, resumed_weights) = launch(forked=processes == 1), launch(forked=True)
     losses = [float(loss) for loss in re.findall(r"step \d+: loss ([\d.]+)", first)]
     assert losses[-1] < losses[0]
     assert "checkpoint-6" in second

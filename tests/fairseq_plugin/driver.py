@@ -1,5 +1,6 @@
 """Runs the entry points of several fairseq commands in turn. A command that starts with `!` must be refused."""
 
+import gc
 import importlib
 import json
 import sys
@@ -10,6 +11,7 @@ import memopt_fairseq
 from memopt_core import OptionError
 
 _, commands, prelude = sys.argv
+gc.freeze()  # no collection need visit fairseq's modules
 
 if prelude == "cpu_amp":  # fairseq asks for CUDA's scaler, which switches itself off without a GPU
     torch.cuda.amp.GradScaler = lambda **options: torch.amp.GradScaler("cpu", **options)

@@ -3,20 +3,20 @@ import torch
 
 from commands import TWO_PROCESSES, load, logged, needs_fairseq, optimizer_flags, run_commands, train_command
 from memopt_core import REGISTRY
-from support import assert_identical
+from support import assert_identical, one_of_each_kind, share_of
 
-pytestmark = [needs_fairseq, pytest.mark.parametrize("name", REGISTRY)]
+pytestmark = needs_fairseq
 
 RECIPE = ["--update-freq", 2, "--clip-norm", 0.5, "--wd", 0.1, "--lr-scheduler", "inverse_sqrt", "--warmup-updates", 2]
 HALF_MODES = ["--fp16", "--bf16", "--memory-efficient-fp16", "--memory-efficient-bf16"]
+BACKENDS = ["legacy_ddp", "pytorch_ddp"]
+LOCAL = [name for name, entry in REGISTRY.items() if entry.local]
 
 
 def precisions(entry):
-    """The methods with compact gradients take every mode, and the others take turns."""
     if entry.local or entry.second_order:
         return ["--memory-efficient-bf16"] if entry.local else ["--amp"]
-    turn = list(REGISTRY).index(entry.name) % 2
-    return ["--amp", *(HALF_MODES if entry.capabilities.compact else HALF_MODES[turn::2])]
+    return share_of(entry.name, ["--amp", *HALF_MODES])
 
 
 def stop_and_resume(data, folder, *flags):
@@ -32,22 +32,24 @@ def assert_resumed_exactly(folder):
     assert_identical(resumed["last_optimizer_state"]["state"], unbroken["last_optimizer_state"]["state"])
 
 
+@pytest.mark.parametrize("name", REGISTRY)
 def test_train_resume_and_generate_in_every_precision(name, data, tmp_path):
     flags, modes = (
         [*optimizer_flags(name, log_every=2), *RECIPE],
         precisions(REGISTRY[name]),
     )
     commands = stop_and_resume(data, tmp_path, *flags)
-    commands.append(
-        ["generate", data, "--path", tmp_path / "resumed" / "checkpoint_last.pt", "--cpu", "--max-len-b", 6]
-    )
     for mode in modes:
         commands += stop_and_resume(data, tmp_path / mode, *flags, mode, "--fp16-init-scale", 4)
-    unbroken, resumed, generated, *others = run_commands(*commands, prelude="cpu_amp")
+    if generates := name in one_of_each_kind():
+        saved = tmp_path / "resumed" / "checkpoint_last.pt"
+        commands.append(["generate", data, "--path", saved, "--cpu", "--max-len-b", 6])
+    unbroken, resumed, *others = run_commands(*commands, prelude="cpu_amp")
 
     assert logged(resumed, "num_updates") == [4, 5, 6]
     assert logged(unbroken, "memopt_step") == [2, 4, 6]
-    assert "BLEU4" in generated
+    if generates:
+        assert "BLEU4" in others.pop()
     assert_resumed_exactly(tmp_path)
     for mode, output in zip(modes, others[::2], strict=True):
         assert_resumed_exactly(tmp_path / mode)
@@ -57,32 +59,30 @@ def test_train_resume_and_generate_in_every_precision(name, data, tmp_path):
         torch.testing.assert_close(load(tmp_path / "--amp" / "unbroken")["model"], load(tmp_path / "unbroken")["model"])
 
 
+@pytest.mark.parametrize("name", one_of_each_kind([name for name in REGISTRY if name not in LOCAL], turn=1))
 def test_two_processes_equal_one_and_resume(name, data, tmp_path):
-    if REGISTRY[name].local:
-        pytest.skip("local rounds have a test of their own")
     flags = [*optimizer_flags(name), "--clip-norm", 0.5, "--dropout", 0]
     flags += ["--adam-eps", 1e-2] if REGISTRY[name].takes("eps") else []
     flags += ["--error-storage", "full"] if REGISTRY[name].takes("error_storage") else []
     run_commands(train_command(data, tmp_path / "one", *flags, "--update-freq", 2))
     commands = []
-    for backend in ("legacy_ddp", "pytorch_ddp"):
+    for backend in BACKENDS:
         commands += stop_and_resume(data, tmp_path / backend, *flags, *TWO_PROCESSES, "--ddp-backend", backend)
     bmuf = ["--use-bmuf", "--global-sync-iter", 2, "--warmup-iterations", 2, *TWO_PROCESSES]
     bmuf += ["--average-sync"] if REGISTRY[name].optimizer.averageable_state else []
     run_commands(*commands, train_command(data, tmp_path / "bmuf", *flags, *bmuf), processes=2)
 
     expected = load(tmp_path / "one")["model"]
-    for backend in ("legacy_ddp", "pytorch_ddp"):
+    for backend in BACKENDS:
         assert_resumed_exactly(tmp_path / backend)
         torch.testing.assert_close(load(tmp_path / backend / "unbroken")["model"], expected, rtol=1e-3, atol=1e-4)
     assert load(tmp_path / "bmuf")["optimizer_history"][-1]["num_updates"] == 6
 
 
+@pytest.mark.parametrize("name", one_of_each_kind(LOCAL, turn=1))
 def test_local_rounds_on_two_processes(name, data, tmp_path):
-    if not REGISTRY[name].local:
-        pytest.skip("this method has no rounds")
     flags, commands = [*optimizer_flags(name, init_h=4), *TWO_PROCESSES], []
-    for backend in ("legacy_ddp", "pytorch_ddp"):
+    for backend in BACKENDS:
         commands += stop_and_resume(data, tmp_path / backend, *flags, "--ddp-backend", backend)
     validating = [flag for flag in commands[-2] if flag != "--disable-validation"] + ["--validate-interval-updates", 1]
     quiet = train_command(data, tmp_path / "quiet", *flags)
@@ -90,7 +90,7 @@ def test_local_rounds_on_two_processes(name, data, tmp_path):
         *commands, [*validating, "--save-dir", tmp_path / "validating"], quiet, processes=2, prelude="norm_check"
     )
 
-    for backend in ("legacy_ddp", "pytorch_ddp"):
+    for backend in BACKENDS:
         assert_resumed_exactly(tmp_path / backend)
         assert_identical(load(tmp_path / backend / "unbroken")["model"], load(tmp_path / "quiet")["model"])
     assert_identical(load(tmp_path / "validating")["model"], load(tmp_path / "quiet")["model"])

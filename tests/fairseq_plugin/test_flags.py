@@ -12,6 +12,7 @@ from commands import (
     train_command,
     write_corpus,
 )
+from processes import run_code
 from support import ROOT, documented_commands, python
 
 pytestmark = needs_fairseq
@@ -139,7 +140,7 @@ def test_refusals_name_the_flag(data, tmp_path):
 
 
 def test_no_flag_clashes_with_any_part_of_fairseq():
-    python("-c", NO_BUILT_IN_FLAG_CLASHES + "print('checked')")
+    run_code(NO_BUILT_IN_FLAG_CLASHES + "print('checked')")
 
 
 def test_fairseqs_own_optimizer_keeps_all_its_parameters(data, tmp_path):

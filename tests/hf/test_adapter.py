@@ -11,7 +11,8 @@ import models
 from memopt_core import OptionError, create_optimizer
 from memopt_core.state import unwrap
 from memopt_integrations.hf_factory import make_optimizer
-from support import assert_identical, python
+from processes import run_code
+from support import assert_identical
 from trainers import arguments, logged, new_trainer, trained
 
 
@@ -111,7 +112,7 @@ def test_it_never_trains_with_another_optimizer(tmp_path):
     with pytest.raises(OptionError, match="optimizer_cls_and_kwargs"):
         trained(arguments(tmp_path), optimizer_cls_and_kwargs=(torch.optim.SGD, {}))
     code = "import transformers; del transformers.Trainer.create_optimizer; import memopt_integrations.hf"
-    assert "memopt needs Trainer.create_optimizer" in python("-c", code, succeeds=False)
+    assert "memopt needs Trainer.create_optimizer" in run_code(code, succeeds=False)
 
 
 def test_other_optimizers_are_untouched(tmp_path):
@@ -140,7 +141,7 @@ def test_the_factory(tmp_path):
     with pytest.raises(OptionError, match="would not clip"):
         make_optimizer("adahessian", model, args)
     code = "import memopt_integrations.hf_factory, transformers; transformers.training_args.OptimizerNames('nanoadam')"
-    assert "not a valid OptimizerNames" in python("-c", code, succeeds=False)
+    assert "not a valid OptimizerNames" in run_code(code, succeeds=False)
 
 
 def test_a_compact_optimizer_of_the_users_own_is_clipped(tmp_path):

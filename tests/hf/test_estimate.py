@@ -133,6 +133,7 @@ def test_a_models_own_code_runs_only_when_asked(memopt, tmp_path, monkeypatch):
         ([], "has no config.json"),
     ],
 )
+@pytest.mark.one_transformers
 def test_a_mistake_gets_its_cause(flags, message, memopt, tmp_path, capsys):
     with pytest.raises(SystemExit) as stop:
         memopt("estimate", tmp_path, *flags)
@@ -140,6 +141,7 @@ def test_a_mistake_gets_its_cause(flags, message, memopt, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("name", REGISTRY)
+@pytest.mark.one_transformers
 def test_list_shows_each_default_as_optim_args_takes_it(name, memopt):
     entry, text = REGISTRY[name], memopt("list", name)
     assert f"{name}: {entry.purpose}" in text

@@ -68,6 +68,7 @@ def test_the_pasted_code_trains(name, options, accumulation, tmp_path, monkeypat
     assert trained == sizer.footprint("lora" if name == "lora" else "adamw", {}).grad_bytes
 
 
+@pytest.mark.one_transformers
 def test_nothing_is_recommended_that_would_not_train(memopt, tmp_path):  # noqa: F811
     command = "estimate", folder_with(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 2}), "--json", "--optim", "ldadamw"
     rows = memopt(*command, "--dtype", "fp16", "--memory", "80GiB")
@@ -79,6 +80,7 @@ def test_nothing_is_recommended_that_would_not_train(memopt, tmp_path):  # noqa:
     assert memopt(*command)["ldadamw"]["recommended"]["max_grad_norm"] == 0
 
 
+@pytest.mark.one_transformers
 def test_gradients_are_stored_leaner_only_as_far_as_needed(memopt, tmp_path):  # noqa: F811
     folder = folder_with(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 4, "vocab_size": 32000})  # 2.1 GiB of weights
     command = "estimate", folder, "--optim", "apollo", "--memory"

@@ -36,6 +36,7 @@ def graph_of(model):
     return sorted(each for each in saved if "Alias" not in each[0] and "View" not in each[0])  # these hold nothing
 
 
+@pytest.mark.one_transformers
 def test_memory_counts_from_allocation_to_release():
     with (faking := Faking()):
         first = torch.ones(1000, 1000)
@@ -79,6 +80,7 @@ def test_a_peak_is_what_torchs_allocator_sees(make, name, options, checkpointing
     assert row.peak_bytes - row.footprint.weight_bytes == pytest.approx(allocated_peak(two_steps), rel=0.1)
 
 
+@pytest.mark.one_transformers
 def test_a_freed_gradient_counts_only_while_it_is_dense():
     sizer = Sizer(on_meta(models.llama, hidden_size=256, vocab_size=1024), 1)
     largest = sizer.model.lm_head.weight.nbytes
@@ -122,6 +124,7 @@ def test_layers_that_alternate_are_shortened_by_whole_periods():
     assert depth.stack_of(model).shallow_depths == (3, 5)
 
 
+@pytest.mark.one_transformers
 def test_each_flag_moves_the_peak(memopt, tmp_path):  # noqa: F811
     transformers.GPT2Config(n_layer=2, vocab_size=100).save_pretrained(tmp_path)
 
@@ -156,6 +159,7 @@ def test_lora_is_counted_as_peft_builds_it(head):
     assert counted.grad_bytes == sum(param.nbytes for param in model.parameters() if param.requires_grad)
 
 
+@pytest.mark.one_transformers
 def test_quantised_sizes_are_those_of_bitsandbytes():
     bnb = pytest.importorskip("bitsandbytes")
     model = models.llama(hidden_size=128, intermediate_size=320)

@@ -8,11 +8,10 @@ import models
 from memopt_core import REGISTRY, create_optimizer
 from memopt_core.state import unwrap
 from support import assert_identical, small_options
-from trainers import InOrderTrainer, arguments, logged, sft_trainer, trained
-
-pytestmark = pytest.mark.parametrize("name", REGISTRY)
+from trainers import InOrderTrainer, arguments, every_method, logged, sft_trainer, trained
 
 
+@every_method
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_resumed_run_equals_the_unbroken_one(name, dtype, tmp_path):
     def run(resume=None):
@@ -27,6 +26,7 @@ def test_a_resumed_run_equals_the_unbroken_one(name, dtype, tmp_path):
         assert_identical(resumed.optimizer.state_dict(), unbroken.optimizer.state_dict())
 
 
+@pytest.mark.parametrize("name", REGISTRY)
 def test_it_equals_a_plain_loop(name, tmp_path):
     """With accumulation, clipping, a linear schedule, and no decay on norms."""
     args = arguments(
@@ -53,6 +53,7 @@ def test_it_equals_a_plain_loop(name, tmp_path):
     assert logged(trainer, "grad_norm") == pytest.approx(norms, rel=1e-3)
 
 
+@every_method
 def test_activation_checkpointing_changes_nothing(name, tmp_path):
     switch = (
         "activation_checkpointing"
@@ -67,6 +68,7 @@ def test_activation_checkpointing_changes_nothing(name, tmp_path):
     torch.testing.assert_close(runs[0].model.state_dict(), runs[1].model.state_dict())
 
 
+@pytest.mark.parametrize("name", REGISTRY)
 def test_the_command_line_takes_the_name(name, tmp_path):
     (args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses(
         ["--output_dir", str(tmp_path), "--optim", name]
@@ -75,6 +77,7 @@ def test_the_command_line_takes_the_name(name, tmp_path):
     assert args.to_dict()["optim"] == name
 
 
+@every_method
 def test_seq2seq_trainer(name, tmp_path):
     args = arguments(tmp_path, name, {}, Seq2SeqTrainingArguments, max_steps=2)
     trainer = trained(args, models.seeded(models.t5), kind=Seq2SeqTrainer)
@@ -85,6 +88,7 @@ def plain_loss(outputs, labels, num_items_in_batch):
     return torch.nn.functional.cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:])
 
 
+@every_method
 def test_sft_trainer(name, tmp_path):
     model = models.seeded(models.llama)
     before = model.model.layers[0].mlp.up_proj.weight.detach().clone()

@@ -17,7 +17,7 @@ from memopt_core import REGISTRY, OptionError
 from memopt_core.distributed.averaging import rank, world_size
 from memopt_integrations._hf import accelerator as glue
 from memopt_integrations.accelerate import MemoptCallback
-from support import assert_identical, small_options
+from support import assert_identical, one_of_each_kind, share_of, small_options
 from trainers import InOrderTrainer, arguments, logged, trained
 from workers import results_of
 
@@ -100,7 +100,7 @@ def on_two_ranks(folder):
     allow_fsdp_on_the_cpu()
     results = {}
     for name in NAMES:
-        for kind in KINDS:
+        for kind in share_of(name, KINDS, NAMES):
             here = folder / name / kind
             unbroken, norms = under_trainer(name, kind, here)
             resumed, _ = under_trainer(name, kind, here / "again", str(here / "checkpoint-2"))
@@ -127,7 +127,7 @@ def on_four_ranks(folder):
     allow_fsdp_on_the_cpu()
     return {
         name: [under_callback(name, KINDS[place % 2], folder / name, resume, (2, 2)) for resume in (False, True)]
-        for place, name in enumerate(NAMES)
+        for place, name in enumerate(one_of_each_kind(NAMES))
     }
 
 

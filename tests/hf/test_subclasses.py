@@ -9,7 +9,7 @@ import models
 from memopt_core import REGISTRY
 from memopt_core.state import unwrap
 from support import assert_identical
-from trainers import arguments, logged, new_trainer, sft_trainer, trained
+from trainers import arguments, every_method, logged, new_trainer, sft_trainer, trained
 
 
 def rates(trainer):
@@ -56,7 +56,7 @@ class GroupsInKeywords(Trainer):
         return kind, options | {"params": [{"params": [param]} for param in model.parameters()]}
 
 
-@pytest.mark.parametrize("name", REGISTRY)
+@every_method
 def test_a_subclass_that_sets_rates_by_layer(name, tmp_path):
     def run(resume=None):
         args = arguments(tmp_path, name, {}, max_steps=4, save_strategy="steps", save_steps=2)

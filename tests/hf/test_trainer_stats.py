@@ -1,16 +1,13 @@
-import pytest
-
 import models
-from memopt_core import REGISTRY
 from memopt_integrations.hf import make_optimizer
-from trainers import arguments, new_trainer, trained
+from trainers import arguments, every_method, new_trainer, trained
 
 
 def steps_with(trainer, *keys):
     return [entry["step"] for entry in trainer.state.log_history if all(key in entry for key in keys)]
 
 
-@pytest.mark.parametrize("name", REGISTRY)
+@every_method
 def test_stats_join_trainers_own_entry_or_get_one_to_themselves(name, tmp_path):
     trainer = trained(arguments(tmp_path, name, {"log_every": 2}, logging_steps=3, gradient_accumulation_steps=2))
     assert steps_with(trainer, "memopt/state_bytes", "memopt/step_seconds") == [2, 4, 6]

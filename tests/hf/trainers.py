@@ -1,9 +1,17 @@
+import pytest
 import torch
 from transformers import Trainer, TrainingArguments
 
 import memopt_integrations.hf  # noqa: F401
 import models
-from support import as_text, small_options
+from memopt_core import REGISTRY
+from support import as_text, one_of_each_kind, small_options
+
+# Under the oldest Transformers, one method stands for its kind.
+every_method = pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name in one_of_each_kind() else pytest.mark.one_transformers) for name in REGISTRY],
+)
 
 
 def arguments(folder, optim="nanoadam", options=None, kind=TrainingArguments, **more):

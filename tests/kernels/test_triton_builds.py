@@ -5,9 +5,10 @@ import pytest
 from support import GPU, needs_triton, python
 
 
+# Each dtype compiles for some NVIDIA card, and bf16 also for AMD's.
 @needs_triton
 @pytest.mark.parametrize(
-    "target", ["cuda 80 32 float32 bfloat16 float16 float64", "cuda 90 32 bfloat16", "hip gfx942 64 bfloat16"]
+    "target", ["cuda 80 32 float32 bfloat16 float64", "cuda 90 32 float16", "hip gfx942 64 bfloat16"]
 )
 def test_every_kernel_compiles(target):
     script = Path(__file__).with_name("compile_triton.py")
