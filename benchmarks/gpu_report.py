@@ -19,7 +19,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from memopt_core import REGISTRY, OptionError, create_optimizer, state_bytes
 from memopt_core.kernels import kernels_for
-from memopt_core.kernels.interface import AdamStep
+from memopt_core.kernels.jobs import AdamStep
 from timing import interleaved
 
 FULL = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 32000}

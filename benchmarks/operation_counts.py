@@ -6,6 +6,7 @@ arithmetic. memopt takes its GPU branches, with tiles scaled alike, and Triton's
 
 import argparse
 import json
+import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -98,6 +99,23 @@ def count(method: str, layers: int) -> dict[str, dict[str, int]]:
     return results
 
 
+def code_in_a_step(method: str) -> dict[str, int]:
+    """Return how many of memopt's files and named functions the third step passes through, and the calls."""
+    phases, calls = phases_of(method, layers=2), Counter[Any]()
+
+    def note(frame: Any, event: str, _: Any) -> None:
+        code = frame.f_code
+        if event == "call" and "memopt_core" in code.co_filename and not code.co_name.startswith("<"):
+            calls[code] += 1
+
+    for step in range(3):
+        sys.setprofile(note if step == 2 else None)
+        for phase in phases.values():
+            phase()
+    sys.setprofile(None)
+    return {"files": len({code.co_filename for code in calls}), "functions": len(calls), "calls": calls.total()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("methods", nargs="*", default=["adamw", "lora", "column_adam", "nanoadam"])
@@ -105,7 +123,7 @@ def main() -> None:
     args = parser.parse_args()
     act_as_on_a_gpu()
     for method in args.methods:
-        print(json.dumps({"method": method} | count(method, args.layers)), flush=True)
+        print(json.dumps({"method": method} | count(method, args.layers) | code_in_a_step(method)), flush=True)
 
 
 if __name__ == "__main__":

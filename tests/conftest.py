@@ -6,7 +6,6 @@ import os
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-gc.disable()  # until the tests are collected: imports leave little garbage, and searching for it is slow
 
 import pytest
 import torch
@@ -14,6 +13,10 @@ import torch
 # Triton reads this when kernels are defined. With a GPU, the same tests run compiled on it.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection():
+    gc.disable()  # imports leave little garbage, and searching for it is slow
 
 
 def pytest_collection_finish():

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 
 import memopt_core
 from memopt_core import REGISTRY, LocalOptimizer, MemoptOptimizer, RetryingScaler
@@ -23,6 +24,16 @@ METHODS = {
     MemoptCallback: "add_arguments attach averaged create_optimizer remove",
 }
 NAMES = {entry.optimizer: name for name, entry in REGISTRY.items()}
+SURFACE = """\
+These are public, and keep working in later releases:
+
+- the names on this page, and those in a package's `__all__`;
+- whatever else the manual or the examples use, such as what [a new optimizer](contributing.md#adding-an-optimizer)
+  is built from;
+- the optimizers' names and options, the fairseq flags and the `memopt` command;
+- checkpoints and deltas.
+
+The rest is internal. Even so, a module that moves can still be imported by its old path."""
 
 
 def call_of(value):
@@ -34,13 +45,21 @@ def call_of(value):
     return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
 
 
+def described(value):
+    """The docstring, with its arguments as a list. A method's options have a table on its own page."""
+    text = inspect.cleandoc(value.__doc__).partition("\n\nOptions:")[0]
+    text, _, arguments = text.partition("\n\nArgs:\n")
+    by_name = f" By name: `{NAMES[value]}`." if value in NAMES else ""
+    items = re.sub(r"^    ([*\w]+): ", r"- `\1`: ", re.sub(r"\n {8}", " ", arguments), flags=re.MULTILINE)
+    return f"{text}{by_name}\n\n{items}".strip()
+
+
 def entries(name, value, level="###"):
     if value is REGISTRY:
         yield f"{level} `REGISTRY`\n\nEach optimizer's class, options and capabilities, by name: {', '.join(REGISTRY)}."
         return
     assert value.__doc__, f"{name} has no docstring"
-    by_name = f" By name: `{NAMES[value]}`." if value in NAMES else ""
-    yield f"{level} `{name}{call_of(value)}`\n\n{inspect.cleandoc(value.__doc__)}{by_name}"
+    yield f"{level} `{name}{call_of(value)}`\n\n{described(value)}"
     for method in METHODS.get(value, "").split():
         yield from entries(f"{name}.{method}", getattr(value, method), "####")
 
@@ -49,6 +68,7 @@ def page():
     parts = [
         "# API reference",
         "Made from the docstrings by `python tests/test_docs.py`. Each method's page lists its options.",
+        SURFACE,
     ]
     for module, names in MODULES.items():
         parts.append(f"## {module}")

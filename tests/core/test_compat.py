@@ -175,6 +175,7 @@ def test_ddp_and_shards(alone):
 def test_fsdp2s_units(alone):
     model, events = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), []
     fully_shard(model[0], mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float64))
+    assert (type(model[0]).__name__, _compat.class_name(model[0])) == ("FSDPLinear", "Linear")
     unit, _ = reversed(_compat.fsdp_units(fully_shard(model)))
     assert [(shard is model[0].weight, copy) for shard, copy in unit.parameters()] == [(True, None), (False, None)]
     handles = [

@@ -8,12 +8,12 @@ import peft
 import pytest
 import torch
 import transformers
-from memopt_core.binding.rehearsal import rehearsal
 
 import models
 from memopt_core import REGISTRY, create_optimizer, state_bytes
+from memopt_core.binding.dry_run import dry_run
 from memopt_core.gradients.probed.graphs import nodes_behind
-from memopt_integrations._meta.tensors import Faking
+from memopt_integrations._meta.tensors import FakeMemoryMode
 from memopt_integrations._sizing import depth, peers, trace
 from memopt_integrations._sizing.rows import Sizer
 from memopt_integrations._sizing.workload import Workload, loss_of
@@ -38,14 +38,14 @@ def graph_of(model):
 
 @pytest.mark.one_transformers
 def test_memory_counts_from_allocation_to_release():
-    with (faking := Faking()):
+    with (mode := FakeMemoryMode()):
         first = torch.ones(1000, 1000)
         view = first.mul_(2).view(-1)
         del first
         second = view + 1
         del view
         second.half()
-    assert sorted(faking.peaks.values()) == [4_000_000, 6_000_000, 8_000_000]
+    assert sorted(mode.peaks.values()) == [4_000_000, 6_000_000, 8_000_000]
 
 
 def allocated_peak(job):
@@ -92,11 +92,11 @@ def test_a_freed_gradient_counts_only_while_it_is_dense():
 
 @pytest.mark.parametrize("make", [models.llama, models.gpt2])
 @pytest.mark.parametrize("name", [name for name, entry in REGISTRY.items() if entry.capabilities.compact])
-def test_a_rehearsal_saves_what_a_real_pass_does(name, make):
-    real, faking = make(), Faking()
+def test_a_dry_run_saves_what_a_real_pass_does(name, make):
+    real, mode = make(), FakeMemoryMode()
     optimizer = create_optimizer(name, real, compact_grads=True, backend="torch")
-    fake = faking.copy_of(on_meta(make))
-    with rehearsal(name, fake), faking:
+    fake = mode.copy_of(on_meta(make))
+    with dry_run(name, fake), mode:
         rehearsed = graph_of(fake)
     assert rehearsed == graph_of(real)
     optimizer.remove_hooks()

@@ -119,7 +119,8 @@ def test_from_one_process_to_several_and_back(tmp_path):
     assert on_two["callback"] == [(True, torch.float32, True, 1), (True, torch.bfloat16, True, 1)]
 
 
-@pytest.mark.parametrize(("text", "message"), [("true", "is torch.float32"), ("maybe", "true or false")])
-def test_keeping_bf16_needs_bf16(text, message):
+@pytest.mark.parametrize("form", ["keep_bf16={}".format, lambda value: {"keep_bf16": value}], ids=["text", "mapping"])
+@pytest.mark.parametrize(("value", "message"), [(True, "is torch.float32"), ("maybe", "true or false")])
+def test_keeping_bf16_needs_bf16(form, value, message):
     with pytest.raises(OptionError, match=message):
-        MemoptCallback(Accelerator(cpu=True)).create_optimizer("column_adam", new_model(), f"keep_bf16={text}")
+        MemoptCallback(Accelerator(cpu=True)).create_optimizer("column_adam", new_model(), form(value))

@@ -14,8 +14,8 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from memopt_core.kernels import triton as kernels
-from memopt_core.kernels.interface import AdamStep, Curvature, SparseMoments, compute_dtype
-from memopt_core.kernels.jobs import AdamJob
+from memopt_core.kernels.interface import Curvature, SparseMoments, compute_dtype
+from memopt_core.kernels.jobs import AdamJob, AdamStep
 from memopt_core.kernels.layout import BlockLayout, ColumnLayout
 from memopt_core.kernels.matrices import MatrixSum
 from memopt_core.kernels.window import Window

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from memopt_core.kernels import kernels_for, reference
-from memopt_core.kernels.interface import MAX_AGE, AdamStep, SparseMoments, compute_dtype
-from memopt_core.kernels.layout import BlockLayout, Selection
+from memopt_core.kernels.interface import MAX_AGE, SparseMoments, compute_dtype
+from memopt_core.kernels.jobs import AdamStep
+from memopt_core.kernels.layout import BlockLayout, BlockSelection
 from support import assert_identical, compiled_backends, every_backend, every_dtype, randn
 
 STEP = AdamStep(lr=0.01, beta1=0.9, beta2=0.999, eps=1e-8, decay=0.99, noise_key=12345)
@@ -56,7 +57,7 @@ def test_sparse_adamw(backend, device, dtype, half_state, compact, decay):
     our_weights, our_grad, offsets, *our_moments = copies([weights, grad, selection.offsets, *moments], device)
     reference.sparse_adamw(weights, grad, selection, moments, 2, step)
     kernels_for(backend, torch.device(device)).sparse_adamw(
-        our_weights, our_grad, Selection(selection.layout, offsets), SparseMoments(*our_moments), 2, step
+        our_weights, our_grad, BlockSelection(selection.layout, offsets), SparseMoments(*our_moments), 2, step
     )
     for left, right in zip([our_weights, *our_moments], [weights, *moments], strict=True):
         assert_same_rounding(left, right)
@@ -71,7 +72,7 @@ def test_moments_follow_their_weights(backend, device, dtype, old_density, new_d
     moments = random_moments(old.layout.count, dtype)
     aged = moments._replace(ages=((moments.ages.long() & MAX_AGE) + 7).clamp(max=MAX_AGE).short())
     expected = [field.new_zeros(2500).index_put((old.positions(),), field)[new.positions()] for field in aged]
-    old, new = (Selection(selection.layout, selection.offsets.to(device)) for selection in (old, new))
+    old, new = (BlockSelection(selection.layout, selection.offsets.to(device)) for selection in (old, new))
     kernels = kernels_for(backend, torch.device(device))
     assert_identical(kernels.move_moments(SparseMoments(*copies(moments, device)), old, new, 7), expected)
 

@@ -6,13 +6,13 @@ import pytest
 
 from support import ROOT
 
-RELEASE = "754dff7"
+RELEASES = {"0.1": "754dff7", "0.2": "e1392ad"}
 
 
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
-    """The files of release 0.1."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+@pytest.fixture(scope="session", params=RELEASES)
+def release(request, tmp_path_factory):
+    """The files of a release."""
+    archive = subprocess.run(["git", "archive", RELEASES[request.param]], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs the git history")
     folder = tmp_path_factory.mktemp("release")

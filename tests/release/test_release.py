@@ -1,4 +1,4 @@
-"""Programs that were written against release 0.1 run on this package."""
+"""Programs that were written against an earlier release run on this package."""
 
 import ast
 import importlib
@@ -54,7 +54,7 @@ def test_its_pickles_continue(release):
     sources = os.pathsep.join(str(release / folder) for folder in PACKAGES.values())
     python(ROOT / "tests" / "release" / "writes_pickles.py", release, env={"PYTHONPATH": sources})
     pickles = list(release.glob("*.pickled"))
-    assert len(pickles) == 9
+    assert len(pickles) >= 9
     for path in pickles:
         model, optimizer = torch.load(path, weights_only=False)
         torch.testing.assert_close(train(model, optimizer), torch.load(path.with_suffix(".later")), msg=path.name)
@@ -74,7 +74,8 @@ def test_its_installed_hook(release, tmp_path):
     venv.create(tmp_path, symlinks=True)
     (packages,) = tmp_path.glob("lib/*/site-packages")
     (packages / "a.pth").write_text(f"{sysconfig.get_path('purelib')}\n{ROOT}\n{ROOT / 'integrations'}")
-    (packages / "_memopt_hook.py").write_text((release / "integrations/memopt_integrations/import_hook.py").read_text())
+    (hook,) = (release / "integrations").rglob("import_hook.py")
+    (packages / "_memopt_hook.py").write_text(hook.read_text())
     (packages / "memopt_hook.pth").write_text("import _memopt_hook; _memopt_hook.install()\n")
     code = """if True:
         import torch, transformers
