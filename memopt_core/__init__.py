@@ -8,6 +8,7 @@ from memopt_core.binding.layouts import use_saved_layout
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.optimizers.adahessian import AdaHessian
 from memopt_core.optimizers.apollo import Apollo
+from memopt_core.optimizers.column_adafactor import ColumnAdafactor
 from memopt_core.optimizers.column_adam import ColumnAdam
 from memopt_core.optimizers.dct_adamw import DCTAdamW
 from memopt_core.optimizers.ldadamw import LDAdamW
@@ -33,6 +34,7 @@ __all__ = [
     "AdaHessian",
     "Apollo",
     "CheckpointError",
+    "ColumnAdafactor",
     "ColumnAdam",
     "DCTAdamW",
     "LDAdamW",

@@ -10,6 +10,7 @@ from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.engine.roles import model_groups
 from memopt_core.optimizers.adahessian import AdaHessian
 from memopt_core.optimizers.apollo import Apollo
+from memopt_core.optimizers.column_adafactor import ColumnAdafactor
 from memopt_core.optimizers.column_adam import ColumnAdam
 from memopt_core.optimizers.dct_adamw import DCTAdamW
 from memopt_core.optimizers.ldadamw import LDAdamW
@@ -78,7 +79,8 @@ _SECOND_ORDER = Capabilities(shards=False, second_order=True)
 _LOCAL = Capabilities(shards=False, local=True)
 
 _ENTRIES = (
-    Entry(ColumnAdam, "Fine-tuning at AdamW's learning rate, a few columns at a time", "column-trained", _COMPACT),
+    Entry(ColumnAdafactor, "Fine-tuning at AdamW's rate, on a few columns of each matrix", "column-trained", _COMPACT),
+    Entry(ColumnAdam, "Short fine-tuning at AdamW's rate, a few columns at a time", "column-trained", _COMPACT),
     Entry(NanoAdam, "Fine-tuning in the least memory: trains only the smallest weights", "sparse", _COMPACT),
     Entry(Apollo, "Training all weights, each channel scaled by Adam on a random projection", "low-rank"),
     Entry(LDAdamW, "Training or fine-tuning all weights, with Adam's moments in a moving subspace", "low-rank"),

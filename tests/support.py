@@ -93,7 +93,10 @@ _SMALL_SCALE = {
 
 def small_options(name, **more):
     more = {"eps": 1e-2} | more if ENTRIES[name].second_order else more  # toy models have flat directions
-    return {option: value for option, value in _SMALL_SCALE.items() if ENTRIES[name].takes(option)} | more
+    small = {option: value for option, value in _SMALL_SCALE.items() if ENTRIES[name].takes(option)}
+    if small.keys() >= {"density", "rank"}:  # it takes only one, and rounds a density up to all of a tiny matrix
+        small = {option: value for option, value in small.items() if option != "density"} | {"rank": 3}
+    return small | more
 
 
 def kind_of(name):

@@ -114,7 +114,7 @@ class Binding:
             return prepare()
         is_compact = self.capabilities.compact and rule.defaults["compact_grads"]
         if is_compact:
-            rule.remove_hooks()
+            rule.store.remove_hooks()
         rule._index.rebuild([])  # nothing may keep the whole weights alive
         prepared = prepare()
         rule._index.rebuild(rule.param_groups)

@@ -71,8 +71,8 @@ def plan(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Plan:
     """Size a method for a model, which may be on the meta device. Gradients are compact wherever they can be."""
     entry = lookup(name)
     optimizer, requested = trial_optimizer(name, model, options)
-    optimizer.remove_hooks()
     members = [member for member in optimizer.members() if member.param.requires_grad]
+    optimizer.store.remove_hooks()
     obstacle = next(filter(None, map(optimizer.sharding_obstacle, members)), None) if shards > 1 else None
     if obstacle:
         shards = 1
@@ -85,6 +85,7 @@ def plan(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Plan:
     gradients = {names[member.param]: declared(member) for member in members}
     probes = 2 * sum(member.weights.nbytes for member in members) if entry.second_order else 0  # z and H·z
     state = sum(optimizer.declared_state_bytes(members).values())
+    optimizer.remove_hooks()
     held = Footprint(_first_shards_bytes(model.parameters(), shards), sum(gradients.values()), state, probes, obstacle)
     return Plan(held, gradients, not store.limits.scaling, not store.limits.accumulation)
 

@@ -12,6 +12,7 @@ from memopt_core.state.member import Member
 from memopt_core.stats.devices import format_bytes
 
 _MOST_NAMES = 8
+_LARGE_SHARE = 0.01  # of AdamW's state
 
 
 def adamw_state_bytes(optimizer: MemoptOptimizer[Any]) -> int:
@@ -54,7 +55,9 @@ def summarize(optimizer: MemoptOptimizer[Any]) -> str:
         f"(AdamW: {format_bytes(adamw_state_bytes(optimizer))})."
     )
     dense = _dense(optimizer)
-    return line + _named(dense) + (_hint(optimizer, dense[0]) if sizes[False] > sizes[True] else "")
+    is_worth_saying = sizes[False] > max(sizes[True], _LARGE_SHARE * adamw_state_bytes(optimizer))
+    line += _named(dense) + (_hint(optimizer, dense[0]) if is_worth_saying else "")
+    return " ".join(filter(None, [line, *(part.summary() for part in optimizer._parts)]))
 
 
 def announce_summary(optimizer: MemoptOptimizer[Any]) -> None:

@@ -35,7 +35,7 @@ class GeneralAdvice(Part):
             self.owner.warn(
                 f"{self.owner.method} compresses nothing here, and is plain AdamW: all that is trainable is "
                 f"{', '.join(sorted(kinds))}. To save memory, let it train the model's own matrices"
-                f"{', with a rank below their dimensions' * ('rank' in self.owner.defaults)}."
+                f"{', with a rank below their dimensions' * ('compress_heads' in self.owner.defaults)}."
             )
 
     def attach(self, model: nn.Module) -> None:

@@ -96,11 +96,23 @@ def roles_in(model: nn.Module) -> dict[str, Role]:
     return {name: roles[param] for name, param in named.items()}
 
 
+def _kind(module: nn.Module, param: Tensor) -> str:
+    if param.dim() == 3 and not hasattr(module, "kernel_size"):
+        return "experts"
+    is_linear = isinstance(module, nn.Linear) or class_name(module) == "Conv1D"
+    return "linear" if is_linear and param.dim() == 2 else "other"
+
+
+def layer_kinds(model: nn.Module) -> dict[Tensor, str]:
+    """Return whether each parameter is a `linear` layer's weight, a stack of `experts`, or some `other` thing."""
+    return {param: _kind(module, param) for module in model.modules() for param in module.parameters(recurse=False)}
+
+
 def _input_axis(module: nn.Module, param: Tensor) -> int:
     kind = class_name(module)
     if kind == "Conv1D" or getattr(module, "transposed", False) is True:
         return 0
-    if param.dim() != 3 or hasattr(module, "kernel_size"):
+    if _kind(module, param) != "experts":
         return 1
     # Stacked experts are outputs by inputs, as a linear layer is, unless they say otherwise or are of these kinds.
     return 1 if getattr(module, "is_transposed", kind in _TRANSPOSED_EXPERTS) else 2

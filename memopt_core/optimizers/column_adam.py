@@ -5,7 +5,7 @@ columns (Woo and others, "Partial Connection Adaptation").
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -22,6 +22,7 @@ from memopt_core.kernels import is_reference
 from memopt_core.kernels.layout import selected_count
 from memopt_core.optimizers.columns.layout import ColumnAxes, has_columns
 from memopt_core.optimizers.columns.rule import like_columns, run_rule
+from memopt_core.optimizers.columns.scale import MAX_RELATIVE_STEP, Rate, RateAdvice, peak_rate
 from memopt_core.optimizers.columns.selection import ColumnOptions, RotatingColumns
 from memopt_core.optimizers.columns.target import WeightTarget
 from memopt_core.options import Fragments, option
@@ -29,6 +30,10 @@ from memopt_core.state import Declaration, State
 from memopt_core.state.member import Member, Role
 
 _SELECTION = RotatingColumns()
+_MOVING = (
+    "column_adam is about to move to other columns, which raises the loss in most runs. Set interval=0 to keep the "
+    "first ones, or use column_adafactor."
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,19 @@ class ColumnAdamOptions(ColumnOptions):
         return torch.bfloat16 if self.state_dtype == "bfloat16" else super().moment_dtype(weights)
 
 
+class UncappedRate(RateAdvice):
+    """Warns of a rate above the cap that ColumnAdafactor would apply."""
+
+    def column_rate(self, member: Member[ColumnAdamOptions], rms: float) -> float:
+        return replace(member.options, lr=peak_rate(member.group)).column_lr
+
+    def is_too_high(self, rate: Rate) -> bool:
+        return rate.rate > MAX_RELATIVE_STEP * rate.rms
+
+    def remedy(self, highest_rate: float, member: Member[ColumnAdamOptions]) -> str:
+        return f"Use column_adafactor, which caps that rate, or keep lr times lr_scale below {highest_rate:.1g}."
+
+
 def _steps_in_round(state: State) -> int:
     return int(state["step"] - state["selected_at"] + 1)
 
@@ -77,7 +95,7 @@ class ColumnAdam(MemoptOptimizer[ColumnAdamOptions]):
 
     method = "column_adam"
     schema = ColumnAdamOptions
-    parts = Parts(partial(SelectedStore, selector=_SELECTION), (ColumnAxes, WeightTarget, FragmentAdvice))
+    parts = Parts(partial(SelectedStore, selector=_SELECTION), (UncappedRate, ColumnAxes, WeightTarget, FragmentAdvice))
     store: SelectedStore[Columns]
     group_switch = "sparse"
 
@@ -94,6 +112,8 @@ class ColumnAdam(MemoptOptimizer[ColumnAdamOptions]):
             if _SELECTION.advance(member, grad.selection):
                 for name in MOMENTS:
                     state[name].zero_()
+                if grad.selection.round and options.density < 1:
+                    self.warn(_MOVING)
             step = member.adam_step(options.column_lr, options.betas, options.eps)
             if is_reference(member.kernels):
                 self.part(WeightTarget).apply(member, grad.selection, run_rule(adam, member, grad), step.lr, step.decay)

@@ -72,6 +72,10 @@ class Part:
     def end(self, members: Members) -> None:
         """Called when the step has ended."""
 
+    def summary(self) -> str:
+        """Return what this part adds to the line that adapters log at set-up."""
+        return ""
+
     def before_saving(self) -> None:
         """Write to the groups whatever must outlast this process."""
 

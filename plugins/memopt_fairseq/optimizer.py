@@ -85,6 +85,11 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
     @classmethod
     def _create(cls, trainer: Any, params: list[Tensor], options: dict[str, Any]) -> MemoptOptimizer[Any]:
         """Build the optimizer, with compact gradients still off."""
+        if options.get("layers", "all") != "all":
+            raise OptionError(
+                "--layers linear freezes weights, which fairseq must know before it wraps or copies them. "
+                "Remove it, and freeze them in the model."
+            )
         group = _group(params, trainer.get_model(), trainer.get_criterion())
         options = _schedule(cls.entry, trainer.cfg) | options
         take_compact_request(cls.entry, options)

@@ -14,6 +14,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from memopt_core.kernels import triton as kernels
+from memopt_core.kernels.adafactor import AdafactorJob, Matrices
 from memopt_core.kernels.interface import Curvature, SparseMoments, compute_dtype
 from memopt_core.kernels.jobs import AdamJob, AdamStep
 from memopt_core.kernels.layout import BlockLayout, ColumnLayout
@@ -56,6 +57,9 @@ def launch_all(dtype, rows, columns, block_size):
     first_column = ColumnLayout(rows, columns, 1, torch.zeros(1, dtype=torch.int32))
     state = weights[:rows].to(state_dtype)
     kernels.adamw_many([AdamJob(weights, compact[:1].repeat(rows), state, state, 1, step, first_column)])
+    factors = torch.ones(rows, dtype=real), *torch.ones(2, 1, dtype=real)
+    shapes, scalars = (first_column, Matrices(1, rows, rows, rows)), (1, 0.1, 0.999, 1e-8, 0.99, 5)
+    kernels.adafactor_many([AdafactorJob(weights, factors[0], True, *factors, *shapes, *scalars)])
     matrix, ids = weights.view(rows, columns), torch.arange(rows + 1)
     kernels.sampled_row_sums(compact, matrix, ids, ids, selection)
     thin, quantised = matrix.to(real), MatrixSum(matrix, matrix.to(torch.int8), torch.ones(rows, 1))

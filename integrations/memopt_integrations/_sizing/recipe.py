@@ -14,7 +14,8 @@ from memopt_integrations._sizing.workload import Workload
 
 _ADAMW_RATE = 2e-5
 # Multiples of AdamW's learning rate, as in docs/choosing.md.
-_RATE_MULTIPLES = {"adamw": 1, "column_adam": 1, "apollo": 1, "ldadamw": 3, "dct_adamw": 3, "lora": 10, "qlora": 10}
+_RATE_MULTIPLES = dict.fromkeys(("adamw", "column_adafactor", "column_adam", "apollo"), 1)
+_RATE_MULTIPLES |= {"ldadamw": 3, "dct_adamw": 3, "lora": 10, "qlora": 10}
 _NANOADAM_RATE_TIMES_DENSITY = 0.5
 _NF4 = 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype={}'
 

@@ -1,5 +1,6 @@
 """Operations whose weight gradient goes straight to its selected entries."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn import functional
 
 from memopt_core._compat import accumulates_into, accumulation_hook_count, gradient_hooks
 from memopt_core.gradients.compact.entries import Entries
-from memopt_core.gradients.compact.factors import Factors
+from memopt_core.gradients.compact.factors import Check, held_factors
 from memopt_core.gradients.compact.owners import owner_of
 from memopt_core.gradients.selection import Selection
 
@@ -77,24 +78,46 @@ def factors_for(
     return (kept, grad) if transposed else (grad, kept)
 
 
-class Linear(torch.autograd.Function):
-    """`F.linear`, in the dtype of `inputs`. The weight is outputs by inputs, or the reverse if `transposed`."""
+class _Save(torch.autograd.Function):
+    """Saves tensors for a later function, which reads them from the node of this one's empty result."""
 
+    @staticmethod
+    def forward(context: Any, weight: Tensor, others: Sequence[Tensor]) -> Tensor:
+        context.save_for_backward(weight, *others)
+        context.set_materialize_grads(False)
+        return weight.new_empty(0)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor | None) -> tuple[None, None]:
+        return None, None
+
+
+def linear(weight: Tensor, inputs: Tensor, bias: Tensor | None, transposed: bool, uncast: Tensor) -> Tensor:
+    """Return `F.linear` in the dtype of `inputs`. The weight is outputs by inputs, or the reverse if `transposed`.
+
+    It saves before it multiplies, since checkpointing stops recomputing a block once its last saved tensor is back.
+    """
+    narrowing = next_selection(weight, transposed)
+    factors = None if narrowing else held_factors(uncast, inputs)
+    kept = narrowing.narrowed(inputs.detach(), 0 if transposed else 1) if narrowing else inputs
+    saved = _Save.apply(weight, factors.operands if factors else [kept])
+    output: Tensor = _Linear.apply(weight, inputs, bias, saved, transposed, narrowing, factors and factors.check)
+    return output
+
+
+class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any,
         weight: Tensor,
         inputs: Tensor,
         bias: Tensor | None,
+        saved: Tensor,
         transposed: bool,
         narrowing: Selection | None,
-        factors: Factors | None,
+        check: Check | None,
     ) -> Tensor:
-        if narrowing is not None:
-            context.save_for_backward(weight, narrowing.narrowed(inputs, 0 if transposed else 1))
-        else:
-            context.save_for_backward(weight, *(factors.operands if factors else [inputs]))
-        context.input_shape, context.narrowing, context.check = inputs.shape, narrowing, factors and factors.check
+        context.input_shape, context.narrowing, context.check = inputs.shape, narrowing, check
         context.weight, context.shape, context.transposed = weight, weight.shape, transposed  # offloading saves a copy
         matrix = weight.to(inputs.dtype)
         # Autograd forbids changing a custom function's result in place if it is a view, as this may be.
@@ -102,7 +125,7 @@ class Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *saved = context.saved_tensors
+        weight, *saved = context.next_functions[-1][0].saved_tensors
         grad_rows, transposed, node = token_rows(grad), context.transposed, context.next_functions[0][0]
         weight_grad = input_grad = bias_grad = None
         if context.needs_input_grad[1]:
@@ -120,7 +143,7 @@ class Linear(torch.autograd.Function):
                 weight_grad = None if own else entries.dense()
             else:
                 weight_grad = token_rows(kept).T @ grad_rows if transposed else grad_rows.T @ token_rows(kept)
-        return weight_grad, input_grad, bias_grad, None, None, None
+        return weight_grad, input_grad, bias_grad, None, None, None, None
 
 
 class Embedding(torch.autograd.Function):

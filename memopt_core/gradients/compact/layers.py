@@ -14,8 +14,7 @@ from torch.nn import functional
 
 from memopt_core._compat import class_name, functorch_is_active, own_parameter, subclasses_as_plain_tensors
 from memopt_core.gradients.compact.compiled import CompiledRoute
-from memopt_core.gradients.compact.factors import held_factors
-from memopt_core.gradients.compact.functions import Embedding, Linear, is_routed, next_selection
+from memopt_core.gradients.compact.functions import Embedding, is_routed, linear
 from memopt_core.gradients.hooks import HookSet
 from memopt_core.gradients.selection import Selector
 from memopt_core.state.member import Member
@@ -33,8 +32,7 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bo
         return None
     if bias is not None and bias.dim() != 1:
         return None
-    narrowing = next_selection(weight, transposed)
-    return Linear.apply(weight, inputs, bias, transposed, narrowing, None if narrowing else held_factors(given, inputs))
+    return linear(weight, inputs, bias, transposed, given)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:

@@ -27,7 +27,7 @@ from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner
 from memopt_core.stats.devices import format_bytes
 
-_WITHIN_SHARDS = "it selects within each shard, so FSDP2 reduces dense gradients; column_adam keeps them compact"
+_WITHIN_SHARDS = "it selects within each shard, so FSDP2 reduces dense gradients; column_adafactor keeps them compact"
 _LARGE = 1 << 24  # weights
 
 SelectionT = TypeVar("SelectionT", bound=Selection)

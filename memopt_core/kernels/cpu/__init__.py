@@ -1,5 +1,6 @@
 """Numba kernels. Each is compiled on first use for the dtypes at hand, and cached on disk."""
 
+from memopt_core.kernels.cpu.adafactor import adafactor_many
 from memopt_core.kernels.cpu.adam import adamw_many, dense_adamw, move_moments, sparse_adamw
 from memopt_core.kernels.cpu.cosines import dct_l1_norms
 from memopt_core.kernels.cpu.fourier import makhoul_order, twiddled_l1_norms

@@ -4,6 +4,7 @@ The two steps around an FFT are torch's here.
 """
 
 from memopt_core.kernels.reference.fourier import dct_l1_norms, makhoul_order, twiddled_l1_norms
+from memopt_core.kernels.triton.adafactor import adafactor_many
 from memopt_core.kernels.triton.adam import adamw_many, dense_adamw, move_moments, sparse_adamw
 from memopt_core.kernels.triton.hessian import fill_signs, hessian_update
 from memopt_core.kernels.triton.lowrank import add_lowrank, add_scaled, project, read_sum

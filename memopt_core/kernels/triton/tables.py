@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
 
 from memopt_core.kernels import jobs as job_table
@@ -15,7 +16,7 @@ from memopt_core.kernels.jobs import AdamJob, integers_of, reals_of
 from memopt_core.kernels.triton.runtime import TILE, launch
 
 _FAN = 32
-_MOST_JOBS = _FAN**3
+MOST_JOBS = _FAN**3
 
 _INTEGERS = tl.constexpr(job_table.INTEGERS)
 _ROW = tl.constexpr(job_table.INTEGERS + job_table.REALS)
@@ -26,20 +27,25 @@ def type_of(tensor: Tensor) -> Any:
     return getattr(tl, str(tensor.dtype).removeprefix("torch."))
 
 
+def device_table(integers: NDArray[Any], reals: NDArray[Any], tiles: NDArray[Any], device: torch.device) -> Tensor:
+    """Return each job's first tile, and then each job's row of int64 and float64, without waiting for the device."""
+    rows = np.hstack([integers, reals.view(np.int64)]).ravel()
+    table = torch.from_numpy(np.concatenate([tiles.cumsum() - tiles, rows]))
+    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
+
+
 def launch_jobs(kernel: Any, jobs: Sequence[AdamJob], size: int, aligned: int = 0, **keywords: Any) -> None:
-    """The table holds each job's first tile, and then each job's row. `size` is the place of its number of entries.
+    """Run a kernel over AdamW jobs. `size` is the place in a job's row of its number of entries.
 
     With `aligned`, the kernel is told whether that many addresses of each row allow wide loads.
     """
-    for start in range(0, len(jobs), _MOST_JOBS):
-        some = jobs[start : start + _MOST_JOBS]
+    for start in range(0, len(jobs), MOST_JOBS):
+        some = jobs[start : start + MOST_JOBS]
         device, limit = some[0].weights.device, gradient_limit(some[0].weights.dtype)
         integers = np.array([integers_of(job) for job in some], np.int64)
-        reals = np.array([reals_of(job, limit) for job in some], np.float64).view(np.int64)
+        reals = np.array([reals_of(job, limit) for job in some], np.float64)
         tiles = np.where(integers[:, job_table.NUMEL] > 0, -(-integers[:, size] // TILE), 0)
-        table = torch.from_numpy(np.concatenate([tiles.cumsum() - tiles, np.hstack([integers, reals]).ravel()]))
-        if device.type == "cuda":
-            table = table.pin_memory().to(device, non_blocking=True)
+        table = device_table(integers, reals, tiles, device)
         hint: dict[str, Any] = {"ALIGNED": not (integers[:, :aligned] % 16).any()} if aligned else {}
         launch(kernel, int(tiles.sum()), table, len(some), TILE=TILE, **hint, **keywords)
 
@@ -52,13 +58,20 @@ def _narrowed(table: tl.tensor, jobs: tl.tensor, job: tl.tensor, STRIDE: tl.cons
 
 
 @triton.jit
-def own_job(table: tl.tensor, jobs: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's row, and the first entry of its tile. A wide search needs only three loads in series."""
+def own_tile(table: tl.tensor, jobs: tl.tensor, ROW: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return this program's row, and its tile's number in that job. A wide search needs only three loads in series."""
     job = tl.full((), 0, tl.int32)
     if jobs > _WAYS * _WAYS:
         job = _narrowed(table, jobs, job, _WAYS * _WAYS)
     job = _narrowed(table, jobs, _narrowed(table, jobs, job, _WAYS), 1)
-    return table + jobs + job * _ROW, (tl.program_id(0) - tl.load(table + job)) * TILE
+    return table + jobs + job * ROW, tl.program_id(0) - tl.load(table + job)
+
+
+@triton.jit
+def own_job(table: tl.tensor, jobs: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return this program's row among AdamW jobs, and the first entry of its tile."""
+    row, tile = own_tile(table, jobs, _ROW)
+    return row, tile * TILE
 
 
 @triton.jit
@@ -70,5 +83,10 @@ def address(row: tl.tensor, PLACE: tl.constexpr, DTYPE: tl.constexpr, ALIGNED: t
 
 
 @triton.jit
+def real_at(place: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
+    return tl.load(place).to(tl.float64, bitcast=True).to(REAL)
+
+
+@triton.jit
 def real(row: tl.tensor, PLACE: tl.constexpr, REAL: tl.constexpr) -> tl.tensor:
-    return tl.load(row + _INTEGERS + PLACE).to(tl.float64, bitcast=True).to(REAL)
+    return real_at(row + _INTEGERS + PLACE, REAL)

@@ -13,9 +13,12 @@ from memopt_core.state.part import Members, Part
 _AXES = "column_axes"  # a list beside each group's parameters
 
 
+def is_excluded(name: str, exclude_layers: Fragments) -> bool:
+    return any(fragment in name.lower() for fragment in exclude_layers)
+
+
 def has_columns(param: Tensor, name: str, role: Role, exclude_layers: Fragments) -> bool:
-    is_excluded = any(fragment in name.lower() for fragment in exclude_layers)
-    return param.dim() > 1 and role != "norm" and not is_new_or_small(role) and not is_excluded
+    return param.dim() > 1 and role != "norm" and not is_new_or_small(role) and not is_excluded(name, exclude_layers)
 
 
 def axis_of(member: Member[Any]) -> int:

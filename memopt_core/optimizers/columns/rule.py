@@ -39,13 +39,19 @@ def like_columns(member: Member[Any], dtype: torch.dtype) -> Buffer:
     return Buffer(shape, dtype, shard_axis=Replicated(in_use))
 
 
+def thin_gradient(member: Member[Any], grad: SelectedGradient[Columns]) -> Tensor:
+    """Return the selected columns' gradient in their thin shape, in fp32 or better."""
+    layout = grad.selection.layout
+    thin = grad.values.view(layout.thin_shape) if grad.is_compact else selected_columns(grad.values, layout)
+    return bounded(thin.to(compute_dtype(member.param.dtype)))
+
+
 def run_rule(rule: Rule, member: Member[Any], grad: SelectedGradient[Columns]) -> Tensor:
     """Return the rule's update, and store the state that it returns. The rule sees only fp32 or better."""
     layout, dtype = grad.selection.layout, compute_dtype(member.param.dtype)
-    thin = grad.values.view(layout.thin_shape) if grad.is_compact else selected_columns(grad.values, layout)
     halves = [name for name, value in member.state.items() if getattr(value, "dtype", None) == torch.bfloat16]
     state = member.state | {name: member.state[name].to(dtype) for name in halves}
-    update, changed = rule(bounded(thin.to(dtype)), state, member.options)
+    update, changed = rule(thin_gradient(member, grad), state, member.options)
     for place, (name, value) in enumerate(changed.items()):
         store_slots(member.state[name], value, layout, member.noise_key ^ MOMENT_STREAM, high=place % 2 == 1)
     return update

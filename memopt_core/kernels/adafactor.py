@@ -1,0 +1,111 @@
+"""Adafactor's update of some columns of many tensors, as the table from which four launches serve them all.
+
+A tensor's selected columns are a stack of matrices, and each matrix is cut into *bands* of rows. A sum over rows is
+kept apart for each band, and the bands are added in order, so that no result depends on threads or on timing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from memopt_core.kernels.interface import compute_dtype, gradient_limit
+from memopt_core.kernels.layout import ColumnLayout
+
+BAND = 128
+TINY = 1e-30  # added to every square
+
+# The launches: the means of the squared gradient by row and by band of a column; the new column moments, with their
+# mean and median; the new row moments, and the mean square of the update by band; and the change to the weights.
+SQUARES, COLUMN_MOMENTS, ROW_MOMENTS, APPLY = STAGES = range(4)
+
+# The places in a row of integers: the addresses of the job's tensors, those of its scratch space, and its sizes.
+WEIGHTS, GRAD, ROW_VAR, COL_VAR, COLUMNS, SCALE = range(6)
+ROW_MEANS, COLUMN_MEANS, UPDATE_MEANS, MEAN_AND_MEDIAN = range(6, 10)
+MATRICES, ROWS, BANDS, CHOSEN, WIDTH, INNER, FIRST_COLUMN, ORIGIN, IS_DENSE_GRAD, KEY = range(10, 20)
+INTEGERS = 20
+# The places in a row of reals. The last two are the reciprocals of a whole matrix's sides.
+BETA, REST, CORRECTION, EPS, LIMIT, LR, DECAY, PER_ROW, PER_COLUMN = range(9)
+REALS = 9
+
+SumOverShards = Callable[[Tensor], Tensor]
+
+
+class Matrices(NamedTuple):
+    """How the selected columns of this rank's weights form matrices."""
+
+    number: int
+    rows: int  # of each, on this rank
+    most_rows: int  # on any rank
+    all_rows: int  # on all ranks together
+
+
+class AdafactorJob(NamedTuple):
+    """One tensor's update. The tensors are contiguous, in any shape."""
+
+    weights: Tensor
+    grad: Tensor
+    is_compact: bool
+    row_var: Tensor
+    col_var: Tensor
+    scale: Tensor  # one entry, which multiplies `lr`
+    where: ColumnLayout
+    matrices: Matrices
+    age: int
+    lr: float
+    beta: float
+    eps: float
+    decay: float
+    noise_key: int
+
+
+class FusedAdafactor(Protocol):
+    """What the compiled back ends provide. In plain torch, the method runs its rule instead."""
+
+    def adafactor_many(self, jobs: Sequence[AdafactorJob], sum_over_shards: SumOverShards | None = None) -> None:
+        """Run jobs that share their device and dtypes. With `sum_over_shards`, each matrix is spread over the ranks."""
+
+
+def _integers_of(job: AdafactorJob) -> tuple[int, ...]:
+    where, (matrices, rows, most_rows, _) = job.where, job.matrices
+    tensors, chosen = (job.weights, job.grad, job.row_var, job.col_var, where.columns, job.scale), len(where.columns)
+    numel = matrices * rows * where.width
+    sizes = numel, where.count if job.is_compact else numel, matrices * rows, matrices * chosen, chosen, 1
+    if tuple(map(Tensor.numel, tensors)) != sizes or matrices * rows != where.outer * where.inner:
+        raise ValueError(f"Tensors of {list(map(Tensor.numel, tensors))} entries do not fit {job.matrices}.")
+    sides = matrices, rows, -(-most_rows // BAND), chosen, where.width, where.inner, where.first_column, where.origin
+    return *map(Tensor.data_ptr, tensors), 0, 0, 0, 0, *sides, not job.is_compact, job.noise_key
+
+
+def _reals_of(job: AdafactorJob) -> tuple[float, ...]:
+    moments = job.beta, 1 - job.beta, 1 - job.beta**job.age, job.eps, gradient_limit(job.weights.dtype)
+    return *moments, job.lr, job.decay, 1 / job.matrices.all_rows, 1 / len(job.where.columns)
+
+
+class Table:
+    """The jobs' rows, and the scratch space that their stages share."""
+
+    def __init__(self, jobs: Sequence[AdafactorJob]) -> None:
+        self.integers: NDArray[np.int64] = np.array([_integers_of(job) for job in jobs], np.int64)
+        self.reals = np.array([_reals_of(job) for job in jobs], np.float64)
+        self.written = tuple(tensor for job in jobs for tensor in (job.weights, job.row_var, job.col_var))
+        matrices, rows, bands, chosen = self.integers[:, MATRICES : CHOSEN + 1].T
+        self.tiles, is_cut = matrices * bands, np.array([job.where.is_cut for job in jobs])
+        # What is summed over shards comes first. A row is spread over them only if they are cut across the columns.
+        sizes = np.stack([self.tiles * chosen, matrices * rows * is_cut, self.tiles, matrices * rows, 2 * matrices])
+        first, starts = jobs[0].weights, sizes.cumsum().reshape(sizes.shape) - sizes
+        self._scratch = torch.empty(int(sizes.sum()), dtype=compute_dtype(first.dtype), device=first.device)
+        self._to_sum = {SQUARES: slice(starts[2, 0]), ROW_MOMENTS: slice(starts[2, 0], starts[3, 0])}
+        places = np.stack([np.where(is_cut, starts[1], starts[3]), starts[0], starts[2], starts[4]], 1)
+        self.integers[:, ROW_MEANS:MATRICES] = self._scratch.data_ptr() + places * self._scratch.itemsize
+
+    def run(self, launch: Callable[[int], None], sum_over_shards: SumOverShards | None) -> None:
+        for stage in STAGES:
+            launch(stage)
+            if sum_over_shards is not None and stage in self._to_sum:
+                partial = self._scratch[self._to_sum[stage]]
+                partial.copy_(sum_over_shards(partial))
+        torch.autograd.graph.increment_version(self.written)

@@ -1,0 +1,116 @@
+"""The columns' rate: ColumnAdafactor's cap, and what both column methods say about it."""
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+from memopt_core import ColumnAdafactor, ColumnAdam, OptionError, create_optimizer
+from memopt_core.binding.summary import summarize
+from support import through_disk
+
+
+def weights(size=0.02):
+    return torch.full((4, 160), size, dtype=torch.float64, requires_grad=True)  # 8 columns train, so n / k is 20
+
+
+def change_in_a_step(optimizer, param):
+    before, param.grad = param.detach().clone(), torch.ones_like(param)
+    optimizer.step()
+    return (before - param).max().item()
+
+
+def warnings(caplog):
+    return [record.message for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize(
+    ("lr", "options", "rate"),
+    [
+        (1e-5, {}, 2e-4),
+        (1e-4, {}, 1e-3),
+        (1e-4, {"max_relative_step": 0.01}, 2e-4),
+        (5e-3, {}, 5e-3),
+        (1e-3, {"lr_scale": 7}, 7e-3),
+        (1e-5, {"rank": 2}, 8e-4),
+    ],
+)
+def test_the_rate_that_the_columns_get(lr, options, rate):
+    param = weights()
+    assert change_in_a_step(ColumnAdafactor([param], lr, **options), param) == pytest.approx(rate)
+
+
+@pytest.mark.parametrize(
+    "warm_up",
+    [
+        lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda _: 0.04),
+        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 1e-4, 10, cycle_momentum=False),
+        lambda optimizer: optimizer.param_groups[0].update(lr=4e-6),
+    ],
+)
+def test_the_cap_is_for_the_rate_before_any_scheduler(warm_up):
+    optimizer = ColumnAdafactor([param := weights()], 1e-4)
+    warm_up(optimizer)
+    assert change_in_a_step(optimizer, param) == pytest.approx(4e-6 * 10)
+
+
+def test_the_scale_is_saved_and_is_not_measured_again():
+    optimizer = ColumnAdafactor([param := weights()], 1e-4)
+    change_in_a_step(optimizer, param)
+    resumed = ColumnAdafactor([larger := weights(1)], 1e-4)
+    resumed.load_state_dict(through_disk(optimizer.state_dict()))
+    assert change_in_a_step(resumed, larger) == pytest.approx(1e-3)
+
+
+def test_a_cap_beside_a_scale_is_refused():
+    with pytest.raises(OptionError, match="max_relative_step would have no effect"):
+        ColumnAdafactor([weights()], lr_scale=2, max_relative_step=0.1)
+
+
+def test_the_summary_says_where_the_cap_binds():
+    assert "caps" not in summarize(ColumnAdafactor([weights()], 1e-5))
+    line = summarize(ColumnAdafactor([weights(), weights(0.03), weights(1)], 1e-4))
+    assert "caps the scale in 2 of 3 matrices: their columns get a rate of 0.001 to 0.0015, not 0.002." in line
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "remedy"),
+    [
+        (ColumnAdafactor, {"lr": 1.5e-3}, None),
+        (ColumnAdafactor, {"lr": 3e-3}, "at most 0.001"),
+        (ColumnAdafactor, {"lr": 1e-3, "lr_scale": 20}, "Remove lr_scale"),
+        (ColumnAdam, {"lr": 4e-5}, None),
+        (ColumnAdam, {"lr": 1e-4}, "Use column_adafactor, which caps that rate, or keep lr times lr_scale below 0.001"),
+    ],
+)
+def test_a_rate_that_is_too_high_gets_one_warning_at_set_up(kind, options, remedy, caplog):
+    optimizer = kind([param := weights()], **options)
+    assert [remedy in each for each in warnings(caplog)] == ([True] if remedy else [])
+    change_in_a_step(optimizer, param)
+    assert len(warnings(caplog)) == bool(remedy)
+
+
+def test_a_rate_that_rises_above_the_one_that_set_the_scale(caplog):
+    optimizer = ColumnAdafactor([param := weights()], 0)
+    for lr, count in ((1e-5, 0), (5e-5, 0), (5e-4, 1), (9e-4, 1)):
+        optimizer.param_groups[0]["lr"] = lr
+        change_in_a_step(optimizer, param)
+        assert len(warnings(caplog)) == count
+    assert "highest rate of your schedule" in caplog.text
+
+
+def test_weights_that_are_loaded_later_are_judged_at_the_first_step(caplog):
+    layer = nn.Linear(160, 4, bias=False, device="meta")
+    optimizer = create_optimizer("column_adafactor", layer, 0.1)
+    torch.utils.swap_tensors(layer.weight, nn.Parameter(weights()))
+    assert not warnings(caplog)
+    change_in_a_step(optimizer, layer.weight)
+    assert "too high" in caplog.text
+
+
+@pytest.mark.parametrize(("options", "warns"), [({}, True), ({"interval": 0}, False), ({"density": 1}, False)])
+def test_column_adam_warns_once_when_it_moves(options, warns, caplog):
+    optimizer = ColumnAdam([param := weights()], 1e-5, **{"interval": 2} | options)
+    for step in range(1, 7):
+        change_in_a_step(optimizer, param)
+        assert ["interval=0" in each for each in warnings(caplog)] == [True] * (warns and step > 2)
