@@ -16,7 +16,7 @@ from shapes import LLAMA
 from whole_training import SEQUENCE, new_model, optimizer_for
 
 GIB = 2**30
-METHODS = ["column_adam", "nanoadam", "column_adam:compact_grads=false"]
+METHODS = ["column_adafactor", "column_adam", "nanoadam", "column_adam:compact_grads=false"]
 
 
 def work(method: str) -> None:

@@ -118,12 +118,14 @@ def code_in_a_step(method: str) -> dict[str, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("methods", nargs="*", default=["adamw", "lora", "column_adam", "nanoadam"])
+    parser.add_argument("methods", nargs="*", default=["adamw", "lora", "column_adafactor", "column_adam", "nanoadam"])
     parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--code", action="store_true", help="also count memopt's files and functions in a step")
     args = parser.parse_args()
     act_as_on_a_gpu()
     for method in args.methods:
-        print(json.dumps({"method": method} | count(method, args.layers) | code_in_a_step(method)), flush=True)
+        row = {"method": method} | count(method, args.layers)
+        print(json.dumps(row | ({"code": code_in_a_step(method)} if args.code else {})), flush=True)
 
 
 if __name__ == "__main__":

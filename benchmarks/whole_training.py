@@ -19,7 +19,7 @@ from memory import fixed_and_peak_bytes
 from shapes import LLAMA
 from timing import interleaved, machine, print_ratios
 
-METHODS = ["frozen", "adamw", "lora", "column_adam", "nanoadam"]
+METHODS = ["frozen", "adamw", "lora", "column_adafactor", "column_adam", "nanoadam"]
 SEQUENCE = 128
 TINY = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 256}
 
@@ -56,6 +56,9 @@ def optimizer_for(method: str, model: torch.nn.Module) -> torch.optim.Optimizer:
 
 def training_step(method: str, args: argparse.Namespace, sizes: dict[str, Any] = LLAMA) -> Callable[[], None]:
     model = new_model(args.device, args.dtype, sizes)
+    if args.checkpointing:
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
     optimizer = optimizer_for(method, model)
     tokens = args.tokens if sizes is LLAMA else 16
     ids = torch.randint(sizes["vocab_size"], (max(1, tokens // SEQUENCE), min(tokens, SEQUENCE)), device=args.device)
@@ -106,6 +109,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=SEQUENCE)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--checkpointing", action="store_true", help="recompute each layer's activations")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     weights = sum(param.numel() for param in new_model("meta", args.dtype).parameters())

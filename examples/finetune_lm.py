@@ -10,14 +10,14 @@ import common
 
 def main() -> None:
     parser = common.new_parser(
-        __doc__, model="distilbert/distilgpt2", output=Path("runs/finetune_lm"), optim="column_adam", warmup_steps=3,
-        max_grad_norm=1.0, batch_size=4, max_length=128, save_every=20,
+        __doc__, model="distilbert/distilgpt2", output=Path("runs/finetune_lm"), optim="column_adafactor",
+        warmup_steps=3, max_grad_norm=1.0, batch_size=4, max_length=128, save_every=20,
     )  # fmt: skip
     parser.add_argument("--text", type=Path, help="a UTF-8 file; otherwise Python's language reference")
     parser.add_argument("--steps", type=common.positive, default=40, help="optimizer steps")
     parser.add_argument("--held-out", type=common.positive, default=24, help="most sequences to evaluate on")
     args = parser.parse_args()
-    args.lr = args.lr if args.lr is not None else 2e-4 if args.optim == "column_adam" else 3e-3
+    args.lr = args.lr if args.lr is not None else 2e-4 if args.optim.startswith("column_") else 3e-3
     text = common.corpus(args)
 
     set_seed(args.seed)

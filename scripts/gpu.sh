@@ -21,7 +21,7 @@ fi
 status=0
 timeout --signal=INT --kill-after=10 300 "$python" -m pytest -q -k "$chosen" --junitxml "$results/tests.xml" \
     "$root"/tests/kernels/test_{adam,selection,products,thin_products}.py "$root/tests/contract" \
-    "$root"/tests/optimizers/test_{apollo,grad_storage}.py \
+    "$root"/tests/optimizers/test_{apollo,column_adafactor,grad_storage}.py \
     --ignore "$root/tests/contract/test_properties.py" || status=$?
 timeout 280 "$python" "$root/benchmarks/gpu_report.py" --tests "$results/tests.xml" "$@"
 exit $status

@@ -17,7 +17,12 @@ def column_adam(model, compact=True, **options):
     return create_optimizer("column_adam", model, compact_grads=compact, backend=options.get("backend", "auto"), **own)
 
 
-BUILDERS = [nanoadam, column_adam]
+def column_adafactor(model, compact=True, **options):
+    own = {"lr": 2e-3, "rank": 3, "weight_decay": 0.1, "eps": 1e-4, "backend": options.get("backend", "auto")}
+    return create_optimizer("column_adafactor", model, compact_grads=compact, **own)
+
+
+BUILDERS = [nanoadam, column_adam, column_adafactor]
 
 
 def model_loss(model, seed):

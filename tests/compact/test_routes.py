@@ -4,6 +4,8 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import models
 from memopt_core.gradients.compact import store
@@ -104,6 +106,21 @@ def test_column_adam_keeps_no_whole_input(make):
 
     features = 2 * (3 * 16 + 64) + 16 if make is models.gpt2 else 2 * (6 * 16 + 24)
     assert 0 < kept(True)[0] - kept(False)[0] < 0.45 * features * 32 * 4
+
+
+@every_builder
+def test_checkpointing_recomputes_no_more_than_for_a_frozen_model(build):
+    def recomputed(trains):
+        layers, inputs = nn.Sequential(nn.Linear(16, 24), nn.GELU(), nn.Linear(24, 16)), randn(5, 16).requires_grad_()
+        optimizer, totals = build(layers) if trains else layers.requires_grad_(False), []
+        for run in (layers, lambda inputs: checkpoint(layers, inputs, use_reentrant=False)):
+            with FlopCounterMode(display=False) as counter:
+                run(inputs).sum().backward()
+            totals.append(counter.get_total_flops())
+            optimizer.zero_grad()
+        return totals[1] - totals[0]
+
+    assert recomputed(True) == recomputed(False) == 2 * 5 * 16 * 24
 
 
 @every_builder

@@ -167,7 +167,7 @@ def test_the_model_may_be_converted_while_it_holds_gradients(name):
 @pytest.mark.filterwarnings("ignore:Using backward")
 def test_a_gradient_with_a_graph_keeps_it_or_is_refused(name):
     runs = [after_backward(name, compact) for compact in (True, False)]
-    if name == "column_adam":
+    if name.startswith("column_"):
         with pytest.raises(RuntimeError, match="kept too little"):
             runs[0][0](randn(5, 12)).square().sum().backward(create_graph=True)
         return

@@ -82,6 +82,19 @@ def test_a_column_adam_fine_tune_has_the_rank_of_its_rounds(make, tmp_path):
     assert min(config["r"], *config["rank_pattern"].values(), 99) == 2
 
 
+@pytest.mark.parametrize("make", [models.llama, models.gpt2])
+def test_linear_layers_at_one_rank_give_a_plain_adapter(make, tmp_path):
+    base = models.seeded(make)
+    export_peft(
+        *saved(tmp_path, base, tuned := trained(base, "column_adafactor", rank=2, layers="linear")),
+        tmp_path / "adapter",
+    )
+    config = check(tmp_path, tuned)
+    assert (config["peft_type"], config["r"]) == ("LORA", 2)
+    assert not config.get("rank_pattern")
+    assert not config.get("modules_to_save")
+
+
 def test_tied_embeddings_need_no_copy_if_never_merged(tmp_path, capsys):
     base = models.llama(tie_word_embeddings=True)
     tuned = with_new_columns(base)

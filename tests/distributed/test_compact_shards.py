@@ -1,6 +1,8 @@
-"""ColumnAdam's compact gradients under FSDP2, against dense gradients on one process."""
+"""The column methods' compact gradients under FSDP2, against dense gradients on one process."""
 
 import gc
+from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from memopt_core import ColumnAdam, create_optimizer
 from memopt_core.distributed.averaging import rank, world_size
 from memopt_core.distributed.shards import is_sharded, local
 from memopt_core.gradients.compact.tensor import CompactGradient
-from support import randn
+from support import GPU, randn
 from traffic import bytes_sent
 from workers import refusal, results_of
 
@@ -94,23 +96,39 @@ def sharded(model, units, replicated=False, **options):
     return model
 
 
-def trained(passes=1, defers=False, set_to_none=True, clip=None, recomputes=False, scaled=False, hooked=False, **fsdp):
+METHODS = {
+    "adam": ("column_adam", {"density": 0.5, "interval": 2}),
+    "adafactor": ("column_adafactor", {"rank": 3, "max_relative_step": 0.06}),  # the cap binds for some
+    "adafactor's rule": ("column_adafactor", {"rank": 3, "backend": "torch"}),
+    "adafactor in Triton": ("column_adafactor", {"rank": 3, "backend": "triton", "exclude_layers": ["blocks.1"]}),
+    "linear layers": ("column_adafactor", {"rank": 3, "layers": "linear"}),
+}
+RUNS = [(method, case) for method in ("adam", "adafactor") for case in CASES]
+RUNS += [("adafactor's rule", "plain"), ("linear layers", "recomputed")]
+RUNS += [("adafactor in Triton", "plain")] if find_spec("triton") and not GPU else []
+
+
+def trained(
+    method, passes=1, defers=False, set_to_none=True, clip=None, recomputes=False, scaled=False, hooked=False, **fsdp
+):
     model = models.seeded(Network).double()
     model.recomputes, is_alone = recomputes, world_size() == 1
     sharded(model, [model.blocks[0].cut, *model.blocks], **fsdp)
     if hooked:  # a penalty on a gathered weight, beside its routed use
         model.blocks[0].narrow.register_forward_hook(lambda layer, _, output: output + layer.weight.square().sum())
-    options = {"density": 0.5, "interval": 2, "weight_decay": 0.1, "eps": 1e-3, "compact_grads": not is_alone}
-    optimizer = create_optimizer("column_adam", model, lr=0.01, seed=rank(), **options)
+    name, options = METHODS[method]
+    options = options | {"weight_decay": 0.1, "eps": 1e-3, "compact_grads": not is_alone}
+    options |= {"backend": "torch"} if is_alone else {}
+    optimizer = create_optimizer(name, model, lr=0.01, seed=rank(), **options)
     scaler, norms = torch.amp.GradScaler("cpu", enabled=scaled and not is_alone), []
-    for step in range(5):
+    for step in range(2 if "Triton" in method else 5):
         for number in range(passes):
             ids = torch.randint(11, (6, 3), generator=torch.Generator().manual_seed(step * passes + number))
             detour = (torch.arange(6) == step) & (step != 3)  # so one rank at most uses that layer
             if defers and not is_alone:
                 model.set_requires_gradient_sync(number == passes - 1)
             scaler.scale(model(ids[rank() :: world_size()], detour[rank() :: world_size()])).backward()
-        assert is_alone or type(local(model.embedding.weight.grad)) is CompactGradient
+        assert is_alone or type(local(model.blocks[0].wide.weight.grad)) is CompactGradient
         scaler.unscale_(optimizer)
         norms.append(whole(clip(model, optimizer) if clip and not is_alone else optimizer.clip_grad_norm_(0.1)))
         scaler.step(optimizer)
@@ -163,6 +181,20 @@ def costs(compact):
     return bytes_sent() - before, largest.entries, optimizer.grad_norm()
 
 
+def reductions_in_a_step():
+    model = models.seeded(Network).double()
+    sharded(model, model.blocks)
+    no_decay, counts = ["blocks.0.wide.weight"], []
+    optimizer = create_optimizer("column_adafactor", model, rank=3, no_decay=no_decay, compact_grads=True)
+    for _ in range(2):
+        model(torch.ones(2, 3, dtype=torch.int64), torch.ones(2)).backward()
+        with mock.patch("torch.distributed.all_reduce", wraps=torch.distributed.all_reduce) as reduce:
+            optimizer.step()
+        optimizer.zero_grad()
+        counts.append(reduce.call_count)
+    return counts
+
+
 def lifetime():
     def start(attaches=True):
         model = fully_shard(models.seeded(nn.Linear, 8, 8))
@@ -206,7 +238,8 @@ def lifetime():
 
 def on_each_rank(folder):
     return {
-        "cases": {case: trained(**options) for case, options in CASES.items()},
+        "cases": {(method, case): trained(method, **CASES[case]) for method, case in RUNS},
+        "reductions": reductions_in_a_step(),
         "language models": {name: language_model(*arguments) for name, arguments in LANGUAGE_MODELS.items()},
         "costs": [costs(compact) for compact in (True, False)],
         "lifetime": lifetime(),
@@ -218,9 +251,13 @@ def results(request, tmp_path_factory):
     return results_of(on_each_rank, request.param, tmp_path_factory.mktemp("job"))[0]
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_the_run_equals_one_process(results, case):
-    torch.testing.assert_close(results["cases"][case], trained(**CASES[case]), rtol=1e-9, atol=1e-11)
+@pytest.mark.parametrize(("method", "case"), RUNS)
+def test_the_run_equals_one_process(results, method, case):
+    torch.testing.assert_close(results["cases"][method, case], trained(method, **CASES[case]), rtol=1e-9, atol=1e-11)
+
+
+def test_all_tensors_statistics_are_reduced_together(results):
+    assert results["reductions"] == [3, 2]  # the first step also measures the weights
 
 
 @pytest.mark.parametrize("name", LANGUAGE_MODELS)

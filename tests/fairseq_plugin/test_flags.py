@@ -117,6 +117,7 @@ def test_refusals_name_the_flag(data, tmp_path):
         "cannot run with --average-sync": ["--use-bmuf", "--average-sync"],
         "cannot run with --ddp-backend slowmo": ["--ddp-backend", "slowmo"],
         "cannot run with --lr-scheduler pass_through": ["--lr-scheduler", "pass_through"],
+        "--layers linear freezes": ["--optimizer", "column_adafactor", "--layers", "linear"],
         "--memory-efficient forms": ["--fp16", "--compact-grads"],
         "adahessian cannot run with --fp16": ["--optimizer", "adahessian", "--memory-efficient-bf16"],
         "adahessian cannot run with --checkpoint-activations": [

@@ -178,3 +178,19 @@ def test_experts_that_are_saved_under_other_names_come_back(tmp_path, loads):
         )
         expected, found = MixtralForCausalLM.from_pretrained(tmp_path / "checkpoint-1"), found.model
     torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def test_linear_layers_alone_train_and_resume_and_the_rest_is_unfrozen_afterwards(tmp_path):
+    def run(resume=None):
+        settings = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+        return trained(
+            arguments(tmp_path, "column_adafactor", {"layers": "linear"}, **settings), model(), resume=resume
+        )
+
+    def model():
+        return models.seeded(models.llama)
+
+    after, before = run().model, model().state_dict()
+    assert_identical(run(str(tmp_path / "checkpoint-2")).model.state_dict(), after.state_dict())
+    for name, param in after.named_parameters():
+        assert (param.requires_grad, torch.equal(param, before[name])) == (True, "_proj" not in name)

@@ -107,7 +107,7 @@ def test_from_one_process_to_several_and_back(tmp_path):
 
     def check(name, result):
         torch.testing.assert_close(result[0], expected[name], rtol=1e-3, atol=2e-5, msg=lambda text: f"{name}: {text}")
-        assert result[1][0] == (name == "column_adam")
+        assert result[1][0] == name.startswith("column_")
 
     for case in SAVED:
         for result in (on_two[case], on_three[0][case], run(*case, tmp_path / "again", tmp_path.joinpath(*case))):

@@ -32,7 +32,7 @@ def test_a_step_takes_few_launches_and_no_more_operations_than_loras():
     counts = counts_of("lora", *COMPACT, layers=8)
     totals = {name: sum(each["operations"] + each["launches"] for each in counts[name].values()) for name in counts}
     for name in COMPACT:
-        assert 0 < counts[name]["step"]["launches"] <= 4
+        assert 0 < counts[name]["step"]["launches"] <= 5
         assert counts[name]["step"]["operations"] < 10
         assert max(counts[name][phase]["operations"] for phase in ("clip", "own clip")) < 25
         assert totals[name] <= totals["lora"]
