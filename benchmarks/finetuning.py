@@ -6,12 +6,16 @@ Runs that are already in --output are not made again.
 """
 
 import argparse
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from comparison.methods import METHODS, Optimizer
 from comparison.records import Records
@@ -19,6 +23,21 @@ from comparison.tasks import LANGUAGE_MODEL, TASKS, FineTuning
 from comparison.training import Setting, train
 from memopt_core import REGISTRY, create_optimizer
 from memopt_core.binding import parse_options, roles_in
+
+
+class WideProducts(TorchDispatchMode):
+    """Multiplies bf16 matrices in fp32 and rounds the result, as tensor cores do. Many CPUs are very slow in bf16."""
+
+    PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            operation.overloadpacket.__name__ not in self.PRODUCTS
+            or args[0].dtype != torch.bfloat16
+            or "out" in (kwargs or {})
+        ):
+            return operation(*args, **kwargs or {})
+        return operation(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs or {}).bfloat16()
 
 
 def optimizers(run: str, seed: int, model: nn.Module) -> list[Optimizer]:
@@ -61,7 +80,8 @@ def main() -> None:
     setting = Setting(args.data, args.device, 1.0, args.autocast, getattr(torch, args.dtype))
     for run in args.runs:
         if records.find(run=run, **keys) is None:
-            scores = train(task, partial(optimizers, run, args.seed), args.seed, setting)
+            with WideProducts() if args.device == "cpu" and args.dtype == "bfloat16" else nullcontext():
+                scores = train(task, partial(optimizers, run, args.seed), args.seed, setting)
             records.add(**keys, run=run, **scores._asdict())
         print(f"{run:50} {records.find(run=run, **keys)['test']}", flush=True)
 

@@ -1,6 +1,7 @@
 import atexit
 import gc
 import os
+from importlib.util import find_spec
 
 # Tests run in several processes at once, where idle OpenMP threads that spin would starve the others.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -13,10 +14,19 @@ import torch
 # Triton reads this when kernels are defined. With a GPU, the same tests run compiled on it.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if find_spec("triton"):
+        from interpreter import patch_once_for_each_launch
+
+        patch_once_for_each_launch()
 
 
 def pytest_collection():
     gc.disable()  # imports leave little garbage, and searching for it is slow
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that start processes go last, when the kernels are in the cache. Each rank would otherwise compile them."""
+    items.sort(key=lambda item: item.path.parent.name not in ("compact", "contract", "core", "kernels", "optimizers"))
 
 
 def pytest_collection_finish():
@@ -35,9 +45,9 @@ def what_outlasts_a_file_is_not_searched_again():
 
 @pytest.fixture(autouse=True)
 def kernel_tests_split_their_work(request):
-    """A kernel is compiled again for threads. How it splits its work does not depend on the dtype, so two suffice."""
+    """A kernel is compiled again for threads. How it splits its work does not depend on the dtype, so one suffices."""
     dtype = request.node.callspec.params.get("dtype") if hasattr(request.node, "callspec") else None
-    splits = request.path.parent.name == "kernels" and dtype not in (torch.float16, torch.float64)
+    splits = request.path.parent.name == "kernels" and dtype in (None, torch.float32)
     torch.set_num_threads(3 if splits else 1)
 
 

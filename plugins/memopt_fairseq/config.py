@@ -15,7 +15,13 @@ from memopt_core import OptionError
 from memopt_core.binding import Betas, Entry, Fragments, OptionSpec, parse_value
 
 # fairseq's own spelling, or a name that its flags leave free.
-_FIELD_NAMES = {"betas": "adam_betas", "eps": "adam_eps", "warmup_steps": "local_warmup_steps", "power": "local_power"}
+_FIELD_NAMES = {
+    "betas": "adam_betas",
+    "eps": "adam_eps",
+    "warmup_steps": "local_warmup_steps",
+    "power": "local_power",
+    "layers": "column_layers",  # fairseq's Transformer takes any `layers` among the flags for its depth
+}
 _ALIASES = {"weight_decay": ["--wd"]}
 _INHERITED = {"lr": (list[float], II("optimization.lr")), "seed": (int, II("common.seed"))}
 

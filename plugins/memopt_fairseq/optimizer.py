@@ -87,7 +87,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         """Build the optimizer, with compact gradients still off."""
         if options.get("layers", "all") != "all":
             raise OptionError(
-                "--layers linear freezes weights, which fairseq must know before it wraps or copies them. "
+                "--column-layers linear freezes weights, which fairseq must know before it wraps or copies them. "
                 "Remove it, and freeze them in the model."
             )
         group = _group(params, trainer.get_model(), trainer.get_criterion())

@@ -142,16 +142,17 @@ def test_weights_loaded_after_construction_count():
 )
 @pytest.mark.parametrize("build", BUILDERS)
 def test_half_precision_gradients(build, make, dtype, autocast):
-    def first_moments(compact):
+    def moments(compact):
         model = models.seeded(make).to(torch.float32 if autocast else dtype).eval()
         optimizer = build(model, compact)
         with torch.autocast("cpu", dtype, enabled=autocast):
             loss = model_loss(model, 0)
         (loss * 100).backward()
         optimizer.step()
-        return [member.state["exp_avg"] for member in optimizer.members()]
+        states = [member.state for member in optimizer.members()]
+        return [state["exp_avg"] if "exp_avg" in state else state["row_var"].sqrt() for state in states]
 
-    for compact, dense in zip(first_moments(True), first_moments(False), strict=True):
+    for compact, dense in zip(moments(True), moments(False), strict=True):
         assert compact.dtype == torch.float32
         assert (compact - dense).norm() <= 0.02 * dense.norm()
 
@@ -168,6 +169,7 @@ def test_no_dense_gradient_is_ever_formed(build, make):
         sparse = [member.param for member in optimizer.members() if member.compressed]
         assert all((type(param.grad) is not torch.Tensor) == compact for param in sparse)
         dense = {member.param.shape for member in optimizer.members() if not member.compressed}
+        dense |= {param.shape for param in sparse if param.shape[1] <= 3}  # all its columns may be selected
         return created.shapes & {shape for param in sparse for shape in (param.shape, param.shape[::-1])} - dense
 
     assert formed(compact=False)

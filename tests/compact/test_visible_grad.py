@@ -127,13 +127,17 @@ def test_it_outlasts_the_step_and_accumulates_until_the_selection_moves(name):
     (layer, optimizer), (dense, _) = runs
     torch.testing.assert_close(layer.weight, dense.weight)
 
-    def go_on():
+    def go_on(layer, optimizer):
         for _ in range(2):
             layer(randn(5, 12)).sum().backward()
             optimizer.step()
+        return layer.weight
 
-    with pytest.raises(RuntimeError, match=r"zero_grad\(\) after each step"):
-        go_on()
+    if name == "column_adafactor":  # whose columns never move
+        torch.testing.assert_close(*(go_on(*run) for run in runs))
+    else:
+        with pytest.raises(RuntimeError, match=r"zero_grad\(\) after each step"):
+            go_on(layer, optimizer)
 
 
 CLEARING = [

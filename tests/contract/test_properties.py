@@ -32,7 +32,7 @@ def values_of(spec):
     if spec.kind == Fragments:
         return st.lists(st.sampled_from(["layer0", "h.1", "none", "true", "7"]), max_size=2).map(tuple)
     if spec.kind is int:
-        return st.integers(spec.bounds.get("at_least", -1), 6)
+        return st.integers(spec.bounds.get("at_least", spec.bounds.get("above", -2) + 1), 6)
     low = 0 if spec.bounds.get("at_least") == 0 else 1
     fractions = st.integers(low, 19 + ("below" not in spec.bounds and spec.kind != Betas)).map(lambda n: n / 20)
     return st.tuples(fractions, fractions) if spec.kind == Betas else fractions

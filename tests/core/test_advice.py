@@ -32,6 +32,7 @@ def warnings_of(caplog):
 @pytest.mark.parametrize("name", REGISTRY)
 def test_an_ordinary_run_gets_none(warnings_of, name):
     options = {key: 4 for key in ("rank", "m") if REGISTRY[name].takes(key)}
+    options |= {"lr": 2e-5} if name == "column_adam" else {}  # its scale has no cap, and torch's default is too high
     assert warnings_of(models.seeded(models.llama), name, steps=11, **options) == []
 
 

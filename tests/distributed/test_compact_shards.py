@@ -96,11 +96,12 @@ def sharded(model, units, replicated=False, **options):
     return model
 
 
+DENSE = ["1.narrow", "1.wide", "1.direct", "1.convolution", "1.cut"]  # since the interpreter is slow
 METHODS = {
     "adam": ("column_adam", {"density": 0.5, "interval": 2}),
     "adafactor": ("column_adafactor", {"rank": 3, "max_relative_step": 0.06}),  # the cap binds for some
     "adafactor's rule": ("column_adafactor", {"rank": 3, "backend": "torch"}),
-    "adafactor in Triton": ("column_adafactor", {"rank": 3, "backend": "triton", "exclude_layers": ["blocks.1"]}),
+    "adafactor in Triton": ("column_adafactor", {"rank": 3, "backend": "triton", "exclude_layers": DENSE}),
     "linear layers": ("column_adafactor", {"rank": 3, "layers": "linear"}),
 }
 RUNS = [(method, case) for method in ("adam", "adafactor") for case in CASES]

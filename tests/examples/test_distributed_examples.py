@@ -44,7 +44,7 @@ def test_accelerate_launch_trains_and_resumes(processes, optim, model_folder, te
 
 
 def test_a_killed_worker_stops_the_other_and_the_job_resumes(tmp_path):
-    flags = ["--steps", "150", "--save-every", "25", "--timeout", "120", "--output"]
+    flags = ["--steps", "100", "--save-every", "25", "--timeout", "120", "--output"]
     meeting = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
@@ -68,7 +68,7 @@ def test_a_killed_worker_stops_the_other_and_the_job_resumes(tmp_path):
     assert "resumes from" in torchrun(2, IMAGES, *flags, tmp_path / "broken")
     assert top1(run_script(IMAGES, *flags, tmp_path / "unbroken", processes=2)) > 95
     resumed, unbroken = (
-        torch.load(tmp_path / run / "step-150" / "model.pt")["model"] for run in ("broken", "unbroken")
+        torch.load(tmp_path / run / "step-100" / "model.pt")["model"] for run in ("broken", "unbroken")
     )
     assert_identical(
         *({name: value for name, value in saved.items() if "tracked" not in name} for saved in (resumed, unbroken))

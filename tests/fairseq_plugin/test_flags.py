@@ -32,6 +32,7 @@ SCHEDULERS = {
 NO_BUILT_IN_FLAG_CLASHES = """
 import argparse, memopt_fairseq, memopt_core
 from fairseq import options, models, registry, tasks
+from fairseq.models.transformer.transformer_config import DecoderConfig
 from fairseq.optim import OPTIMIZER_REGISTRY
 parts = [*models.MODEL_REGISTRY.values(), *tasks.TASK_REGISTRY.values()]
 parts += [part for kind, one in registry.REGISTRIES.items() if kind != "optimizer" for part in one["registry"].values()]
@@ -39,6 +40,8 @@ taken = set(options.get_training_parser()._option_string_actions)
 for part in filter(lambda part: hasattr(part, "add_args"), parts):
     part.add_args(parser := argparse.ArgumentParser(conflict_handler="resolve"))
     taken |= set(parser._option_string_actions)
+# The Transformer also reads its encoder's and decoder's settings from flags without their prefix.
+taken |= {"--" + name.replace("_", "-") for name in DecoderConfig.__dataclass_fields__}
 for name in memopt_core.REGISTRY:
     OPTIMIZER_REGISTRY[name].add_args(parser := argparse.ArgumentParser(add_help=False))
     assert "--warmup-updates" in taken and "--wd" in parser._option_string_actions
@@ -117,7 +120,7 @@ def test_refusals_name_the_flag(data, tmp_path):
         "cannot run with --average-sync": ["--use-bmuf", "--average-sync"],
         "cannot run with --ddp-backend slowmo": ["--ddp-backend", "slowmo"],
         "cannot run with --lr-scheduler pass_through": ["--lr-scheduler", "pass_through"],
-        "--layers linear freezes": ["--optimizer", "column_adafactor", "--layers", "linear"],
+        "--column-layers linear freezes": ["--optimizer", "column_adafactor", "--column-layers", "linear"],
         "--memory-efficient forms": ["--fp16", "--compact-grads"],
         "adahessian cannot run with --fp16": ["--optimizer", "adahessian", "--memory-efficient-bf16"],
         "adahessian cannot run with --checkpoint-activations": [

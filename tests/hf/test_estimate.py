@@ -71,7 +71,7 @@ def test_seventy_billion_weights_and_what_fits(memopt, tmp_path):
     folder = folder_with(tmp_path, LLAMA_3_70B)
     whole = memopt("estimate", folder, "--json", "--memory", "180GB")
     assert whole["adamw"]["weight_bytes"] == 2 * 70_553_706_496
-    assert [name for name, each in whole.items() if each["fits"]] == ["nanoadam"]
+    assert [name for name, each in whole.items() if each["fits"]] == ["column_adafactor", "nanoadam"]
     sharded = memopt("estimate", folder, "--json", "--shards", 8)
     assert sharded["nanoadam"]["grad_bytes"] == sharded["nanoadam"]["weight_bytes"] == 2 * 70_553_706_496 // 8
     assert sharded["local_adamw"]["state_bytes"] == whole["local_adamw"]["state_bytes"]

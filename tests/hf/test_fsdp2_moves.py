@@ -25,8 +25,10 @@ pytestmark = [
 
 FULL, SHARDED = KINDS
 NAMES = [name for name, entry in REGISTRY.items() if entry.capabilities.shards and not entry.takes("k_init")]
-# ColumnAdam takes every way, and the others take turns.
-SAVED = [("column_adam", FULL), *((name, KINDS[(place + 1) % 2]) for place, name in enumerate(NAMES))]
+# The column methods take both ways, and the others take turns.
+SAVED = [
+    (name, kind) for place, name in enumerate(NAMES) for kind in (KINDS if "column" in name else [KINDS[place % 2]])
+]
 
 
 def new_model():

@@ -5,11 +5,9 @@ import pytest
 from support import GPU, needs_triton, python
 
 
-# Each dtype compiles for some NVIDIA card, and bf16 also for AMD's.
+# Each dtype compiles for one card. The checks of the generated code are for NVIDIA's.
 @needs_triton
-@pytest.mark.parametrize(
-    "target", ["cuda 80 32 float32 bfloat16 float64", "cuda 90 32 float16", "hip gfx942 64 bfloat16"]
-)
+@pytest.mark.parametrize("target", ["cuda 80 32 float32 float64", "cuda 90 32 bfloat16", "hip gfx942 64 float16"])
 def test_every_kernel_compiles(target):
     script = Path(__file__).with_name("compile_triton.py")
     assert "compiled" in python(script, *target.split(), env={"TRITON_INTERPRET": None})

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
 from numba import prange
 
@@ -12,11 +11,11 @@ from memopt_core.kernels.adafactor import BAND, TINY, AdafactorJob, SumOverShard
 from memopt_core.kernels.cpu.adam import bounded
 from memopt_core.kernels.cpu.formats import load, noise_bits, store
 from memopt_core.kernels.cpu.intrinsics import array_at
-from memopt_core.kernels.cpu.runtime import Array, empty_array, inline, launch, parallel, serial
+from memopt_core.kernels.cpu.runtime import Array, empty_array, helper, inline, launch, parallel, serial
 from memopt_core.kernels.interface import compute_dtype
 
 
-@numba.njit(error_model="numpy", fastmath={"reassoc"})
+@helper(fastmath={"reassoc"})
 def _sum(values: Array) -> Any:
     total = values.dtype.type(0)
     for index in range(len(values)):

@@ -47,11 +47,13 @@ def _source_digest() -> str:
 
 _DIGEST = _source_digest()
 
-inline = numba.njit(error_model="numpy", forceinline=True)
-fused = numba.njit(error_model="numpy", forceinline=True, fastmath={"contract"})  # may use multiply-add
-serial = numba.njit(error_model="numpy")
+# Only kernels call these functions, so they need none of the wrappers that Numba would compile for Python and C.
+helper = functools.partial(numba.njit, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inline = helper(forceinline=True)
+fused = helper(forceinline=True, fastmath={"contract"})  # may use multiply-add
+serial = helper()
 # For a function that allocates nothing. Counting references to its arrays costs an atomic operation for each.
-uncounted = numba.njit(error_model="numpy", _nrt=False)
+uncounted = helper(_nrt=False)
 
 
 class Kernel:
@@ -65,7 +67,7 @@ class Kernel:
         copy = FunctionType(source.__code__, source.__globals__, source.__name__)
         # Numba's cache goes by name, and watches only the function's own file; the digest covers its helpers.
         copy.__qualname__ = f"{source.__qualname__}_{'threaded' if threaded else 'plain'}_{_DIGEST}"
-        options = {"parallel": threaded, "nogil": True, "error_model": "numpy"}
+        options = {"parallel": threaded, "nogil": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
         try:
             return numba.njit(cache=True, **options)(copy)
         except RuntimeError:  # no folder is writable, so each process compiles for itself

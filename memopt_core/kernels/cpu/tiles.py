@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import float32, int32, njit, types, uint32
+from numba import float32, int32, types, uint32
 from numba.extending import overload
 
 from memopt_core.kernels.cpu.formats import INLINED, load, noise_bits, store
 from memopt_core.kernels.cpu.intrinsics import bits_of_float, float_from_bits
-from memopt_core.kernels.cpu.runtime import Array, as_array, empty_array, inline, uncounted
+from memopt_core.kernels.cpu.runtime import Array, as_array, empty_array, helper, inline, uncounted
 from memopt_core.kernels.matrices import INT8_LIMIT, RUN, RUN_NOISE_STEP, SMALLEST_SCALE, MatrixSum
 
 _RUN_NOISE = (np.arange(RUN) * RUN_NOISE_STEP).astype(np.uint32)
@@ -62,7 +62,7 @@ def read_row(out: Array, start: int, matrix: Any, row: int, column: int, count: 
         first += length
 
 
-@njit(error_model="numpy", fastmath={"reassoc"})
+@helper(fastmath={"reassoc"})
 def sum_of_squares(values: Array) -> Any:
     total = values.dtype.type(0)
     for index in range(len(values)):
