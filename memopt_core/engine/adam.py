@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from memopt_core.kernels import Kernels
 from memopt_core.kernels.jobs import AdamJob, AdamStep
 from memopt_core.state import Buffer, Declaration, flat
 from memopt_core.state.member import Member
@@ -25,14 +24,6 @@ def declare_dense(member: Member[Any], dtype: torch.dtype | None = None) -> Decl
 def adam_step(member: Member[Any], lr_scale: float = 1.0) -> AdamStep:
     options = member.options
     return member.adam_step(options.lr * lr_scale, options.betas, options.eps)
-
-
-def dense_update(kernels: Kernels, member: Member[Any], lr_scale: float = 1.0) -> None:
-    """Take one parameter's AdamW step at once."""
-    state = member.state
-    with member.flat_weights() as weights:
-        moments = state["exp_avg"].flatten(), state["exp_avg_sq"].flatten()
-        kernels.dense_adamw(weights, flat(member.grad), *moments, state["step"], adam_step(member, lr_scale))
 
 
 class Launches:

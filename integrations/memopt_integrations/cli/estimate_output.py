@@ -36,7 +36,9 @@ def _table(rows: dict[str, Row], memory: int | None, traced: bool) -> list[str]:
         verdict = "" if room is None else "no" if room < 0 else f"yes, leaving {format_bytes(room)}"
         sizes = [*(getattr(row.footprint, field) for field in _COLUMNS.values()), row.needed_bytes][: len(heads)]
         lines.append([f"{name} *" if name in PEERS else name, *map(format_bytes, sizes), verdict])
-    return [("{:12}" + "{:>12}" * len(heads) + "   {}").format(*line).rstrip() for line in lines]
+    layout = "{:{width}}" + "{:>12}" * len(heads) + "   {}"
+    width = max(len(line[0]) for line in lines)
+    return [layout.format(*line, width=width).rstrip() for line in lines]
 
 
 def _notes(sizer: Sizer, workload: Workload | None, rows: dict[str, Row]) -> list[str]:

@@ -99,7 +99,7 @@ def linear(weight: Tensor, inputs: Tensor, bias: Tensor | None, transposed: bool
     """
     narrowing = next_selection(weight, transposed)
     factors = None if narrowing else held_factors(uncast, inputs)
-    kept = narrowing.narrowed(inputs.detach(), 0 if transposed else 1) if narrowing else inputs
+    kept = narrowing.narrowed(token_rows(inputs.detach()), 0 if transposed else 1) if narrowing else inputs
     saved = _Save.apply(weight, factors.operands if factors else [kept])
     output: Tensor = _Linear.apply(weight, inputs, bias, saved, transposed, narrowing, factors and factors.check)
     return output

@@ -3,14 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
 from memopt_core.distributed.shards import Shard
 from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.selection import SelectedGradient
-from memopt_core.kernels.adafactor import AdafactorJob, Matrices
+from memopt_core.kernels.adafactor import AdafactorJob, FusedAdafactor, Matrices
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.optimizers.columns.layers import is_stacked
 from memopt_core.optimizers.columns.layout import axis_of, sides_of, width_of
@@ -94,7 +94,7 @@ def run_fused(gradients: Iterable[tuple[Member[Any], SelectedGradient[Columns]]]
     """Take Adafactor's step on all these members. Like ones share their launches, and their sums over shards."""
     alike: dict[tuple[Any, ...], list[AdafactorJob]] = defaultdict(list)
     for member, grad in gradients:
-        kernels: Any = member.kernels
+        kernels = cast(FusedAdafactor, member.kernels)
         weights, shard = member.weights, _spread_over(member)
         if shard is not None or (weights.is_contiguous() and grad.values.is_contiguous()):
             alike[kernels, shard, weights.device, weights.dtype, grad.values.dtype].append(_job(member, grad, weights))
