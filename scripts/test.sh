@@ -5,6 +5,7 @@ source "$(dirname "$0")/environment.sh"
 prepare dev
 once fairseq install --no-deps fairseq==0.12.2
 cd "$root"
+unset PYTHONDONTWRITEBYTECODE  # or each of the many processes that the tests start would compile memopt again
 if [[ ${1-} == fast ]]; then
     exec python -m pytest --numprocesses 2 --dist worksteal -q -k "not triton" "${@:2}" \
         tests/{compact,contract,core,optimizers} tests/hf/test_adapter.py tests/test_old_checkpoints.py

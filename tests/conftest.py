@@ -1,7 +1,6 @@
 import atexit
 import gc
 import os
-from importlib.util import find_spec
 
 # Tests run in several processes at once, where idle OpenMP threads that spin would starve the others.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -11,13 +10,12 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 import pytest
 import torch
 
+from interpreter import patch_once_for_each_launch
+
 # Triton reads this when kernels are defined. With a GPU, the same tests run compiled on it.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    if find_spec("triton"):
-        from interpreter import patch_once_for_each_launch
-
-        patch_once_for_each_launch()
+    patch_once_for_each_launch()
 
 
 def pytest_collection():

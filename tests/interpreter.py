@@ -1,9 +1,13 @@
 """Triton's interpreter patches its whole language at every call of a helper, which is half of its time."""
 
-from triton.runtime import interpreter
+from importlib.util import find_spec
 
 
 def patch_once_for_each_launch():
+    if not find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
     patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
 
     def patch_once(function):

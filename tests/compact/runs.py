@@ -42,8 +42,8 @@ def run(model, optimizer, loss=model_loss, steps=4):
     return dict(model.named_parameters()), torch.stack(norms)
 
 
-def assert_compact_equals_dense(make, loss=model_loss, **options):
-    for build in BUILDERS:
+def assert_compact_equals_dense(make, loss=model_loss, builders=BUILDERS, **options):
+    for build in builders:
         results = []
         for compact in (True, False):
             model = models.seeded(make)

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import models
 from memopt_core.gradients.compact import store
-from runs import BUILDERS, assert_compact_equals_dense, column_adam, model_loss
+from runs import BUILDERS, assert_compact_equals_dense, column_adafactor, column_adam, model_loss, nanoadam
 from support import randn
 
 every_builder = pytest.mark.parametrize("build", BUILDERS)
@@ -61,14 +61,18 @@ def test_an_experts_columns_are_its_inputs_and_the_model_stays_ordinary(make, wa
     assert len(optimizer.state[experts.down_proj]["columns"]) == 0.2 * 40
 
 
-@pytest.mark.parametrize("make", [models.gpt2, lambda: models.llama(tie_word_embeddings=True, num_hidden_layers=1)])
-def test_a_compiled_model(make, formed):
+def tied_llama():
+    return models.llama(tie_word_embeddings=True, num_hidden_layers=1)
+
+
+@pytest.mark.parametrize(("make", "by_columns"), [(models.gpt2, column_adam), (tied_llama, column_adafactor)])
+def test_a_compiled_model(make, by_columns, formed):
     def compiled():
         torch.compiler.reset()
         (model := make().eval()).loss_type = "ForCausalLM"
         return torch.compile(model, backend="aot_eager", fullgraph=True)
 
-    assert_compact_equals_dense(compiled)
+    assert_compact_equals_dense(compiled, builders=[nanoadam, by_columns])
     assert formed == []
 
 

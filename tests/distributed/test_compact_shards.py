@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import models
+from interpreter import patch_once_for_each_launch
 from memopt_core import ColumnAdam, create_optimizer
 from memopt_core.distributed.averaging import rank, world_size
 from memopt_core.distributed.shards import is_sharded, local
@@ -104,9 +105,13 @@ METHODS = {
     "adafactor in Triton": ("column_adafactor", {"rank": 3, "backend": "triton", "exclude_layers": DENSE}),
     "linear layers": ("column_adafactor", {"rank": 3, "layers": "linear"}),
 }
-RUNS = [(method, case) for method in ("adam", "adafactor") for case in CASES]
-RUNS += [("adafactor's rule", "plain"), ("linear layers", "recomputed")]
-RUNS += [("adafactor in Triton", "plain")] if find_spec("triton") and not GPU else []
+# By the number of ranks. The cases try the store, which the methods share, so ColumnAdafactor takes only some.
+RUNS = {
+    2: [("adam", "plain"), ("adam", "accumulated"), ("adafactor", "plain"), ("adafactor", "offloaded")],
+    3: [("adam", case) for case in CASES] + [("adafactor", "plain"), ("adafactor", "replicated")],
+}
+RUNS[3] += [("adafactor's rule", "plain"), ("linear layers", "recomputed")]
+RUNS[2] += [("adafactor in Triton", "plain")] if find_spec("triton") and not GPU else []
 
 
 def trained(
@@ -238,8 +243,9 @@ def lifetime():
 
 
 def on_each_rank(folder):
+    patch_once_for_each_launch()
     return {
-        "cases": {(method, case): trained(method, **CASES[case]) for method, case in RUNS},
+        "cases": {(method, case): trained(method, **CASES[case]) for method, case in RUNS[world_size()]},
         "reductions": reductions_in_a_step(),
         "language models": {name: language_model(*arguments) for name, arguments in LANGUAGE_MODELS.items()},
         "costs": [costs(compact) for compact in (True, False)],
@@ -252,9 +258,9 @@ def results(request, tmp_path_factory):
     return results_of(on_each_rank, request.param, tmp_path_factory.mktemp("job"))[0]
 
 
-@pytest.mark.parametrize(("method", "case"), RUNS)
-def test_the_run_equals_one_process(results, method, case):
-    torch.testing.assert_close(results["cases"][method, case], trained(method, **CASES[case]), rtol=1e-9, atol=1e-11)
+def test_each_run_equals_one_process(results):
+    alone = {(method, case): trained(method, **CASES[case]) for method, case in results["cases"]}
+    torch.testing.assert_close(results["cases"], alone, rtol=1e-9, atol=1e-11)
 
 
 def test_all_tensors_statistics_are_reduced_together(results):

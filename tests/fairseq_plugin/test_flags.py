@@ -12,8 +12,8 @@ from commands import (
     train_command,
     write_corpus,
 )
-from processes import run_code
-from support import ROOT, documented_commands, python
+from processes import run_code, run_script
+from support import ROOT, documented_commands
 
 pytestmark = needs_fairseq
 
@@ -160,7 +160,7 @@ def test_the_example_prints_bleu(tmp_path):
         (tmp_path / f"test.{language}").write_text((tmp_path / f"train.{language}").read_text())
     flags = ["--output", tmp_path / "out", "--updates", 120, "--optimizer", "nanoadam", "--k-init", 0.5, "--lr", 5e-3]
     flags += ["--dropout", 0]
-    output = python(
+    output = run_script(
         ROOT / "examples" / "translate.py", tmp_path, *flags, "--save-interval", 100, "--disable-validation"
     )
     assert float(output.rpartition("BLEU: ")[2]) > 8
