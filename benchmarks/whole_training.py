@@ -1,10 +1,11 @@
-"""Peak memory, time or matrix-product FLOPs of whole training steps on a Llama of 137M weights.
+"""Peak memory, time, a profile or matrix-product FLOPs of whole training steps on a Llama of 137M weights.
 
 A method is `frozen` (only its norms train), `adamw`, `lora` (rank 16), `apollo_torch`, or one of memopt's with any
 options, such as `apollo:grad_storage=int8`. Compact gradients are on where a method has them.
 """
 
 import argparse
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -102,9 +103,23 @@ def print_flops(args: argparse.Namespace) -> None:
         print(f"{method:15} {totals[-1] / 1e9:8.1f} GFLOP  {totals[-1] / totals[0]:.3f} x {args.methods[0]}")
 
 
+def print_profiles(args: argparse.Namespace) -> None:
+    """On a CPU. The unit is the same steps' `mm`, which a frozen model and the column methods have in common."""
+    for method in args.methods:
+        step, times = training_step(method, args), Counter[str]()
+        step()
+        for _ in range(args.rounds):
+            with torch.profiler.profile() as profile, torch.profiler.record_function("Python"):
+                step()
+            times.update({event.key: event.self_cpu_time_total for event in profile.key_averages()})
+        print(f"{method}: {times.total() / times['aten::mm']:.3f} in all")
+        for name, microseconds in times.most_common(20):
+            print(f"  {microseconds / times['aten::mm']:.3f}  {name}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("measure", choices=["memory", "time", "flops"])
+    parser.add_argument("measure", choices=["memory", "time", "profile", "flops"])
     parser.add_argument("--methods", nargs="+", default=METHODS)
     parser.add_argument("--tokens", type=int, default=SEQUENCE)
     parser.add_argument("--device", default="cpu")
@@ -116,6 +131,8 @@ def main() -> None:
     print(f"{weights:,} {args.dtype} weights, {args.tokens} tokens; {machine(args.device)}")
     if args.measure == "memory":
         print_peaks(args, weights)
+    elif args.measure == "profile":
+        print_profiles(args)
     elif args.measure == "flops":
         print_flops(args)
     else:

@@ -50,7 +50,7 @@ def described(value):
     text = inspect.cleandoc(value.__doc__).partition("\n\nOptions:")[0]
     text, _, arguments = text.partition("\n\nArgs:\n")
     by_name = f" By name: `{NAMES[value]}`." if value in NAMES else ""
-    items = re.sub(r"^    ([*\w]+): ", r"- `\1`: ", re.sub(r"\n {8}", " ", arguments), flags=re.MULTILINE)
+    items = re.sub(r"^    ([*\w, ]+): ", r"- `\1`: ", re.sub(r"\n {8}", " ", arguments), flags=re.MULTILINE)
     return f"{text}{by_name}\n\n{items}".strip()
 
 

@@ -200,7 +200,11 @@ class Method(torch.optim.Optimizer, Generic[OptionsT]):
             part.attach(model)
 
     def part(self, kind: type[PartT]) -> PartT:
-        return next(part for part in self._parts if isinstance(part, kind))
+        """Return the method's part of this kind."""
+        for part in self._parts:
+            if isinstance(part, kind):
+                return part
+        raise TypeError(f"{type(self).__name__}.parts has no {kind.__name__}.")
 
     def warn(self, message: str) -> None:
         """Log a warning once, on the first rank."""

@@ -43,7 +43,7 @@ class AdaHessian(MemoptOptimizer[AdaHessianOptions]):
     Args:
         params: Parameters, `(name, parameter)` pairs or groups.
         lr: The learning rate.
-        **options: The fields of `AdaHessianOptions`.
+        **options: Any of the method's options, which `memopt list` and its page describe.
     """
 
     method = "adahessian"

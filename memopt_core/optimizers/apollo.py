@@ -94,7 +94,7 @@ class Apollo(MemoptOptimizer[ApolloOptions]):
     Args:
         params: Parameters, `(name, parameter)` pairs or groups.
         lr: The learning rate.
-        **options: The fields of `ApolloOptions`.
+        **options: Any of the method's options, which `memopt list` and its page describe.
     """
 
     method = "apollo"

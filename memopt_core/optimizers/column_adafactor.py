@@ -6,26 +6,20 @@ are PaCA's (Woo and others, "Partial Connection Adaptation"). The damping of lar
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 from torch import Tensor
 
-from memopt_core.engine.advice import FragmentAdvice
-from memopt_core.engine.method import Parts
-from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.gradients.columns import Columns
-from memopt_core.gradients.compact.store import SelectedStore
 from memopt_core.kernels import is_reference
 from memopt_core.kernels.adafactor import TINY
 from memopt_core.kernels.layout import selected_count
 from memopt_core.optimizers.columns.factored import Means, declare_factors, run_factored_rule, run_fused
 from memopt_core.optimizers.columns.layers import LayerKinds, LinearOnly
-from memopt_core.optimizers.columns.layout import ColumnAxes, has_columns
+from memopt_core.optimizers.columns.method import ColumnOptimizer, column_parts
 from memopt_core.optimizers.columns.scale import MAX_RELATIVE_STEP, CappedScale
 from memopt_core.optimizers.columns.selection import ColumnOptions, FixedColumns
 from memopt_core.optimizers.columns.target import WeightTarget
-from memopt_core.options import Betas, Fragments, Group, OptionError, option
+from memopt_core.options import Betas, Group, OptionError, option
 from memopt_core.state import Declaration, State
 from memopt_core.state.member import Member, Role
 
@@ -50,10 +44,6 @@ class ColumnAdafactorOptions(ColumnOptions):
     )
     layers: Literal["all", "linear"] = option(
         "all", "`linear` freezes all but linear layers' weights and new heads", per_group=False, fixed=True
-    )
-    exclude_layers: Fragments = option((), "Name fragments that stay dense")
-    compact_grads: bool = option(
-        False, "Keep only the selected columns of each gradient; integrations turn it on", per_group=False, saved=False
     )
 
     @classmethod
@@ -85,26 +75,22 @@ def adafactor(grad: Tensor, state: State, options: ColumnAdafactorOptions, mean:
     return update / (c / median).sqrt().clamp(min=1), {"row_var": r, "col_var": c}
 
 
-class ColumnAdafactor(MemoptOptimizer[ColumnAdafactorOptions]):
+class ColumnAdafactor(ColumnOptimizer[ColumnAdafactorOptions]):
     """Trains the same few columns of every matrix for the whole run, with a factored second moment and no momentum.
 
     Args:
         params: Parameters, `(name, parameter)` pairs or groups. A group's `sparse` says whether it trains by columns.
         lr: The learning rate that you would give AdamW.
+        **options: Any of the method's options, which `memopt list` and its page describe.
     """
 
     method = "column_adafactor"
     schema = ColumnAdafactorOptions
-    parts = Parts(
-        partial(SelectedStore, selector=_SELECTION),
-        (CappedScale, LinearOnly, LayerKinds, ColumnAxes, WeightTarget, FragmentAdvice),
-    )
-    store: SelectedStore[Columns]
-    group_switch = "sparse"
+    parts = column_parts(_SELECTION, CappedScale, LinearOnly, LayerKinds)
 
     def compresses(self, param: Tensor, name: str, role: Role, options: ColumnAdafactorOptions) -> bool:
         is_plain = role == "pooler" and options.layers == "linear"  # a dense change would be no low-rank adapter
-        return has_columns(param, name, "other" if is_plain else role, options.exclude_layers)
+        return super().compresses(param, name, "other" if is_plain else role, options)
 
     def declare(self, member: Member[ColumnAdafactorOptions]) -> Declaration:
         return declare_factors(member) | CappedScale.declare(member) | _SELECTION.declare(member)

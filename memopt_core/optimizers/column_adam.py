@@ -6,28 +6,22 @@ columns (Woo and others, "Partial Connection Adaptation").
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from memopt_core.engine.adam import MOMENTS
-from memopt_core.engine.advice import FragmentAdvice
-from memopt_core.engine.method import Parts
-from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.gradients.columns import Columns
-from memopt_core.gradients.compact.store import SelectedStore
 from memopt_core.kernels import is_reference
 from memopt_core.kernels.layout import selected_count
-from memopt_core.optimizers.columns.layout import ColumnAxes, has_columns
+from memopt_core.optimizers.columns.method import ColumnOptimizer, column_parts
 from memopt_core.optimizers.columns.rule import like_columns, run_rule
 from memopt_core.optimizers.columns.scale import MAX_RELATIVE_STEP, Rate, RateAdvice, peak_rate
 from memopt_core.optimizers.columns.selection import ColumnOptions, RotatingColumns
 from memopt_core.optimizers.columns.target import WeightTarget
-from memopt_core.options import Fragments, option
+from memopt_core.options import option
 from memopt_core.state import Declaration, State
-from memopt_core.state.member import Member, Role
+from memopt_core.state.member import Member
 
 _SELECTION = RotatingColumns()
 _MOVING = (
@@ -43,11 +37,7 @@ class ColumnAdamOptions(ColumnOptions):
     )
     interval: int = option(100, "Steps in a round; 0 never moves to other columns", at_least=0)
     lr_scale: float | None = option(None, "Multiplies `lr` for the columns; by default `1 / density`", above=0)
-    exclude_layers: Fragments = option((), "Name fragments that stay dense")
     state_dtype: Literal["float32", "bfloat16"] = option("float32", "Precision of the moments")
-    compact_grads: bool = option(
-        False, "Keep only the selected columns of each gradient; integrations turn it on", per_group=False, saved=False
-    )
 
     @property
     def column_lr(self) -> float:
@@ -85,22 +75,18 @@ def adam(grad: Tensor, state: State, options: ColumnAdamOptions) -> tuple[Tensor
     return m / (1 - beta1**t) / ((v / (1 - beta2**t)).sqrt() + options.eps), {"exp_avg": m, "exp_avg_sq": v}
 
 
-class ColumnAdam(MemoptOptimizer[ColumnAdamOptions]):
+class ColumnAdam(ColumnOptimizer[ColumnAdamOptions]):
     """Trains the next few columns of every matrix in each round, with AdamW from zero moments.
 
     Args:
         params: Parameters, `(name, parameter)` pairs or groups. A group's `sparse` says whether it trains by columns.
         lr: The learning rate that you would give AdamW.
+        **options: Any of the method's options, which `memopt list` and its page describe.
     """
 
     method = "column_adam"
     schema = ColumnAdamOptions
-    parts = Parts(partial(SelectedStore, selector=_SELECTION), (UncappedRate, ColumnAxes, WeightTarget, FragmentAdvice))
-    store: SelectedStore[Columns]
-    group_switch = "sparse"
-
-    def compresses(self, param: Tensor, name: str, role: Role, options: ColumnAdamOptions) -> bool:
-        return has_columns(param, name, role, options.exclude_layers)
+    parts = column_parts(_SELECTION, UncappedRate)
 
     def declare(self, member: Member[ColumnAdamOptions]) -> Declaration:
         moment = like_columns(member, member.options.moment_dtype(member.param.dtype))

@@ -112,7 +112,7 @@ class DCTAdamW(MemoptOptimizer[DCTAdamWOptions]):
     Args:
         params: Parameters, `(name, parameter)` pairs or groups.
         lr: The learning rate.
-        **options: The fields of `DCTAdamWOptions`.
+        **options: Any of the method's options, which `memopt list` and its page describe.
     """
 
     method = "dct_adamw"

@@ -100,7 +100,7 @@ class LDAdamW(MemoptOptimizer[LDAdamWOptions]):
     Args:
         params: Parameters, `(name, parameter)` pairs or groups.
         lr: The learning rate.
-        **options: The fields of `LDAdamWOptions`.
+        **options: Any of the method's options, which `memopt list` and its page describe.
     """
 
     method = "ldadamw"

@@ -110,7 +110,7 @@ class OptionSpec:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     names = sorted(known)
-    close = difflib.get_close_matches(word, names, n=1)
+    close = difflib.get_close_matches("rank" if word == "r" else word, names, n=1)  # as peft spells it
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
 
 

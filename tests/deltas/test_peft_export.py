@@ -95,6 +95,15 @@ def test_linear_layers_at_one_rank_give_a_plain_adapter(make, tmp_path):
     assert not config.get("modules_to_save")
 
 
+def test_a_matrix_that_is_smaller_than_its_factors_is_not_held_whole(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8, "num_key_value_heads": 1}
+    base = models.seeded(models.llama, **sizes)
+    tuned = trained(base, "column_adafactor", rank=8, layers="linear")
+    export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter")
+    config = check(tmp_path, tuned)
+    assert (config["peft_type"], config["r"], config["modules_to_save"]) == ("LORA", 8, None)
+
+
 def test_tied_embeddings_need_no_copy_if_never_merged(tmp_path, capsys):
     base = models.llama(tie_word_embeddings=True)
     tuned = with_new_columns(base)

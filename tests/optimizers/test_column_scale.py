@@ -54,6 +54,29 @@ def test_the_cap_is_for_the_rate_before_any_scheduler(warm_up):
     assert change_in_a_step(optimizer, param) == pytest.approx(4e-6 * 10)
 
 
+@pytest.mark.parametrize(
+    ("created_at", "rates", "warns"),
+    [
+        (1e-3, [2e-5] * 12, True),
+        (1e-3, [0, 1e-5, 2e-5] + [1e-5] * 12, True),
+        (1e-3, [step * 1e-5 for step in range(30)], False),  # a long warm-up
+        (1e-3, [1e-3] + [2e-5] * 12, False),  # a decay
+        (4e-5, [1e-6] * 12, False),  # the cap does not bind
+    ],
+)
+def test_a_cap_that_was_set_for_a_rate_that_never_comes(created_at, rates, warns, caplog):
+    optimizer = ColumnAdafactor([param := weights()], created_at)
+    for rate in rates:
+        optimizer.param_groups[0]["lr"] = rate
+        change_in_a_step(optimizer, param)
+    assert ["stopped rising at 2e-05" in message for message in warnings(caplog)] == [True] * warns
+
+
+def test_the_rank_as_peft_spells_it():
+    with pytest.raises(OptionError, match="Did you mean 'rank'"):
+        ColumnAdafactor([weights()], r=16)
+
+
 def test_the_scale_is_saved_and_is_not_measured_again():
     optimizer = ColumnAdafactor([param := weights()], 1e-4)
     change_in_a_step(optimizer, param)

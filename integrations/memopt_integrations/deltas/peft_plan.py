@@ -93,7 +93,9 @@ class Planner:
             for layer, extent in self._extents.items()
             if extent.differing or f"{layer}.bias" in self._changed
         }
-        thin = {layer: each.lora_bytes for layer, each in touched.items() if each.lora_bytes < each.nbytes}
+        # A small matrix's factors may outweigh it, but a server would refuse it whole. So the others' rank decides.
+        rank = max((each.rank for each in touched.values() if each.lora_bytes < each.nbytes), default=0)
+        thin = {layer: each.lora_bytes for layer, each in touched.items() if each.rank <= rank}
         lora, shira = self._plan(thin, merges), self._shira(touched, merges)
         if shira and (lora is None or 2 * shira.nbytes < lora.nbytes):  # more tools read LoRA
             return shira

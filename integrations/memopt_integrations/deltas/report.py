@@ -19,8 +19,8 @@ _DECAY = (
 )
 _DENSE = "tensors in which nearly every weight changed: they were trained densely, or come from another base"
 _SELECTIONS = (
-    "many selections, or a high density: each selection adds its weights. Lengthen mask_interval or interval, "
-    "or lower the density"
+    "many selections, or a high density: each selection adds its weights. Lower the density or the rank, "
+    "or lengthen mask_interval or interval if the method moves its selection"
 )
 _FEW = "the few weights that changed in the other tensors"
 

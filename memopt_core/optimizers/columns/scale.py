@@ -21,6 +21,7 @@ MAX_RELATIVE_STEP = 0.05
 _CONSTRUCTED = "constructed_lr"
 _MANY = 0.25  # the share of the column-trained weights that it takes for a warning
 _RISE = 1.25  # how far a rate may rise before it is looked at again
+_PLATEAU = 10  # steps without a higher rate, after which a warm-up is taken to be over
 
 
 def peak_rate(group: Group) -> float:
@@ -119,8 +120,17 @@ def _scale(member: Member[Any], rms: Tensor) -> Tensor:
     return torch.clamp(rms * (options.max_relative_step / lr), 1, _full_scale(member))
 
 
+def _capped(rates: list[Rate]) -> list[Rate]:
+    free = (each for each in rates if each.member.options.lr_scale is None)
+    return [each for each in free if each.rate < 0.999 * peak_rate(each.member.group) * _full_scale(each.member)]
+
+
 class CappedScale(RateAdvice):
     """Sets each tensor's `scale` before its first step, without waiting for the device."""
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner)
+        self._highest: dict[int, tuple[float, int]] = {}  # each group's rate and its step, if its first was seen
 
     @staticmethod
     def declare(member: Member[Any]) -> Declaration:
@@ -131,7 +141,25 @@ class CappedScale(RateAdvice):
             group.setdefault(_CONSTRUCTED, group["lr"])  # a warm-up may write to `lr` and leave no other trace
         super().admit(members)
 
+    def _check_peak_is_reached(self, members: Members) -> None:
+        """Warn if the cap was set for a rate that the run stays far below, as when `lr` is lowered after set-up."""
+        for place, group in enumerate(self.owner.param_groups):
+            member = next((each for each in members if each.group is group and each.compressed), None)
+            if member is None or (place not in self._highest and member.steps_taken > 1):
+                continue
+            if place not in self._highest or group["lr"] > self._highest[place][0]:
+                self._highest[place] = float(group["lr"]), member.steps_taken
+            highest, step = self._highest[place]
+            is_low = member.steps_taken == step + _PLATEAU and 0 < 2 * highest < peak_rate(group)
+            if is_low and any(each.member.group is group for each in _capped(self.rates())):
+                self.owner.warn(
+                    f"The columns' scale was capped for a learning rate of {peak_rate(group):.2g}, but the rate has "
+                    f"stopped rising at {highest:.2g}, so they learn more slowly than they should. Create the "
+                    "optimizer with the highest rate of your schedule."
+                )
+
     def begin(self, members: Members) -> None:
+        self._check_peak_is_reached(members)
         alike = defaultdict(list)
         for member in members:
             if member.compressed and member.steps_taken == 1 and member.param.numel():
@@ -156,9 +184,7 @@ class CappedScale(RateAdvice):
         return "The cap was set for a lower rate. Create the optimizer with the highest rate of your schedule."
 
     def summary(self) -> str:
-        rates = [each for each in self.rates() if each.member.options.lr_scale is None]
-        capped = [each for each in rates if each.rate < 0.999 * peak_rate(each.member.group) * _full_scale(each.member)]
-        if not capped:
+        if not (capped := _capped(rates := self.rates())):
             return ""
         uncapped = [peak_rate(each.member.group) * _full_scale(each.member) for each in capped]
         return (

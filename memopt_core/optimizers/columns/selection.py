@@ -12,13 +12,18 @@ from memopt_core.kernels.layout import ColumnLayout
 from memopt_core.kernels.noise import noise_key
 from memopt_core.kernels.reference.rounding import noise_bits
 from memopt_core.optimizers.columns.layout import axis_of, sides_of, width_of
-from memopt_core.options import AdamOptions, Group
+from memopt_core.options import AdamOptions, Fragments, Group, option
 from memopt_core.state import Buffer, Declaration, Replicated, Scalar
 from memopt_core.state.member import Member
 
 
 @dataclass(frozen=True)
 class ColumnOptions(AdamOptions):
+    exclude_layers: Fragments = option((), "Name fragments that stay dense")
+    compact_grads: bool = option(
+        False, "Keep only the selected columns of each gradient; integrations turn it on", per_group=False, saved=False
+    )
+
     def columns_among(self, width: int) -> int:
         """Return how many of a matrix's columns train at a time."""
         raise NotImplementedError
@@ -86,7 +91,7 @@ class FixedColumns:
 
 
 class RotatingColumns(FixedColumns):
-    """Moves on to the next columns every `interval` steps, wrapping round."""
+    """Moves on to the next columns, wrapping round. The method's options must say how often, as `interval`."""
 
     def round_at(self, member: Member[Any], step: int) -> int:
         interval: int = member.options.interval

@@ -71,7 +71,7 @@ class LocalAdamW(_LocalMethod[LocalAdamWOptions]):
     Args:
         params: Parameters, `(name, parameter)` pairs or groups.
         lr: The learning rate.
-        **options: The fields of `LocalAdamWOptions`.
+        **options: Any of the method's options, which `memopt list` and its page describe.
     """
 
     method = "local_adamw"
@@ -101,7 +101,7 @@ class LocalSGD(_LocalMethod[LocalSGDOptions]):
     Args:
         params: Parameters, `(name, parameter)` pairs or groups.
         lr: The learning rate.
-        **options: The fields of `LocalSGDOptions`.
+        **options: Any of the method's options, which `memopt list` and its page describe.
     """
 
     method = "local_sgd"

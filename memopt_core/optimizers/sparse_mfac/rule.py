@@ -60,7 +60,7 @@ class SparseMFAC(MemoptOptimizer[SparseMFACOptions]):
     Args:
         params: Parameters, `(name, parameter)` pairs or groups.
         lr: The learning rate.
-        **options: The fields of `SparseMFACOptions`.
+        **options: Any of the method's options, which `memopt list` and its page describe.
     """
 
     method = "sparse_mfac"
