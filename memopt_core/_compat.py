@@ -299,3 +299,9 @@ def is_called_by_checkpointer() -> bool:
         )
     code = sys.modules[_CHECKPOINTER]._init_optim_state.__code__
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
+
+
+def may_recompute() -> bool:
+    """Whether saved tensors pass through hooks, as under checkpointing. An older torch cannot tell, so it may."""
+    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return hooks is None or hooks(True) is not None

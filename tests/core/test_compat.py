@@ -248,3 +248,8 @@ def test_the_named_foreach_operations_are_those_that_torch_uses():
     assert grads[0].tolist() == [-1, 1]
     _compat.FOREACH_ZERO(grads)
     assert not grads[0].any()
+
+
+def test_recomputation_is_noticed():
+    assert checkpoint(_compat.may_recompute, use_reentrant=False)
+    assert not _compat.may_recompute() or torch.__version__ < "2.8"

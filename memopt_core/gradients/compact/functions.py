@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from memopt_core._compat import accumulates_into, accumulation_hook_count, gradient_hooks
+from memopt_core._compat import accumulates_into, accumulation_hook_count, gradient_hooks, may_recompute
 from memopt_core.gradients.compact.entries import Entries
 from memopt_core.gradients.compact.factors import Check, held_factors
 from memopt_core.gradients.compact.owners import owner_of
@@ -95,12 +95,13 @@ class _Save(torch.autograd.Function):
 def linear(weight: Tensor, inputs: Tensor, bias: Tensor | None, transposed: bool, uncast: Tensor) -> Tensor:
     """Return `F.linear` in the dtype of `inputs`. The weight is outputs by inputs, or the reverse if `transposed`.
 
-    It saves before it multiplies, since checkpointing stops recomputing a block once its last saved tensor is back.
+    Under checkpointing it saves before it multiplies, since recomputing stops once a block's last saved tensor is back.
     """
     narrowing = next_selection(weight, transposed)
     factors = None if narrowing else held_factors(uncast, inputs)
     kept = narrowing.narrowed(token_rows(inputs.detach()), 0 if transposed else 1) if narrowing else inputs
-    saved = _Save.apply(weight, factors.operands if factors else [kept])
+    operands = factors.operands if factors else [kept]
+    saved = _Save.apply(weight, operands) if may_recompute() else operands
     output: Tensor = _Linear.apply(weight, inputs, bias, saved, transposed, narrowing, factors and factors.check)
     return output
 
@@ -112,11 +113,13 @@ class _Linear(torch.autograd.Function):
         weight: Tensor,
         inputs: Tensor,
         bias: Tensor | None,
-        saved: Tensor,
+        saved: Tensor | Sequence[Tensor],
         transposed: bool,
         narrowing: Selection | None,
         check: Check | None,
     ) -> Tensor:
+        if not isinstance(saved, Tensor):
+            context.save_for_backward(weight, *saved)
         context.input_shape, context.narrowing, context.check = inputs.shape, narrowing, check
         context.weight, context.shape, context.transposed = weight, weight.shape, transposed  # offloading saves a copy
         matrix = weight.to(inputs.dtype)
@@ -125,7 +128,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *saved = context.next_functions[-1][0].saved_tensors
+        weight, *saved = context.saved_tensors or context.next_functions[-1][0].saved_tensors
         grad_rows, transposed, node = token_rows(grad), context.transposed, context.next_functions[0][0]
         weight_grad = input_grad = bias_grad = None
         if context.needs_input_grad[1]:
