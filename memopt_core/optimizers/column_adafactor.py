@@ -10,12 +10,16 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from memopt_core.engine.optimizer import MemoptOptimizer
+from memopt_core.gradients.columns import Columns
+from memopt_core.gradients.compact.store import SelectedStore
 from memopt_core.kernels import is_reference
 from memopt_core.kernels.adafactor import TINY
 from memopt_core.kernels.layout import selected_count
 from memopt_core.optimizers.columns.factored import Means, declare_factors, run_factored_rule, run_fused
 from memopt_core.optimizers.columns.layers import LayerKinds, LinearOnly
-from memopt_core.optimizers.columns.method import ColumnOptimizer, column_parts
+from memopt_core.optimizers.columns.layout import has_columns
+from memopt_core.optimizers.columns.parts import column_parts
 from memopt_core.optimizers.columns.scale import MAX_RELATIVE_STEP, CappedScale
 from memopt_core.optimizers.columns.selection import ColumnOptions, FixedColumns
 from memopt_core.optimizers.columns.target import WeightTarget
@@ -75,7 +79,7 @@ def adafactor(grad: Tensor, state: State, options: ColumnAdafactorOptions, mean:
     return update / (c / median).sqrt().clamp(min=1), {"row_var": r, "col_var": c}
 
 
-class ColumnAdafactor(ColumnOptimizer[ColumnAdafactorOptions]):
+class ColumnAdafactor(MemoptOptimizer[ColumnAdafactorOptions]):
     """Trains the same few columns of every matrix for the whole run, with a factored second moment and no momentum.
 
     Args:
@@ -87,10 +91,12 @@ class ColumnAdafactor(ColumnOptimizer[ColumnAdafactorOptions]):
     method = "column_adafactor"
     schema = ColumnAdafactorOptions
     parts = column_parts(_SELECTION, CappedScale, LinearOnly, LayerKinds)
+    store: SelectedStore[Columns]
+    group_switch = "sparse"
 
     def compresses(self, param: Tensor, name: str, role: Role, options: ColumnAdafactorOptions) -> bool:
         is_plain = role == "pooler" and options.layers == "linear"  # a dense change would be no low-rank adapter
-        return super().compresses(param, name, "other" if is_plain else role, options)
+        return has_columns(param, name, "other" if is_plain else role, options.exclude_layers)
 
     def declare(self, member: Member[ColumnAdafactorOptions]) -> Declaration:
         return declare_factors(member) | CappedScale.declare(member) | _SELECTION.declare(member)

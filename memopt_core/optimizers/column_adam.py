@@ -12,16 +12,20 @@ import torch
 from torch import Tensor
 
 from memopt_core.engine.adam import MOMENTS
+from memopt_core.engine.optimizer import MemoptOptimizer
+from memopt_core.gradients.columns import Columns
+from memopt_core.gradients.compact.store import SelectedStore
 from memopt_core.kernels import is_reference
 from memopt_core.kernels.layout import selected_count
-from memopt_core.optimizers.columns.method import ColumnOptimizer, column_parts
+from memopt_core.optimizers.columns.layout import has_columns
+from memopt_core.optimizers.columns.parts import column_parts
 from memopt_core.optimizers.columns.rule import like_columns, run_rule
 from memopt_core.optimizers.columns.scale import MAX_RELATIVE_STEP, Rate, RateAdvice, peak_rate
 from memopt_core.optimizers.columns.selection import ColumnOptions, RotatingColumns
 from memopt_core.optimizers.columns.target import WeightTarget
 from memopt_core.options import option
 from memopt_core.state import Declaration, State
-from memopt_core.state.member import Member
+from memopt_core.state.member import Member, Role
 
 _SELECTION = RotatingColumns()
 _MOVING = (
@@ -75,7 +79,7 @@ def adam(grad: Tensor, state: State, options: ColumnAdamOptions) -> tuple[Tensor
     return m / (1 - beta1**t) / ((v / (1 - beta2**t)).sqrt() + options.eps), {"exp_avg": m, "exp_avg_sq": v}
 
 
-class ColumnAdam(ColumnOptimizer[ColumnAdamOptions]):
+class ColumnAdam(MemoptOptimizer[ColumnAdamOptions]):
     """Trains the next few columns of every matrix in each round, with AdamW from zero moments.
 
     Args:
@@ -87,6 +91,11 @@ class ColumnAdam(ColumnOptimizer[ColumnAdamOptions]):
     method = "column_adam"
     schema = ColumnAdamOptions
     parts = column_parts(_SELECTION, UncappedRate)
+    store: SelectedStore[Columns]
+    group_switch = "sparse"
+
+    def compresses(self, param: Tensor, name: str, role: Role, options: ColumnAdamOptions) -> bool:
+        return has_columns(param, name, role, options.exclude_layers)
 
     def declare(self, member: Member[ColumnAdamOptions]) -> Declaration:
         moment = like_columns(member, member.options.moment_dtype(member.param.dtype))
