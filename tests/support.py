@@ -95,8 +95,8 @@ def small_options(name, **more):
     more = {"eps": 1e-2} | more if ENTRIES[name].second_order else more  # toy models have flat directions
     small = {option: value for option, value in _SMALL_SCALE.items() if ENTRIES[name].takes(option)}
     if small.keys() >= {"density", "rank"}:  # it takes only one, and rounds a density up to all of a tiny matrix
-        small |= {"density": None, "rank": None if "density" in more else 3}
-        small = {option: value for option, value in small.items() if value is not None}
+        del small["density"], small["rank"]
+        small |= {} if "density" in more else {"rank": 3}
     return small | more
 
 

@@ -143,8 +143,9 @@ class CappedScale(RateAdvice):
 
     def _check_peak_is_reached(self, members: Members) -> None:
         """Warn if the cap was set for a rate that the run stays far below, as when `lr` is lowered after set-up."""
+        first_of = {id(member.group): member for member in reversed(members) if member.compressed}
         for place, group in enumerate(self.owner.param_groups):
-            member = next((each for each in members if each.group is group and each.compressed), None)
+            member = first_of.get(id(group))
             if member is None or (place not in self._highest and member.steps_taken > 1):
                 continue
             if place not in self._highest or group["lr"] > self._highest[place][0]:
