@@ -2,7 +2,7 @@
 
 A run is written `METHOD:LR` or `METHOD:LR:OPTIONS`, such as `column_adam:1e-4:density=0.1`, and has that one learning
 rate for the whole model. `lora` and `lora_equal` train adapters on the layers' matrices, and no embeddings.
-Runs that are already in --output are not made again.
+`lora:1e-3:8` has rank 8, not 16. Runs that are already in --output are not made again.
 """
 
 import argparse
@@ -45,7 +45,7 @@ def optimizers(run: str, seed: int, model: nn.Module) -> list[Optimizer]:
     if method.startswith("lora"):
         roles, named = roles_in(model), model.named_parameters()
         matrices = [(name, param) for name, param in named if roles[name] == "other" and param.dim() == 2]
-        optimizer = METHODS[method].build(model, matrices, float(lr))
+        optimizer = METHODS[method].build(model, matrices, float(lr), *map(int, options.split()))
         for param in optimizer.param_groups[0]["params"]:  # as `get_peft_model` does over a bf16 model
             param.data = param.data.float()
         return [optimizer]
@@ -66,14 +66,15 @@ def main() -> None:
     parser.add_argument("--autocast", action="store_true", help="compute in bf16")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"], help="of the weights")
     parser.add_argument("--whole-vocabulary", action="store_true", help="do not cut it to the tokens in use")
+    parser.add_argument("--load-in-4bit", action="store_true", help="NF4, which makes `lora` QLoRA")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--output", type=Path, default=Path("runs/finetuning.jsonl"))
     args = parser.parse_args()
     task, keys, records = TASKS[args.task], {"task": args.task, "seed": args.seed}, Records(args.output)
     if isinstance(task, FineTuning):
-        task = replace(task, name=args.model, steps=args.steps)
-        keys |= {"model": args.model, "steps": args.steps}
+        task = replace(task, name=args.model, steps=args.steps, load_in_4bit=args.load_in_4bit)
+        keys |= {"model": args.model + " in NF4" * args.load_in_4bit, "steps": args.steps}
     if task.pretrained:
         task = replace(task, whole_vocabulary=args.whole_vocabulary)
         keys |= {"autocast": args.autocast, "dtype": args.dtype, "whole_vocabulary": args.whole_vocabulary}

@@ -10,6 +10,7 @@ from memopt_core.optimizers.adahessian import AdaHessian
 from memopt_core.optimizers.apollo import Apollo
 from memopt_core.optimizers.column_adafactor import ColumnAdafactor
 from memopt_core.optimizers.column_adam import ColumnAdam
+from memopt_core.optimizers.columns.quantised.adapter import load_adapter, save_adapter
 from memopt_core.optimizers.dct_adamw import DCTAdamW
 from memopt_core.optimizers.ldadamw import LDAdamW
 from memopt_core.optimizers.local import LocalAdamW, LocalSGD
@@ -50,7 +51,9 @@ __all__ = [
     "dct2",
     "dct3_matrix",
     "hadamard_transform",
+    "load_adapter",
     "reestimate_batchnorm",
+    "save_adapter",
     "state_bytes",
     "use_saved_layout",
     "wrap_ddp",

@@ -185,6 +185,14 @@ def ignored_by_ddp(model: nn.Module, names: Iterable[str]) -> Overrides:
     return Overrides().set(model, _DDP_IGNORES, [*(getattr(model, _DDP_IGNORES, None) or ()), *spellings])
 
 
+def is_left_out_of_running_ddp(param: Tensor) -> bool:
+    """Whether this is inside the forward pass of a DDP wrapper that was built before its module had this parameter."""
+    ddp: Any = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    if ddp is None or any(each is param for each in ddp._module_parameters):
+        return False
+    return any(each is param for each in ddp.module.parameters())
+
+
 def runs_on_without_some_ranks(ddp: Any) -> bool:
     """Whether this is inside `ddp.join()`, where a rank that has run out of data only mimics DDP's own collectives."""
     config = ddp._join_config

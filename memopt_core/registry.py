@@ -1,6 +1,6 @@
 """Every optimizer by name. Adapters, the docs and the contract tests read this and nothing else."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from memopt_core.optimizers.adahessian import AdaHessian
 from memopt_core.optimizers.apollo import Apollo
 from memopt_core.optimizers.column_adafactor import ColumnAdafactor
 from memopt_core.optimizers.column_adam import ColumnAdam
+from memopt_core.optimizers.columns.quantised.setup import prepare_quantised
 from memopt_core.optimizers.dct_adamw import DCTAdamW
 from memopt_core.optimizers.ldadamw import LDAdamW
 from memopt_core.optimizers.local import LocalAdamW, LocalSGD
@@ -38,6 +39,8 @@ class Entry:
     purpose: str
     compressed_word: str = "compressed"  # what the logs call the weights that the method applies to
     capabilities: Capabilities = Capabilities()
+    # Gives a quantised model the parameters that the method trains, if it can train one.
+    prepare_quantised: Callable[..., None] | None = None
 
     @property
     def name(self) -> str:
@@ -56,9 +59,15 @@ class Entry:
     def local(self) -> bool:
         return self.capabilities.local
 
+    def prepare(self, model: nn.Module, options: Mapping[str, Any]) -> None:
+        """Make a quantised model trainable, if this method can. A second call keeps what has been trained."""
+        if self.prepare_quantised is not None:
+            self.prepare_quantised(model, self.schema.validated(options))
+
     def create(
         self, model: nn.Module, lr: float | None = None, *, no_decay: Collection[str] = (), **options: Any
     ) -> MemoptOptimizer[Any]:
+        self.prepare(model, options)
         optimizer = self.optimizer(model_groups(model, no_decay), lr, **options)
         optimizer.attach(model)
         return optimizer
@@ -79,7 +88,13 @@ _SECOND_ORDER = Capabilities(shards=False, second_order=True)
 _LOCAL = Capabilities(shards=False, local=True)
 
 _ENTRIES = (
-    Entry(ColumnAdafactor, "Fine-tuning at AdamW's rate, on a few columns of each matrix", "column-trained", _COMPACT),
+    Entry(
+        ColumnAdafactor,
+        "Fine-tuning at AdamW's rate, on a few columns of each matrix",
+        "column-trained",
+        _COMPACT,
+        prepare_quantised,
+    ),
     Entry(ColumnAdam, "Short fine-tuning at AdamW's rate, a few columns at a time", "column-trained", _COMPACT),
     Entry(NanoAdam, "Fine-tuning in the least memory: trains only the smallest weights", "sparse", _COMPACT),
     Entry(Apollo, "Training all weights, each channel scaled by Adam on a random projection", "low-rank"),

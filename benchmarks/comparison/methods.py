@@ -83,7 +83,7 @@ def _as_linear(model: nn.Module, name: str) -> None:
         model.set_submodule(name, linear)
 
 
-def _adapter(kind: str, equal: bool, model: nn.Module, named: Named, lr: float) -> Optimizer:
+def _adapter(kind: str, equal: bool, model: nn.Module, named: Named, lr: float, rank: int = RANK) -> Optimizer:
     """With `equal`, the rank is that which trains `SHARE` of the matrices' weights."""
     import peft
 
@@ -91,9 +91,9 @@ def _adapter(kind: str, equal: bool, model: nn.Module, named: Named, lr: float) 
     named.clear()  # or the transposed weights would stay in memory
     for name in layers:
         _as_linear(model, name)
-    shapes = [model.get_submodule(name).weight.shape for name in layers]
+    shapes = [torch.Size((layer.out_features, layer.in_features)) for layer in map(model.get_submodule, layers)]
     per_rank = sum(outputs if kind == "Paca" else outputs + inputs for outputs, inputs in shapes)
-    rank = round(SHARE * sum(shape.numel() for shape in shapes) / per_rank) if equal else RANK
+    rank = round(SHARE * sum(shape.numel() for shape in shapes) / per_rank) if equal else rank
     scale = {"Lora": {"lora_alpha": 2 * rank}, "Paca": {"paca_alpha": rank}}.get(kind, {})
     before = set(model.parameters())
     peft.inject_adapter_in_model(getattr(peft, f"{kind}Config")(r=rank, target_modules=layers, **scale), model)

@@ -16,6 +16,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    BitsAndBytesConfig,
     LlamaConfig,
     LlamaForCausalLM,
 )
@@ -134,6 +135,13 @@ class WikiText2:
         return float(output.loss) * len(batch["labels"])
 
 
+def nf4(dtype: torch.dtype) -> BitsAndBytesConfig:
+    """QLoRA's quantisation."""
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
 @dataclass(frozen=True)
 class FineTuning:
     """A pretrained language model. The score is the loss per token, by default among the tokens that the run uses."""
@@ -143,6 +151,7 @@ class FineTuning:
     name: str = LANGUAGE_MODEL
     steps: int = 48
     whole_vocabulary: bool = False
+    load_in_4bit: bool = False
 
     pretrained, higher_is_better = True, False
     rows, length, scored_batches = 4, 64, 16
@@ -152,7 +161,10 @@ class FineTuning:
         if config.model_type == "gpt2":  # no dropout, as in today's models, and the same activation in one operation
             config.update(dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0))
             config.activation_function = "gelu_pytorch_tanh"
-        return _cut(AutoModelForCausalLM.from_pretrained(self.name, config=config, dtype=torch.float32), splits)
+        packing = {"quantization_config": nf4(torch.float32), "device_map": "cpu"} if self.load_in_4bit else {}
+        return _cut(
+            AutoModelForCausalLM.from_pretrained(self.name, config=config, dtype=torch.float32, **packing), splits
+        )
 
     def splits(self, folder: Path, size: float, seed: int) -> Splits:
         """Every seed has the same rows, and so the same vocabulary, in another order."""

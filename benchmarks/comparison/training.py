@@ -80,7 +80,7 @@ def train(
     torch.manual_seed(seed)
     model = task.model(splits).to(setting.device).train()
     for param in model.parameters():  # as `from_pretrained` does, this leaves rotary frequencies in fp32
-        param.data = param.data.to(setting.dtype)
+        param.data = param.data.to(setting.dtype if param.is_floating_point() else param.dtype)
     optimizers, steps = build(model), len(splits.train)
     schedules = [get_linear_schedule_with_warmup(optimizer, steps // 10, steps) for optimizer in optimizers]
     for batch in splits.train:

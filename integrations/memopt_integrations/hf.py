@@ -7,9 +7,10 @@ from typing import Any
 from memopt_core import OptionError
 from memopt_core.binding import Original, Overrides, capabilities_of, unwrap
 from memopt_integrations._extras import needs_extra
-from memopt_integrations._hf import creation
+from memopt_integrations._hf import creation, quantised
 from memopt_integrations._hf.accelerator import refuse_unsupported_mode
-from memopt_integrations._hf.run import TrainerRun, chosen_entry
+from memopt_integrations._hf.arguments import chosen_entry
+from memopt_integrations._hf.run import TrainerRun
 from memopt_integrations._hf.stats import logging_stats
 from memopt_integrations.hf_factory import make_optimizer
 from memopt_integrations.hf_names import require
@@ -41,7 +42,7 @@ def _get_optimizer_cls_and_kwargs(original: Original, args: Any, model: Any = No
 
 
 def _initialise(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    original(trainer, *args, **kwargs)
+    quantised.initialise(original, trainer, *args, **kwargs)
     creation.TRAINERS[id(trainer.args)] = trainer
 
 
@@ -64,6 +65,11 @@ def _train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         return original(trainer, *args, **kwargs)
 
 
+def _on_new_subclass(kind: Any, **options: Any) -> None:
+    super(Trainer, kind).__init_subclass__(**options)
+    quantised.share_base_with_reference(kind)
+
+
 def _register() -> None:
     if getattr(Trainer, "_memopt_registered", False):
         return
@@ -71,6 +77,8 @@ def _register() -> None:
     patches = Overrides().add(Trainer, "__init__", _initialise).add(Trainer, "train", _train)
     patches.add(Trainer, "get_optimizer_cls_and_kwargs", _get_optimizer_cls_and_kwargs)
     patches.add(Trainer, "create_optimizer", _create_optimizer)
+    patches.set(Trainer, "__init_subclass__", classmethod(_on_new_subclass))
+    quantised.share_base_with_reference(Trainer)
     Trainer._memopt_registered = True
 
 

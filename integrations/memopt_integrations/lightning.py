@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from memopt_core import OptionError
-from memopt_core.binding import Binding, Original, Overrides, capabilities_of
+from memopt_core.binding import Binding, Original, Overrides, add_saved_deltas, capabilities_of, save_as_adapter
 from memopt_integrations._extras import needs_extra
 
 with needs_extra("lightning"):
@@ -66,6 +66,13 @@ def _backward(optimizer: Any, loss: Tensor, *args: Any, **kwargs: Any) -> None:
     optimizer.backward(loss)
 
 
+def _load_model(model: nn.Module, original: Original, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
+    """Lightning loads the weights before it creates the optimizer, which would add those over quantised layers."""
+    add_saved_deltas(model, checkpoint["state_dict"])
+    save_as_adapter(model)
+    original(checkpoint, *args, **kwargs)
+
+
 class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
     """Adapts a `Trainer` to the memopt optimizers that `configure_optimizers` returns.
 
@@ -80,6 +87,7 @@ class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._remove()
+        self._on_strategy.add(trainer.strategy, "load_model_state_dict", partial(_load_model, pl_module))
         if stage != "fit":
             return
         _refuse_strategy(strategy := trainer.strategy, pytorch.strategies)

@@ -7,7 +7,11 @@ from memopt_core.binding.ddp import ddp_in, hidden_from_ddp
 from memopt_core.binding.sizes import Footprint, adamw_footprint, footprint
 from memopt_core.binding.summary import announce_summary
 from memopt_core.distributed.averaging import average_, rank, world_size
+from memopt_core.engine.quantised import UNSHARDABLE
 from memopt_core.engine.roles import described_groups, model_groups, roles_in
+from memopt_core.optimizers.columns.quantised.adapter import Adapter, save_as_adapter
+from memopt_core.optimizers.columns.quantised.building import add_saved_deltas, frozen_copy
+from memopt_core.optimizers.columns.quantised.layer import deltas_in
 from memopt_core.options import Betas, Fragments, Group, KernelOptions, OptionSpec, suggestion
 from memopt_core.options.text import parse_options, parse_value, split_options
 from memopt_core.registry import Capabilities, Entry, capabilities_of, lookup
@@ -17,6 +21,8 @@ from memopt_core.stats.recording import PREFIX, on_new_stats
 
 __all__ = [
     "PREFIX",
+    "UNSHARDABLE",
+    "Adapter",
     "Betas",
     "Binding",
     "Capabilities",
@@ -29,13 +35,16 @@ __all__ = [
     "Original",
     "Overrides",
     "adamw_footprint",
+    "add_saved_deltas",
     "announce_summary",
     "average_",
     "capabilities_of",
     "ddp_in",
+    "deltas_in",
     "described_groups",
     "footprint",
     "format_bytes",
+    "frozen_copy",
     "hidden_from_ddp",
     "logger",
     "lookup",
@@ -46,6 +55,7 @@ __all__ = [
     "quietly",
     "rank",
     "roles_in",
+    "save_as_adapter",
     "split_options",
     "suggestion",
     "take_compact_request",

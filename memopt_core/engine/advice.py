@@ -2,21 +2,12 @@
 
 import difflib
 
-from torch import Tensor, nn
+from torch import nn
 
+from memopt_core.engine.quantised import quantised_tensors
 from memopt_core.state.part import Members, Part
 
-_KINDS = {"adapter": "adapters", "embedding": "embeddings", "norm": "norms", "pooler": "poolers"}
-
-
-def _is_quantised(tensor: Tensor) -> bool:
-    packed = not tensor.is_floating_point() or tensor.itemsize == 1 or type(tensor) not in (Tensor, nn.Parameter)
-    return packed and tensor.dim() > 1 and not tensor.requires_grad and not hasattr(tensor, "placements")
-
-
-def _quantised_layers(model: nn.Module) -> list[str]:
-    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(("qweight", "weight_packed"))]
-    return [name for name, tensor in [*model.named_parameters(), *buffers] if _is_quantised(tensor)]
+_KINDS = {"adapter": "adapters", "delta": "adapters", "embedding": "embeddings", "norm": "norms", "pooler": "poolers"}
 
 
 class GeneralAdvice(Part):
@@ -40,11 +31,11 @@ class GeneralAdvice(Part):
 
     def attach(self, model: nn.Module) -> None:
         roles = {member.role for member in self.owner.members() if member.param.requires_grad}
-        if "adapter" not in roles and (layers := _quantised_layers(model)):
+        if roles.isdisjoint(("adapter", "delta")) and (layers := list(quantised_tensors(model))):
             self.owner.warn(
                 f"{len(layers)} of this model's matrices are quantised, such as {layers[0]}, and {self.owner.method} "
-                "cannot train them. Only the rest, such as embeddings and norms, will move. Load the model in bf16, "
-                "or add LoRA adapters."
+                "will not train them. Only the rest, such as embeddings and norms, will move. To train them, choose "
+                "column_adafactor by name, as in optim= or create_optimizer()."
             )
 
 

@@ -15,6 +15,7 @@ from memopt_core.engine.advice import GeneralAdvice
 from memopt_core.engine.checks import ReplacedParameters, StateChecks, check_steppable, check_trainable
 from memopt_core.engine.members import MemberIndex, members_of
 from memopt_core.engine.param_groups import normalised_group
+from memopt_core.engine.quantised import UNSHARDABLE
 from memopt_core.gradients.freed.hooked import take_over
 from memopt_core.gradients.store import GradientStore
 from memopt_core.kernels import Kernels, require_backend
@@ -214,6 +215,8 @@ class Method(torch.optim.Optimizer, Generic[OptionsT]):
 
     def sharding_obstacle(self, member: Member[OptionsT]) -> str | None:
         """Return why this parameter cannot be sharded with these options, and what to do instead."""
+        if member.role == "delta":
+            return UNSHARDABLE
         return self.store.limits.sharding or member.options.sharding_obstacle()
 
     # State

@@ -24,6 +24,8 @@ _EMBEDDING_NAME = re.compile(r"embed|(^|[._])(wte|wpe|emb|shared)\.weight$|^(wte
 
 def role_by_name(name: str) -> Role:
     name = name.lower()
+    if name.endswith(".column_delta.weight"):
+        return "delta"
     if _ADAPTER_NAME.search(name):
         return "adapter"
     if "norm" in name:
@@ -40,6 +42,8 @@ def role_by_name(name: str) -> Role:
 
 
 def _role_in_model(name: str, owners: list[nn.Module], is_output_embedding: bool) -> Role:
+    if role_by_name(name) == "delta":
+        return "delta"
     if any(isinstance(owner, nn.Embedding | nn.EmbeddingBag) for owner in owners):
         return "embedding"  # a tied head too
     if any("Norm" in type(owner).__name__ for owner in owners):
@@ -126,7 +130,7 @@ def input_axes(model: nn.Module) -> dict[Tensor, int]:
 
 def is_new_or_small(role: Role) -> bool:
     """Whether every method gives this role AdamW by default: it starts from nothing, or decides much for its size."""
-    return role in ("adapter", "pooler", "task_head")
+    return role in ("adapter", "delta", "pooler", "task_head")
 
 
 def is_large_head(role: Role, param: Tensor) -> bool:

@@ -15,13 +15,13 @@ from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.compact.store import SelectedStore
 from memopt_core.kernels import is_reference
 from memopt_core.kernels.adafactor import TINY
-from memopt_core.kernels.layout import selected_count
 from memopt_core.optimizers.columns.factored import Means, declare_factors, run_factored_rule, run_fused
 from memopt_core.optimizers.columns.layers import LayerKinds, LinearOnly
 from memopt_core.optimizers.columns.layout import has_columns
 from memopt_core.optimizers.columns.parts import column_parts
+from memopt_core.optimizers.columns.quantised.target import DeltaTarget
 from memopt_core.optimizers.columns.scale import MAX_RELATIVE_STEP, CappedScale
-from memopt_core.optimizers.columns.selection import ColumnOptions, FixedColumns
+from memopt_core.optimizers.columns.selection import ColumnOptions, FixedColumns, rounded_count
 from memopt_core.optimizers.columns.target import WeightTarget
 from memopt_core.options import Betas, Group, OptionError, option
 from memopt_core.state import Declaration, State
@@ -46,8 +46,11 @@ class ColumnAdafactorOptions(ColumnOptions):
     max_relative_step: float = option(
         MAX_RELATIVE_STEP, "Caps the columns' rate at this share of their tensor's RMS", above=0, fixed=True
     )
-    layers: Literal["all", "linear"] = option(
-        "all", "`linear` freezes all but linear layers' weights and new heads", per_group=False, fixed=True
+    layers: Literal["all", "linear"] | None = option(
+        None,
+        "`linear`, the default on a quantised model, trains only linear layers and new heads",
+        per_group=False,
+        fixed=True,
     )
 
     @classmethod
@@ -62,7 +65,7 @@ class ColumnAdafactorOptions(ColumnOptions):
             self.refuse_idle(["max_relative_step"], "remove lr_scale")
 
     def columns_among(self, width: int) -> int:
-        return min(width, self.rank or -(-selected_count(width, self.density or _DENSITY) // 8) * 8)
+        return min(width, self.rank or rounded_count(width, self.density or _DENSITY))
 
 
 def adafactor(grad: Tensor, state: State, options: ColumnAdafactorOptions, mean: Means) -> tuple[Tensor, State]:
@@ -90,13 +93,13 @@ class ColumnAdafactor(MemoptOptimizer[ColumnAdafactorOptions]):
 
     method = "column_adafactor"
     schema = ColumnAdafactorOptions
-    parts = column_parts(_SELECTION, CappedScale, LinearOnly, LayerKinds)
+    parts = column_parts(_SELECTION, CappedScale, DeltaTarget, LinearOnly, LayerKinds)
     store: SelectedStore[Columns]
     group_switch = "sparse"
 
     def compresses(self, param: Tensor, name: str, role: Role, options: ColumnAdafactorOptions) -> bool:
         is_plain = role == "pooler" and options.layers == "linear"  # a dense change would be no low-rank adapter
-        return has_columns(param, name, "other" if is_plain else role, options.exclude_layers)
+        return role == "delta" or has_columns(param, name, "other" if is_plain else role, options.exclude_layers)
 
     def declare(self, member: Member[ColumnAdafactorOptions]) -> Declaration:
         return declare_factors(member) | CappedScale.declare(member) | _SELECTION.declare(member)

@@ -35,8 +35,8 @@ class Options:
     @classmethod
     def spec(cls, name: str) -> OptionSpec:
         if name not in cls.specs():
-            method = cls.__name__.removesuffix("Options")
-            raise OptionError(f"{method} has no option {name!r}. {suggestion(name, cls.specs())}")
+            method, meant = cls.__name__.removesuffix("Options"), "rank" if name == "r" else name  # as peft spells it
+            raise OptionError(f"{method} has no option {name!r}. {suggestion(meant, cls.specs())}")
         return cls.specs()[name]
 
     @classmethod

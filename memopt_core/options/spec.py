@@ -110,7 +110,7 @@ class OptionSpec:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     names = sorted(known)
-    close = difflib.get_close_matches("rank" if word == "r" else word, names, n=1)  # as peft spells it
+    close = difflib.get_close_matches(word, names, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
 
 
@@ -120,9 +120,9 @@ def specs_of(schema: type) -> dict[str, OptionSpec]:
     specs = {}
     for field in dataclasses.fields(schema):
         kind, arguments, choices = hints[field.name], typing.get_args(hints[field.name]), ()
-        if typing.get_origin(kind) is Literal:
-            kind, choices = str, arguments
-        elif type(None) in arguments:
+        if type(None) in arguments:
             kind = arguments[0]
+        if typing.get_origin(kind) is Literal:
+            kind, choices = str, typing.get_args(kind)
         specs[field.name] = OptionSpec(field.name, kind, field.default, choices, **field.metadata)
     return specs

@@ -15,7 +15,7 @@ from memopt_core.kernels.noise import noise_key
 from memopt_core.options import Betas, Group, OptionsT
 from memopt_core.state.buffers import Buffer, State, flat, write_back
 
-Role = Literal["embedding", "vocabulary_head", "task_head", "pooler", "adapter", "norm", "other"]
+Role = Literal["embedding", "vocabulary_head", "task_head", "pooler", "adapter", "delta", "norm", "other"]
 
 
 @dataclass(slots=True)

@@ -49,16 +49,22 @@ def logged(trainer, key):
     return [entry[key] for entry in trainer.state.log_history if key in entry]
 
 
-def sft_trainer(folder, name, options, model=None, extras=None, **settings):
-    from datasets import Dataset
+def tokenizer():
     from tokenizers import Tokenizer
     from tokenizers.models import WordLevel
+    from tokenizers.pre_tokenizers import Whitespace
     from transformers import PreTrainedTokenizerFast
-    from trl import SFTConfig, SFTTrainer
 
     words = Tokenizer(WordLevel({str(index): index for index in range(models.VOCABULARY)}, "0"))
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="0")
+    words.pre_tokenizer = Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="0")
+
+
+def sft_trainer(folder, name, options, model=None, extras=None, **settings):
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
     data = Dataset.from_list(models.dataset()).remove_columns("labels")
     args = arguments(folder, name, options, SFTConfig, **{"bf16": False} | settings)
     model = model or models.seeded(models.llama)
-    return SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer, **extras or {})
+    return SFTTrainer(model, args, train_dataset=data, processing_class=tokenizer(), **extras or {})

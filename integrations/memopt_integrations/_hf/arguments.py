@@ -2,10 +2,14 @@
 
 from typing import Any
 
-from memopt_core import OptionError
+from memopt_core import REGISTRY, OptionError
 from memopt_core.binding import Entry, OptionSpec, parse_options
 
 _KEEP_BF16 = OptionSpec("keep_bf16", bool, False, (), "Keep bf16 weights under FSDP2", False, False, {})
+
+
+def chosen_entry(args: Any) -> Entry | None:
+    return REGISTRY.get(getattr(args.optim, "value", args.optim))
 
 
 def _changed(args: Any, field: str) -> bool:

@@ -17,6 +17,7 @@ from memopt_core.binding import (
     take_compact_request,
 )
 from memopt_integrations._hf.arguments import given_options, options_from
+from memopt_integrations._hf.quantised import prepare_model
 
 _OWN_GROUPS = "grouped_by_subclass"
 _GROUP_KEYS = ("params", "model", "optimizer_dict")  # where Trainer looks for a subclass's groups
@@ -77,6 +78,7 @@ class OptimizerFactory:
 
 def create(trainer: Any, entry: Entry) -> Any:
     TRAINERS[id(trainer.args)] = trainer
+    prepare_model(trainer.model, trainer.args)
     kind, options = trainer.get_optimizer_cls_and_kwargs(trainer.args, trainer.model)
     if given := [options.pop(key) for key in _GROUP_KEYS if key in options]:
         return kind(given[-1], **options)

@@ -3,13 +3,14 @@
 import sys
 from typing import Any
 
-from memopt_core import REGISTRY, OptionError
-from memopt_core.binding import Binding, Entry, Original, Overrides, capabilities_of, unwrap
+from memopt_core import OptionError
+from memopt_core.binding import Binding, Original, Overrides, capabilities_of, deltas_in, unwrap
 from memopt_integrations._extras import needs_extra
 from memopt_integrations._hf.accelerator import before_loading, bind, refuse_unsupported_mode
-from memopt_integrations._hf.arguments import given_options
+from memopt_integrations._hf.arguments import chosen_entry, given_options
 from memopt_integrations._hf.creation import RESUMING_FROM
-from memopt_integrations._hf.fused_weights import restore_after_loading
+from memopt_integrations._hf.loading import restore_after_loading
+from memopt_integrations._hf.quantised import prepare_model
 from memopt_integrations._hf.resuming import CheckpointConverter
 from memopt_integrations.hf_names import require
 
@@ -20,10 +21,6 @@ _CHUNKED_LOSSES = {
     "trl.kernels.chunked_logprob": "ChunkedLogProbFunction",
     "trl.kernels.chunked_divergence": "ChunkedDivergenceFunction",
 }
-
-
-def chosen_entry(args: Any) -> Entry | None:
-    return REGISTRY.get(getattr(args.optim, "value", args.optim))
 
 
 def _allow_second_derivatives(args: Any, name: str) -> None:
@@ -83,7 +80,8 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         """Whether the run has `optim=NAME`, or an optimizer in `optimizers=` that Trainer could not drive unaided."""
         optimizer = unwrap(trainer.optimizer)
         return chosen_entry(trainer.args) is not None or bool(
-            capabilities_of(optimizer) and (optimizer.needs_adapter or optimizer.defaults.get("compact_grads"))
+            capabilities_of(optimizer)
+            and (optimizer.needs_adapter or optimizer.defaults.get("compact_grads") or deltas_in(trainer.model))
         )
 
     def __enter__(self) -> None:
@@ -94,6 +92,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         refuse_unsupported_mode(trainer.accelerator, name, capabilities)
         if capabilities.second_order:
             _allow_second_derivatives(trainer.args, name)
+        self._overrides.add(trainer, "call_model_init", lambda build, *args: prepare_model(build(*args), trainer.args))
         restore_after_loading(trainer, self._overrides)
         self._converter = CheckpointConverter.in_folder(trainer, RESUMING_FROM.get(trainer))
         if self._converter is not None:

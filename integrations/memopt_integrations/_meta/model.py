@@ -49,10 +49,7 @@ def _build(config: Any, trust_remote_code: bool, **settings: Any) -> Any:
     raise ValueError("its class is unknown, so add `architectures` to config.json")
 
 
-def meta_model(name: str, dtype: torch.dtype | None, trust_remote_code: bool) -> nn.Module:
-    """Build the model of a folder or hub name on the meta device, in `dtype`, or else its configuration's, or fp32."""
-    config = read_config(name, trust_remote_code)
-    dtype = dtype or config.dtype or torch.float32
+def build_on_meta(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> nn.Module:
     # A configuration may name an attention that is not installed, or one that would be fetched from the hub.
     with torch.device("meta"):
         try:
@@ -61,5 +58,11 @@ def meta_model(name: str, dtype: torch.dtype | None, trust_remote_code: bool) ->
             except ValueError:  # as in Transformers, which takes SDPA wherever the model has it
                 model = _build(config, trust_remote_code, dtype=dtype, attn_implementation="eager")
         except Exception as error:  # whatever the model's constructor makes of a wrong configuration
-            raise OptionError(f"Cannot build {name} in {dtype}: {error}") from error
+            raise OptionError(f"Cannot build {config.name_or_path} in {dtype}: {error}") from error
     return model
+
+
+def meta_model(name: str, dtype: torch.dtype | None, trust_remote_code: bool) -> nn.Module:
+    """Build the model of a folder or hub name on the meta device, in `dtype`, or else its configuration's, or fp32."""
+    config = read_config(name, trust_remote_code)
+    return build_on_meta(config, dtype or config.dtype or torch.float32, trust_remote_code)

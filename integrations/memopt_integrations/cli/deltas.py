@@ -1,4 +1,4 @@
-"""`memopt diff` and `memopt apply`."""
+"""`memopt diff`, `memopt apply` and `memopt merge`."""
 
 import argparse
 
@@ -13,6 +13,10 @@ def diff(args: argparse.Namespace) -> str:
     if args.no_merge or args.trust_remote_code:
         raise OptionError("--no-merge and --trust-remote-code have no effect without --format peft.")
     return str(deltas.diff(args.base, args.tuned, args.output))
+
+
+def merge(args: argparse.Namespace) -> str:
+    return f"Wrote {deltas.merge(args.base, args.adapter, args.output, trust_remote_code=args.trust_remote_code)}."
 
 
 def apply(args: argparse.Namespace) -> str:

@@ -55,11 +55,13 @@ def _estimate(args: argparse.Namespace) -> str:
 def _deltas(args: argparse.Namespace) -> str:
     from memopt_integrations.cli import deltas
 
-    return deltas.diff(args) if "tuned" in args else deltas.apply(args)
+    return {"diff": deltas.diff, "apply": deltas.apply, "merge": deltas.merge}[args.command](args)
 
 
-def _add_delta_commands(diff: argparse.ArgumentParser, apply: argparse.ArgumentParser) -> None:
-    for parser in (diff, apply):
+def _add_delta_commands(
+    diff: argparse.ArgumentParser, apply: argparse.ArgumentParser, merge: argparse.ArgumentParser
+) -> None:
+    for parser in (diff, apply, merge):
         parser.add_argument("base", metavar="BASE", help="the model before training: a folder, or a name on the hub")
         parser.set_defaults(run=_deltas)
     add = diff.add_argument
@@ -69,7 +71,10 @@ def _add_delta_commands(diff: argparse.ArgumentParser, apply: argparse.ArgumentP
     add("--no-merge", action="store_true", help="peft: smaller if embeddings are tied, but must never be merged")
     add("--trust-remote-code", action="store_true", help="peft: run the model's own code, if it has any")
     apply.add_argument("delta", metavar="DELTA", help="the file that `memopt diff` wrote")
-    apply.add_argument("--output", "-o", required=True, metavar="FOLDER", help="a new folder for the tuned model")
+    merge.add_argument("adapter", metavar="ADAPTER", help="the folder that training over a quantised base wrote")
+    merge.add_argument("--trust-remote-code", action="store_true", help="run the model's own code, if it has any")
+    for parser in (apply, merge):
+        parser.add_argument("--output", "-o", required=True, metavar="FOLDER", help="a new folder for the tuned model")
 
 
 def _add_estimate_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,7 +103,7 @@ def _add_estimate_arguments(parser: argparse.ArgumentParser) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="memopt", description="Memory-efficient optimizers for PyTorch.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     listing = commands.add_parser("list", help="show each method, what it is for, and its options")
     listing.add_argument("names", nargs="*", metavar="NAME", help="show only these")
     listing.set_defaults(run=_list)
@@ -108,6 +113,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_delta_commands(
         commands.add_parser("diff", help="write only what a fine-tune changed"),
         commands.add_parser("apply", help="rebuild a fine-tune from its base and its delta", epilog=_LOADED),
+        commands.add_parser("merge", help="add what was trained over a quantised base to the unquantised one"),
     )
     enable = commands.add_parser("enable", help="make fairseq and Transformers in this environment accept our names")
     enable.set_defaults(run=lambda _: switch.enable())

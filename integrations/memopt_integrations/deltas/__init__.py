@@ -6,7 +6,18 @@ with needs_extra("hf"):
     from memopt_integrations.deltas.files import DeltaError
     from memopt_integrations.deltas.folders import apply, diff
     from memopt_integrations.deltas.loaded import AppliedDelta, apply_delta, remove_delta
+    from memopt_integrations.deltas.merging import merge
     from memopt_integrations.deltas.peft_export import export_peft
     from memopt_integrations.deltas.report import Report
 
-__all__ = ["AppliedDelta", "DeltaError", "Report", "apply", "apply_delta", "diff", "export_peft", "remove_delta"]
+__all__ = [
+    "AppliedDelta",
+    "DeltaError",
+    "Report",
+    "apply",
+    "apply_delta",
+    "diff",
+    "export_peft",
+    "merge",
+    "remove_delta",
+]

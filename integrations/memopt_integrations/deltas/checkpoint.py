@@ -65,6 +65,10 @@ def _unpickled(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
+def is_side_file(path: Path) -> bool:
+    return path.is_file() and path.suffix in _SIDE_FILES
+
+
 class Checkpoint:
     def __init__(self, name: PathLike) -> None:
         self.name = os.fspath(name)
@@ -102,5 +106,5 @@ class Checkpoint:
         if len(self.metadata) == 1 and _SAFE in self.metadata:  # an index would be stale
             weights |= {self.folder / f"{single}.index.json" for single in (_SAFE, _PICKLED)}
         others = [path for path in sorted(self.folder.iterdir()) if path not in weights and path.name[0] != "."]
-        carried = [path for path in others if path.is_file() and path.suffix in _SIDE_FILES]
+        carried = [path for path in others if is_side_file(path)]
         return carried, [path.name for path in others if path not in carried]

@@ -41,6 +41,11 @@ def _after_accumulation(param: Tensor) -> None:
         store.for_backward(param)
 
 
+def is_narrowed(member: Member[Any]) -> bool:
+    """Whether only a selection of this member's gradient is read. A change over a quantised layer is already thin."""
+    return member.compressed and member.role != "delta"
+
+
 def _held_by(param: Tensor) -> Entries | None:
     return None if param.grad is None else entries_of(local(param.grad))
 
@@ -88,7 +93,7 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
             possible = plain and param.is_floating_point() and (ours_to_send is None or param in ours_to_send)
             if self._is_sharded:  # what FSDP2 ignores is left to whatever else averages it
                 possible = is_sharded(param) and param.is_floating_point()
-            if member.compressed and possible:
+            if is_narrowed(member) and possible:
                 if (previous := owner_of(param)) is not None and previous is not self:
                     previous.remove_hooks()
                 self._watch(member, None if self._is_sharded else _after_accumulation)
@@ -147,7 +152,7 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
         self.replicas = None
 
     def declared_compact_bytes(self, member: Member[Any]) -> int:
-        if not member.compressed:
+        if not is_narrowed(member):
             return self.declared_gradient_bytes(member)
         return self._selector.count(member) * compute_dtype(member.param.dtype).itemsize
 
@@ -244,7 +249,7 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
         return (grad if (entries := entries_of(grad)) is None else entries.values for grad in super().gradients())
 
     def applied(self, member: Member[Any]) -> Tensor:
-        if not member.compressed:
+        if not is_narrowed(member):
             return member.grad
         if (entries := _held_by(member.param)) is not None:
             return entries.values

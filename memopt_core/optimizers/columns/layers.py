@@ -48,13 +48,13 @@ class LayerKinds(Part):
 
 
 def _is_left_out(member: Member[Any]) -> bool:
-    if member.options.layers != "linear" or member.role in ("adapter", "task_head"):
+    if member.options.layers != "linear" or member.role in ("adapter", "delta", "task_head"):
         return False
     is_linear = kind_of(member) == "linear" and member.role in ("other", "pooler")
     return not (is_linear or is_excluded(member.name, member.options.exclude_layers))
 
 
-def _start_graph(module: nn.Module, args: Any, output: Any) -> Any:
+def start_graph(module: nn.Module, args: Any, output: Any) -> Any:
     """Make a frozen layer's output require a gradient. Reentrant checkpointing trains no block whose input does not."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not isinstance(output, Tensor):
         return None
@@ -107,7 +107,7 @@ class LinearOnly(Part):
         matrices = {member.param for member in self._members() if member.param.dim() > 1}
         for module in model.modules() if matrices else ():
             if not matrices.isdisjoint(module.parameters(recurse=False)):
-                self._hooks.add(module.register_forward_hook(_start_graph))
+                self._hooks.add(module.register_forward_hook(start_graph))
 
     def remove_hooks(self) -> None:
         self._hooks.remove()

@@ -11,6 +11,7 @@ from memopt_core.state.member import Member, Role
 from memopt_core.state.part import Members, Part
 
 _AXES = "column_axes"  # a list beside each group's parameters
+BASES = "delta_bases"  # another, which describes the layer beneath each `ColumnDelta`
 
 
 def is_excluded(name: str, exclude_layers: Fragments) -> bool:
@@ -30,6 +31,17 @@ def axis_of(member: Member[Any]) -> int:
 def width_of(member: Member[Any]) -> int:
     """Return how many columns the whole parameter has."""
     return member.param.shape[axis_of(member)] if member.param.dim() else 1
+
+
+def base_of(member: Member[Any]) -> tuple[int, float] | None:
+    """Return the number of columns and the RMS of the layer that this member is the change of, if it is one."""
+    bases: list[tuple[int, float] | None] = member.group.get(BASES, [])
+    return bases[member.place] if member.place < len(bases) else None
+
+
+def layer_width(member: Member[Any]) -> int:
+    base = base_of(member)
+    return width_of(member) if base is None else base[0]
 
 
 def sides_of(member: Member[Any]) -> tuple[int, int, int]:

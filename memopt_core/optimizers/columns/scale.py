@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.reference.chunks import chunks
-from memopt_core.optimizers.columns.layout import width_of
+from memopt_core.optimizers.columns.layout import base_of, layer_width
 from memopt_core.optimizers.columns.selection import count_of
 from memopt_core.options import Group
 from memopt_core.state import Buffer, Declaration, Replicated
@@ -37,6 +37,13 @@ def _sum_of_squares(weights: Tensor) -> Tensor:
     for part in chunks(len(rows), math.prod(rows.shape[1:]), beside=rows):
         total += torch.linalg.vector_norm(rows[part], dtype=dtype).square()
     return total
+
+
+def _squares_of(member: Member[Any]) -> Tensor:
+    """Return the sum of this rank's squared weights. A `ColumnDelta` is taken to have the RMS of its layer."""
+    if (base := base_of(member)) is None:
+        return _sum_of_squares(member.weights)
+    return _sum_of_squares(member.weights[:0]) + base[1] ** 2 * member.weights.numel()
 
 
 class Rate(NamedTuple):
@@ -76,8 +83,9 @@ class RateAdvice(Part):
             for member in self.owner.members()
             if member.compressed and member.param.requires_grad and member.weights.numel()
             if type(member.weights) in (Tensor, nn.Parameter) and not member.weights.is_meta
+            if member.role != "delta" or base_of(member)
         ]
-        sizes = [math.sqrt(float(_sum_of_squares(member.weights)) / member.weights.numel()) for member in members]
+        sizes = [math.sqrt(float(_squares_of(member)) / member.weights.numel()) for member in members]
         return [Rate(member, self.column_rate(member, rms), rms) for member, rms in zip(members, sizes, strict=True)]
 
     def _advise(self) -> None:
@@ -103,13 +111,18 @@ class RateAdvice(Part):
         if not self._checked_up_to:  # groups that come later wait for the step, and are then measured together
             self._advise()
 
+    def attach(self, model: nn.Module) -> None:
+        if any(map(base_of, self.owner.members())):  # only now are their sizes known
+            self._checked_up_to.clear()
+            self._advise()
+
     def prepare(self, members: Members) -> None:
         self._advise()
 
 
 def _full_scale(member: Member[Any]) -> float:
     share = 0.5 if member.role in ("embedding", "vocabulary_head") else 1
-    return max(1, share * width_of(member) / count_of(member))
+    return max(1, share * layer_width(member) / count_of(member))
 
 
 def _scale(member: Member[Any], rms: Tensor) -> Tensor:
@@ -166,7 +179,7 @@ class CappedScale(RateAdvice):
             if member.compressed and member.steps_taken == 1 and member.param.numel():
                 alike[member.shard, member.param.device].append(member)
         for (shard, _), new in alike.items():
-            sums = torch.stack([_sum_of_squares(member.weights) for member in new])
+            sums = torch.stack([_squares_of(member) for member in new])
             for member, total in zip(new, sums if shard is None else shard.summed(sums), strict=True):
                 member.state["scale"].copy_(_scale(member, (total / member.param.numel()).sqrt()))
 
@@ -185,7 +198,7 @@ class CappedScale(RateAdvice):
         return "The cap was set for a lower rate. Create the optimizer with the highest rate of your schedule."
 
     def summary(self) -> str:
-        if not (capped := _capped(rates := self.rates())):
+        if not (capped := _capped(rates := [each for each in self.rates() if each.member.options.lr_scale is None])):
             return ""
         uncapped = [peak_rate(each.member.group) * _full_scale(each.member) for each in capped]
         return (

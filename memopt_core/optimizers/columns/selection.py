@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from memopt_core.gradients.columns import Columns
-from memopt_core.kernels.layout import ColumnLayout
+from memopt_core.kernels.layout import ColumnLayout, selected_count
 from memopt_core.kernels.noise import noise_key
 from memopt_core.kernels.reference.rounding import noise_bits
 from memopt_core.optimizers.columns.layout import axis_of, sides_of, width_of
@@ -30,16 +30,22 @@ class ColumnOptions(AdamOptions):
 
 
 def count_of(member: Member[Any]) -> int:
-    count: int = member.options.columns_among(width_of(member))
-    return count
+    return width_of(member) if member.role == "delta" else member.options.columns_among(width_of(member))
+
+
+def rounded_count(width: int, density: float) -> int:
+    """Return this share of the columns, rounded up to a multiple of 8."""
+    return -(-selected_count(width, density) // 8) * 8
+
+
+def random_columns(seed: int, index: int, width: int, count: int, number: int = 0) -> Tensor:
+    """Return round `number`'s sorted columns of a matrix. They depend only on these numbers, so every rank agrees."""
+    order = noise_bits(noise_key(seed, 0, index), torch.arange(width, device="cpu")).argsort(stable=True)
+    return order.roll(-(number * count % max(width, 1)))[:count].sort().values.int()
 
 
 def columns_of_round(member: Member[Any], number: int) -> Tensor:
-    """Return the sorted columns that round `number` trains. They depend only on the seed, so every rank agrees."""
-    width, count = width_of(member), count_of(member)
-    places = torch.arange(width, device="cpu")
-    order = noise_bits(noise_key(member.options.seed, 0, member.index), places).argsort(stable=True)
-    columns = order.roll(-(number * count % max(width, 1)))[:count].sort().values.int()
+    columns = random_columns(member.options.seed, member.index, width_of(member), count_of(member), number)
     return (columns.pin_memory() if member.param.is_cuda else columns).to(member.param.device, non_blocking=True)
 
 

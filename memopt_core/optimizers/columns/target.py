@@ -6,7 +6,7 @@ from torch import Tensor
 
 from memopt_core.gradients.columns import Columns
 from memopt_core.kernels.reference.columns import add_to_columns
-from memopt_core.optimizers.columns.layout import width_of
+from memopt_core.optimizers.columns.layout import layer_width, width_of
 from memopt_core.optimizers.columns.selection import count_of
 from memopt_core.state.member import Member
 from memopt_core.state.part import Members
@@ -23,6 +23,7 @@ class WeightTarget(Observer):
 
     def measure(self, members: Members, record: Record) -> None:
         for member in (member for member in members if member.compressed):
-            share, weights = count_of(member) / width_of(member), member.param.numel()
+            share = count_of(member) / layer_width(member)
+            weights = member.param.numel() // width_of(member) * layer_width(member)
             record.add_share("density", share * weights, weights)
             record.add_share("ever_updated_share", min(1, share * (member.state["round"] + 1)) * weights, weights)

@@ -1,14 +1,14 @@
-"""Weights that Transformers saves under other names than the model's, such as a mixture's fused experts.
+"""The weights in a checkpoint that Trainer would not load, so that it would go on with the base model's.
 
-Trainer passes over them when it loads a checkpoint, and would go on with the base model's.
+They are an adapter over a quantised base, and those that Transformers saves under other names, such as fused experts.
 """
 
 from typing import Any
 
 import torch
 
-from memopt_core import CheckpointError
-from memopt_core.binding import Original, Overrides, logger
+from memopt_core import CheckpointError, load_adapter
+from memopt_core.binding import Original, Overrides, deltas_in, logger
 from memopt_integrations.hf_names import require
 
 
@@ -43,6 +43,9 @@ def restore_after_loading(trainer: Any, overrides: Overrides) -> None:
             else:
                 warn(load_result)
 
+        if deltas_in(model := trainer.model) and hasattr(model, "save_pretrained"):
+            load_adapter(model, folder)
+            return
         with Overrides().add(trainer, "_issue_warnings_after_load", complete):
             original(*args, **kwargs)
 

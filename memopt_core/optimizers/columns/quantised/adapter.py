@@ -1,0 +1,165 @@
+"""What has been trained over a quantised base, as a LoRA adapter that peft and Transformers load.
+
+`lora_B` is a layer's `ColumnDelta`, and `lora_A` picks its columns. Both are padded with zeros to one rank for all
+layers, since servers disagree on the scale of any other adapter.
+"""
+
+import json
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from memopt_core.optimizers.columns.quantised.building import add_deltas, hold_whole, is_held, whole_modules
+from memopt_core.optimizers.columns.quantised.layer import deltas_in, sides_of_layer
+from memopt_core.state.checkpoint import CheckpointError
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+
+_PREFIX = "base_model.model."
+_MARK = "memopt_column_adapter"  # in the file's metadata, with the format's number
+_WHOLE_MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+
+Folder = str | os.PathLike[str]
+
+
+def _config(model: Any, layers: list[str], rank: int, whole: list[str]) -> dict[str, Any]:
+    kind = type(model)
+    return {
+        "peft_type": "LORA",
+        "r": rank,
+        "lora_alpha": rank,
+        "base_model_name_or_path": getattr(model, "name_or_path", None),
+        # peft's other task types add their own guesses to `modules_to_save`.
+        "task_type": "CAUSAL_LM" if kind.__name__.endswith(("ForCausalLM", "LMHeadModel")) else None,
+        "auto_mapping": {"base_model_class": kind.__name__, "parent_library": kind.__module__},
+        "target_modules": layers,
+        "modules_to_save": whole or None,
+        "inference_mode": True,
+    }
+
+
+def save_adapter(model: nn.Module, folder: Folder) -> None:
+    """Write what has been trained over a quantised base as a LoRA adapter. `model.save_pretrained()` does this.
+
+    Args:
+        model: A quantised model that `column_adafactor` has been set up on.
+        folder: Where to write. An earlier adapter there is replaced.
+    """
+    from safetensors.torch import save_file
+
+    if not (deltas := deltas_in(model)):
+        raise ValueError("This model has not been trained over quantised layers. `memopt diff` exports other models.")
+    rank, tensors = max(len(delta.columns) for delta in deltas.values()), {}
+    for name, delta in deltas.items():
+        values, columns = delta.weight.detach().cpu(), delta.columns.long().cpu()
+        tensors[f"{name}.lora_A.weight"] = values.new_zeros(rank, delta.width).scatter_(1, columns[:, None], 1)
+        tensors[f"{name}.lora_B.weight"] = functional.pad(values, (0, rank - len(columns)))
+    whole = {name: module for name, module in whole_modules(model).items() if is_held(module)}
+    for name, module in whole.items():  # copies, since safetensors refuses tied weights
+        tensors |= {key: value.to("cpu", copy=True) for key, value in module.state_dict(prefix=f"{name}.").items()}
+    metadata = {"format": "pt", _MARK: "1"}
+    if hasattr(config := getattr(model, "config", None), "to_json_string"):  # for `memopt merge`
+        settings = json.loads(config.to_json_string(use_diff=False))  # type: ignore[union-attr]
+        metadata["config"] = json.dumps(settings | {"architectures": [type(model).__name__]})
+    if stale := [name for name in _WHOLE_MODEL_FILES if Path(folder, name).exists()]:
+        raise FileExistsError(f"{folder} has a {stale[0]}, which would hide the adapter. Save elsewhere.")
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    save_file(
+        {_PREFIX + key: value.contiguous() for key, value in tensors.items()}, Path(folder, WEIGHTS_FILE), metadata
+    )
+    Path(folder, "adapter_config.json").write_text(json.dumps(_config(model, [*deltas], rank, [*whole]), indent=2))
+
+
+def _save_pretrained(model: nn.Module, save_directory: Folder, is_main_process: bool = True, **options: Any) -> None:
+    if options.get("push_to_hub"):
+        raise ValueError("Call push_to_hub() itself, since save_pretrained() only writes the adapter here.")
+    if is_main_process:
+        save_adapter(model, save_directory)
+
+
+def save_as_adapter(model: nn.Module) -> None:
+    """Make each `save_pretrained` write the adapter. `from_pretrained` would drop the changes from a whole model."""
+    for module in model.modules():
+        if hasattr(type(module), "base_model_prefix") and deltas_in(module):
+            module.save_pretrained = partial(_save_pretrained, module)  # type: ignore[assignment]
+
+
+class Adapter:
+    """The contents of a folder that `save_adapter` wrote."""
+
+    def __init__(self, folder: Folder) -> None:
+        from safetensors import SafetensorError, safe_open
+
+        self.folder = folder
+        try:
+            with safe_open(Path(folder, WEIGHTS_FILE), "pt") as file:
+                metadata = file.metadata() or {}
+                self.whole = {key.removeprefix(_PREFIX): file.get_tensor(key) for key in file.offset_keys()}
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(f"{folder} has no readable {WEIGHTS_FILE}: {error}") from error
+        if metadata.get(_MARK) != "1":
+            raise CheckpointError(
+                f"The adapter in {folder} was not written by this memopt's training over a quantised base. "
+                "Load or merge it with peft."
+            )
+        self.config: dict[str, Any] | None = json.loads(metadata.get("config", "null"))
+        self.changes: dict[str, tuple[Tensor, Tensor]] = {}  # each layer's columns, and what is added to them
+        self.sides: dict[str, tuple[int, int]] = {}
+        for name in [key.removesuffix(".lora_A.weight") for key in self.whole if key.endswith(".lora_A.weight")]:
+            picking, values = (self.whole.pop(f"{name}.lora_{side}.weight") for side in "AB")
+            columns = picking.nonzero()[:, 1]
+            self.changes[name] = columns.int(), values[:, : len(columns)]
+            self.sides[name] = len(values), picking.shape[1]
+
+    def refusal(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"The adapter in {self.folder} does not fit this model: {cause}.")
+
+    def check_fits(self, model: nn.Module) -> dict[str, Tensor]:
+        """Refuse a model of other names or shapes, and return its tensors that the adapter replaces."""
+        modules = dict(model.named_modules())
+        for name, sides in self.sides.items():
+            if sides_of_layer(modules.get(name)) != sides:
+                raise self.refusal(f"the model has no linear layer {name} of {sides[0]} outputs and {sides[1]} inputs")
+        own = {
+            key: value
+            for name in {key.rpartition(".")[0] for key in self.whole} & modules.keys()
+            for key, value in modules[name].state_dict(prefix=f"{name}.").items()
+        }
+        for key, value in self.whole.items():
+            if key not in own or own[key].shape != value.shape:
+                raise self.refusal(f"the model has no {key} of the shape {tuple(value.shape)}")
+        return own
+
+
+@torch.no_grad()
+def load_adapter(model: nn.Module, folder: Folder) -> None:
+    """Put a saved adapter on its base, in the form that `column_adafactor` goes on training.
+
+    Args:
+        model: The base, loaded as it was for training.
+        folder: What `save_adapter`, `save_pretrained` or a `Trainer` wrote.
+    """
+    adapter = Adapter(folder)
+    own = adapter.check_fits(model)
+    if not deltas_in(model):
+        add_deltas(model, {name: columns for name, (columns, _) in adapter.changes.items()})
+        for module in whole_modules(model).values():
+            module.requires_grad_(False)
+        save_as_adapter(model)
+    deltas = deltas_in(model)
+    counts = {name: len(columns) for name, (columns, _) in adapter.changes.items()}
+    for name in sorted(deltas.keys() | counts.keys()):
+        saved, now = counts.get(name, 0), len(deltas[name].columns) if name in deltas else 0
+        if saved != now:
+            raise adapter.refusal(f"it trains {saved} columns of {name}, and this run {now}. Give the same options")
+    for name, (columns, values) in adapter.changes.items():
+        deltas[name].columns.copy_(columns)
+        deltas[name].weight.copy_(values)
+    for key, value in adapter.whole.items():
+        own[key].copy_(value)
+        hold_whole(model.get_submodule(key.rpartition(".")[0]))

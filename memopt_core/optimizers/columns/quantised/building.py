@@ -1,0 +1,109 @@
+"""Adding `ColumnDelta`s to a model's layers, and leaving them out of a copy."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from memopt_core._compat import is_left_out_of_running_ddp
+from memopt_core.engine.quantised import own_quantised_tensors
+from memopt_core.optimizers.columns.layers import start_graph
+from memopt_core.optimizers.columns.quantised.layer import CHILD, ColumnDelta, deltas_in, sides_of_layer
+from memopt_core.optimizers.columns.quantised.probe import checked_rms
+from memopt_core.options import OptionError
+
+_IS_HELD = "is_held_by_adapter"
+
+
+def hold_whole(module: nn.Module) -> None:
+    """Note that this module differs from the base's, even if it is frozen later."""
+    setattr(module, _IS_HELD, True)
+
+
+def whole_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the modules that an adapter can hold whole: those with parameters, and with no children."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if not (isinstance(module, ColumnDelta) or [*module.children()]) and [*module.parameters()]
+    }
+
+
+def is_held(module: nn.Module) -> bool:
+    return getattr(module, _IS_HELD, False) or any(param.requires_grad for param in module.parameters())
+
+
+def _activation_dtype(model: nn.Module) -> torch.dtype:
+    plain = (param for param in model.parameters() if type(param) is nn.Parameter and param.is_floating_point())
+    return next((param.dtype for param in plain if param.itemsize > 1), torch.float32)
+
+
+def _new_delta(layer: nn.Module, name: str, columns: Tensor, dtype: torch.dtype) -> ColumnDelta:
+    sides, first = sides_of_layer(layer), next(iter([*layer.parameters(), *layer.buffers()]))
+    assert sides is not None
+    if hasattr(layer, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack the weight for inference only
+        layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+        layer.state_dict()  # which undoes any repacking so far
+    like = torch.zeros((), dtype=dtype if any(own_quantised_tensors(layer)) else first.dtype, device=first.device)
+    rms = like.float() if first.is_meta else checked_rms(layer, name, sides, like)
+    # Never fp16, whose gradients a loss scaler refuses.
+    is_bf16 = torch.bfloat16 in (dtype, getattr(layer, "compute_dtype", None))
+    return ColumnDelta(sides, columns, rms, torch.bfloat16 if is_bf16 else torch.promote_types(dtype, torch.float32))
+
+
+class _DdpGuard:
+    def __init__(self, delta: ColumnDelta) -> None:
+        self._delta = delta
+
+    def __call__(self, model: nn.Module, args: Any) -> None:
+        is_training = not torch.compiler.is_compiling() and torch.is_grad_enabled()
+        if is_training and is_left_out_of_running_ddp(self._delta.weight):
+            raise OptionError(
+                "The model was wrapped in DDP before it had the parameters that train over its quantised layers, so "
+                "the processes would drift apart. Create the optimizer first."
+            )
+
+
+def add_deltas(model: nn.Module, columns: Mapping[str, Tensor]) -> None:
+    """Give each named layer a `ColumnDelta` for these columns. If any layer is refused, none gets one."""
+    layers, dtype = {name: model.get_submodule(name) for name in columns}, _activation_dtype(model)
+    deltas = {name: _new_delta(layer, name, columns[name], dtype) for name, layer in layers.items()}
+    for name, layer in layers.items():
+        deltas[name].add_to(layer.requires_grad_(False))
+    for module in whole_modules(model).values():
+        if any(param.dim() > 1 for param in module.parameters()):
+            module.register_forward_hook(start_graph)
+    model.register_forward_pre_hook(_DdpGuard(next(iter(deltas.values()))))
+
+
+def add_saved_deltas(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
+    """Give a model that has none the `ColumnDelta`s that this `state_dict` has values for."""
+    ending = f".{CHILD}.columns"
+    columns = {key.removesuffix(ending): value for key, value in saved.items() if key.endswith(ending)}
+    if columns and not deltas_in(model):
+        add_deltas(model, columns)
+
+
+class _SharingTensors(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if function is Tensor.__deepcopy__ else function(*args, **kwargs or {})
+
+
+def frozen_copy(model: nn.Module) -> nn.Module:
+    """Return the model as it is now, for a reference. It shares every tensor that training leaves alone."""
+    memo: dict[int, Any] = {id(param): param for param in model.parameters()}
+    trained = [param for param in model.parameters() if param.requires_grad]
+    unchanged = {id(delta.weight) for delta in deltas_in(model).values() if not delta.weight.any()}
+    for param in trained:
+        memo[id(param)] = nn.Parameter(param.detach()[:0] if id(param) in unchanged else param.detach().clone(), False)
+    for module in whole_modules(model).values():  # batch normalisation's statistics change too
+        memo |= {id(buffer): buffer.clone() for buffer in module.buffers()}
+    with _SharingTensors():
+        twin = copy.deepcopy(model, memo)
+    for name, delta in deltas_in(twin).items():
+        if not delta.weight.numel():
+            setattr(twin.get_submodule(name), CHILD, None)
+    return twin.eval()

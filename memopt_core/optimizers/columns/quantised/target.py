@@ -1,0 +1,105 @@
+"""The second target of a column rule: a `ColumnDelta`, all of whose entries train."""
+
+import re
+from typing import Any
+
+from torch import Tensor, nn
+
+from memopt_core.engine.quantised import own_quantised_tensors
+from memopt_core.optimizers.columns.layout import BASES, base_of
+from memopt_core.optimizers.columns.quantised.building import whole_modules
+from memopt_core.optimizers.columns.quantised.layer import CHILD, ColumnDelta, deltas_in
+from memopt_core.options import OptionError
+from memopt_core.state.checkpoint import CheckpointError
+from memopt_core.state.member import Member
+from memopt_core.state.part import Members, Owner, Part
+
+_HAVE_MOVED = "deltas_have_moved"
+
+
+def _pattern(member: Member[Any]) -> str:
+    return re.sub(r"\.\d+\.", ".*.", member.label).removesuffix(f".{CHILD}.weight")
+
+
+class DeltaTarget(Part):
+    """Tells the rule about the layer beneath each `ColumnDelta`, and checks that none is left out of a run."""
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner)
+        self._deltas: dict[Tensor, ColumnDelta] = {}
+        self._unsaved: set[Tensor] = set()  # what no adapter could hold
+        self._frozen_weights = 0
+        self._has_stepped = False
+
+    def _members(self) -> list[Member[Any]]:
+        return [member for member in self.owner.members() if member.role == "delta"]
+
+    def _record_bases(self) -> None:
+        for member in self._members():
+            if (delta := self._deltas.get(member.param)) is not None and not member.state:
+                bases = member.group.setdefault(BASES, [None] * len(member.group["params"]))
+                has_value = type(delta.rms) is Tensor and not delta.rms.is_meta
+                bases[member.place] = delta.width, float(delta.rms) if has_value else 0.0
+
+    def attach(self, model: nn.Module) -> None:
+        self._deltas = {delta.weight: delta for delta in deltas_in(model).values()}
+        if not self._deltas:
+            return
+        self._record_bases()
+        whole = [each for each in whole_modules(model).items() if not any(own_quantised_tensors(each[1]))]
+        held = {param for _, module in whole for param in module.parameters()}
+        self._unsaved = set(model.parameters()) - held - self._deltas.keys()
+        self._frozen_weights = sum(param.numel() for param in held if not param.requires_grad)
+        for name, module in whole:
+            if "expert" in name.lower() and not any(param.requires_grad for param in module.parameters()):
+                self.owner.warn(
+                    f"The experts, such as {name}, are not quantised and stay frozen, since a LoRA adapter cannot "
+                    "hold their change. With layers=all they train, and are saved whole."
+                )
+                break
+
+    def restart(self) -> None:
+        self._has_stepped = False
+
+    def before_saving(self) -> None:
+        if members := self._members():
+            members[0].group[_HAVE_MOVED] = any(bool(member.param.any()) for member in members)
+
+    def _check_first_step(self, deltas: list[Member[Any]]) -> None:
+        self._record_bases()  # again, since DDP may have changed the buffers
+        if unknown := [each for each in deltas if base_of(each) is None]:
+            raise OptionError(f"{unknown[0].label} needs its model. Use create_optimizer(), or call attach(model).")
+        if deltas[0].group.get(_HAVE_MOVED) and not any(member.param.any() for member in deltas):
+            raise CheckpointError(
+                "The optimizer was resumed, but not the changes that it had made over the quantised layers. Load the "
+                "model's state after creating the optimizer, or call load_adapter(). In Lightning, add MemoptCallback."
+            )
+        trainable = [member for member in deltas if member.param.requires_grad]
+        reached = {_pattern(member) for member in trainable if member.param.grad is not None}
+        if missed := sorted(set(map(_pattern, trainable)) - reached):
+            self.owner.warn(
+                f"These layers got no gradient, and do not train unless they are called: {', '.join(missed[:8])}"
+                f"{' and more' * (len(missed) > 8)}. Either the batch does not use them, or the model reads their "
+                "weights directly."
+            )
+
+    def prepare(self, members: Members) -> None:
+        if stray := next((member for member in members if member.param in self._unsaved), None):
+            raise OptionError(f"{stray.label} has a gradient, but no adapter could hold it. Leave it frozen.")
+        if members and not self._has_stepped:
+            if deltas := self._members():
+                self._check_first_step(deltas)
+            self._has_stepped = True
+
+    def summary(self) -> str:
+        if not self._deltas:
+            return ""
+        counts = sorted({len(delta.columns) for delta in self._deltas.values()})
+        span = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
+        size = sum(delta.width * len(delta.weight) for delta in self._deltas.values())
+        share = sum(map(Tensor.numel, self._deltas)) / size
+        return (
+            f"Over the quantised base, {len(self._deltas)} linear layers train {span} columns each, "
+            f"{share:.1%} of their weights, and are saved as a LoRA adapter of rank {counts[-1]}."
+            + (f" {self._frozen_weights:,} weights of other layers are frozen." if self._frozen_weights else "")
+        )
