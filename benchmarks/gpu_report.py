@@ -10,6 +10,7 @@ import json
 import platform
 import statistics
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -20,17 +21,20 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from memopt_core import REGISTRY, OptionError, create_optimizer, state_bytes
 from memopt_core.kernels import kernels_for
 from memopt_core.kernels.jobs import AdamStep
+from packing import in_nf4
 from timing import interleaved
 
 FULL = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 32000}
 TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 64}
+OVER_4BIT = ("frozen", "lora", "column_adafactor")
 OPTIONS = {"sparse_mfac": {"m": 64}}  # its default window would fill any card
 
 
 def training_step(method: str, args: argparse.Namespace) -> tuple[Callable[[], None], torch.optim.Optimizer]:
     config = LlamaConfig(num_key_value_heads=8, tie_word_embeddings=True, **TINY if args.dry_run else FULL)
+    make = partial(LlamaForCausalLM._from_config, config, dtype=torch.bfloat16)
     with torch.device(args.device):
-        model = LlamaForCausalLM._from_config(config, dtype=torch.bfloat16)
+        model = in_nf4(make, args.device) if args.load_in_4bit else make()
     if method == "lora":
         from peft import LoraConfig, get_peft_model
 
@@ -100,9 +104,12 @@ def test_results(path: Path | None) -> dict[str, Any] | str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dry-run", action="store_true", help="a tiny model on the CPU")
+    parser.add_argument("--load-in-4bit", action="store_true", help="NF4 weights, which make `lora` QLoRA")
     parser.add_argument("--tests", type=Path, help="pytest's JUnit file")
     parser.add_argument("--output", type=Path, default=Path("memopt-gpu.json"))
     args = parser.parse_args()
+    if args.load_in_4bit and not importlib.util.find_spec("bitsandbytes"):
+        parser.error("--load-in-4bit needs bitsandbytes")
     args.device, args.tokens, args.rounds = ("cpu", 8, 1) if args.dry_run else ("cuda", 2048, 5)
     packages = [name for name in ("torch", "triton", "transformers", "peft") if importlib.util.find_spec(name)]
     report: dict[str, Any] = {
@@ -110,11 +117,13 @@ def main() -> None:
         "versions": {name: importlib.import_module(name).__version__ for name in packages},
         "kernels": kernels_for("auto", torch.empty(0, device=args.device).device).__name__.rpartition(".")[2],
         "tokens": args.tokens,
+        "load_in_4bit": args.load_in_4bit,
         "tests": test_results(args.tests),
         "share_of_copy_bandwidth": bandwidths(args),
         "methods": {},
     }
-    for method in ["frozen", "adamw", *(["lora"] if "peft" in packages else []), *REGISTRY]:
+    methods = ["frozen", "adamw", *(["lora"] if "peft" in packages else []), *REGISTRY]
+    for method in [each for each in methods if each in OVER_4BIT or not args.load_in_4bit]:
         figures = report["methods"][method] = measure(method, args)
         if "step_seconds" in figures and "step_seconds" in report["methods"]["frozen"]:
             figures["over_frozen"] = figures["step_seconds"] / report["methods"]["frozen"]["step_seconds"]

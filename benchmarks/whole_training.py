@@ -17,6 +17,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from memopt_core import REGISTRY, create_optimizer
 from memopt_core.options.text import parse_options
 from memory import fixed_and_peak_bytes
+from packing import in_nf4
 from shapes import LLAMA
 from timing import interleaved, machine, print_ratios
 
@@ -56,7 +57,8 @@ def optimizer_for(method: str, model: torch.nn.Module) -> torch.optim.Optimizer:
 
 
 def training_step(method: str, args: argparse.Namespace, sizes: dict[str, Any] = LLAMA) -> Callable[[], None]:
-    model = new_model(args.device, args.dtype, sizes)
+    make = partial(new_model, "meta" if args.load_in_4bit else args.device, args.dtype, sizes)
+    model = in_nf4(make, args.device) if args.load_in_4bit else make()
     if args.checkpointing:
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
@@ -125,6 +127,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--checkpointing", action="store_true", help="recompute each layer's activations")
+    parser.add_argument("--load-in-4bit", action="store_true", help="NF4 weights, which make `lora` QLoRA")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     weights = sum(param.numel() for param in new_model("meta", args.dtype).parameters())

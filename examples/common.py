@@ -15,7 +15,7 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 import memopt_integrations.hf  # noqa: F401  (this is what makes optim="column_adafactor" work)
-from memopt_core import OptionError, state_bytes
+from memopt_core import OptionError, load_adapter, state_bytes
 from memopt_core.stats.devices import format_bytes, peak_memory
 
 HELD_OUT_SHARE = 0.1
@@ -80,7 +80,7 @@ def split_sequences(text: str, tokenizer: Any, args: argparse.Namespace) -> tupl
 def load_pretrained(auto_class: Any, args: argparse.Namespace, **keywords: Any) -> Any:
     try:
         return auto_class.from_pretrained(args.model, **keywords)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         fail(f"cannot load the model {args.model!r}: {str(error).splitlines()[0]}")
 
 
@@ -139,7 +139,9 @@ def train_and_report(trainer: Trainer, checkpoint: Path | None, metric: str, mea
     finished = checkpoint is not None and step_of(checkpoint) >= trainer.args.max_steps
     if checkpoint is not None:
         print(f"{checkpoint} is a finished run; evaluating it." if finished else f"Resuming from {checkpoint}.")
-    if finished:
+    if finished and getattr(trainer.model, "is_quantized", False):
+        load_adapter(trainer.model, checkpoint)
+    elif finished:
         trainer.model.load_state_dict(type(trainer.model).from_pretrained(checkpoint).state_dict())
     else:
         try:

@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, set_seed
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, Trainer, set_seed
 
 import common
 
@@ -16,7 +16,12 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="a UTF-8 file; otherwise Python's language reference")
     parser.add_argument("--steps", type=common.positive, default=40, help="optimizer steps")
     parser.add_argument("--held-out", type=common.positive, default=24, help="most sequences to evaluate on")
+    parser.add_argument(
+        "--load-in-4bit", action="store_true", default=None, help="train over NF4 weights; needs bitsandbytes"
+    )
     args = parser.parse_args()
+    if args.load_in_4bit and args.optim != "column_adafactor":
+        common.fail("--load-in-4bit needs --optim column_adafactor.")
     args.lr = args.lr if args.lr is not None else 2e-4 if args.optim.startswith("column_") else 3e-3
     text = common.corpus(args)
 
@@ -26,7 +31,12 @@ def main() -> None:
     train, held_out = ([{"input_ids": ids, "labels": ids} for ids in split] for split in splits)
     checkpoint = common.checkpoint_to_resume(args, text)
 
-    model = common.load_pretrained(AutoModelForCausalLM, args)
+    nf4 = (
+        {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")}
+        if args.load_in_4bit
+        else {}
+    )
+    model = common.load_pretrained(AutoModelForCausalLM, args, **nf4)
     common.check_length(model, args)
     trainer = Trainer(
         model,

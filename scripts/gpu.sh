@@ -2,6 +2,7 @@
 # Tests and measures memopt on this machine's GPU, in under ten minutes, and writes memopt-gpu.json.
 # It installs nothing, and needs torch, Triton and Transformers, and pytest for the tests.
 # `--dry-run` tries the same steps on the CPU; `--output FILE` moves the report.
+# `--load-in-4bit` measures training over NF4 weights, beside QLoRA. It needs bitsandbytes and peft.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}

@@ -18,8 +18,12 @@ oldest="$venv/oldest-transformers"
 once oldest install --upgrade --no-deps --target "$oldest" \
     transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 trl==0.24.0 datasets==4.1.1
 
-python -m pytest --numprocesses 2 --dist worksteal -q
+# So does torchao, which Transformers would otherwise import in every process that the tests start.
+once torchao install --upgrade --no-deps --target "$venv/torchao" torchao
+
+python -m pytest --numprocesses 2 --dist worksteal -q -k "not torchao"
+PYTHONPATH=$venv/torchao python -m pytest -q -k torchao tests/hf/test_quantised.py
 PYTHONPATH=$oldest python -c 'import transformers; assert transformers.__version__ == "4.57.6"'
 # The newest huggingface_hub registers a pytest plug-in that the shadowing one lacks.
 PYTHONPATH=$oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -p xdist --numprocesses 2 --dist worksteal -q \
-    -m "not one_transformers" tests/hf
+    -m "not one_transformers" -k "not torchao" tests/hf

@@ -107,6 +107,25 @@ def fit(module, folder, resume=None, callback=True, plugins=(), **settings):
     return module.weights(), module.is_compact
 
 
+class OverQuantised(Module):
+    def __init__(self):
+        super().__init__("column_adafactor")
+        bitsandbytes = pytest.importorskip("bitsandbytes")
+        sides = (8, 64), (64, 8)
+        self.layers = models.seeded(lambda: nn.Sequential(*(bitsandbytes.nn.Linear4bit(*each) for each in sides))).to(
+            "cpu"
+        )
+
+    def weights(self):
+        return [layer.column_delta.weight.detach() for layer in self.layers]
+
+
+def test_a_quantised_base_trains_and_resumes(tmp_path):
+    changes, _ = fit(OverQuantised(), tmp_path)
+    assert all(change.all() for change in changes)
+    assert_identical(fit(OverQuantised(), tmp_path / "resumed", tmp_path / "step=2.ckpt")[0], changes)
+
+
 def under_fabric(name, folder, resume=False, **settings):
     fabric, module = lightning.Fabric(**devices() | settings), Module(name)
     fabric.launch()

@@ -65,7 +65,7 @@ def _train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         return original(trainer, *args, **kwargs)
 
 
-def _on_new_subclass(kind: Any, **options: Any) -> None:
+def _on_new_subclass(kind: Any, /, **options: Any) -> None:
     super(Trainer, kind).__init_subclass__(**options)
     quantised.share_base_with_reference(kind)
 

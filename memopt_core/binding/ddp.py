@@ -14,6 +14,7 @@ from memopt_core._compat import ignored_by_ddp, never_compiled, runs_on_without_
 from memopt_core.distributed.averaging import share_first_ranks_seeds
 from memopt_core.gradients.hooked import HookedStore
 from memopt_core.gradients.replicas import Replicas
+from memopt_core.optimizers.columns.quantised.layer import deltas_in
 from memopt_core.options import OptionError
 from memopt_core.registry import capabilities_of
 
@@ -121,6 +122,8 @@ def adopt_ddp(ddp: DistributedDataParallel, optimizer: Any) -> None:
     if not leaves_alone(ddp, hidden := compact_parameters(optimizer)):
         raise OptionError("The model was wrapped in DDP before compact gradients were set up. Use wrap_ddp().")
     share_first_ranks_seeds(optimizer.param_groups, ddp.process_group)
+    for buffer in (buffer for delta in deltas_in(ddp).values() for buffer in delta.buffers()):
+        torch.distributed.broadcast(buffer, group=ddp.process_group, group_src=0)  # DDP may have been told not to
     ignored = _ignored_by(ddp)
     # DDP never reduces a parameter that was frozen when it began, even once that is trained.
     frozen = [param for param in ddp.module.parameters() if not param.requires_grad and param not in ignored]

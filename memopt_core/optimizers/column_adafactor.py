@@ -15,13 +15,14 @@ from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.compact.store import SelectedStore
 from memopt_core.kernels import is_reference
 from memopt_core.kernels.adafactor import TINY
+from memopt_core.kernels.layout import selected_count
 from memopt_core.optimizers.columns.factored import Means, declare_factors, run_factored_rule, run_fused
 from memopt_core.optimizers.columns.layers import LayerKinds, LinearOnly
 from memopt_core.optimizers.columns.layout import has_columns
 from memopt_core.optimizers.columns.parts import column_parts
 from memopt_core.optimizers.columns.quantised.target import DeltaTarget
 from memopt_core.optimizers.columns.scale import MAX_RELATIVE_STEP, CappedScale
-from memopt_core.optimizers.columns.selection import ColumnOptions, FixedColumns, rounded_count
+from memopt_core.optimizers.columns.selection import ColumnOptions, FixedColumns
 from memopt_core.optimizers.columns.target import WeightTarget
 from memopt_core.options import Betas, Group, OptionError, option
 from memopt_core.state import Declaration, State
@@ -65,7 +66,7 @@ class ColumnAdafactorOptions(ColumnOptions):
             self.refuse_idle(["max_relative_step"], "remove lr_scale")
 
     def columns_among(self, width: int) -> int:
-        return min(width, self.rank or rounded_count(width, self.density or _DENSITY))
+        return min(width, self.rank or -(-selected_count(width, self.density or _DENSITY) // 8) * 8)
 
 
 def adafactor(grad: Tensor, state: State, options: ColumnAdafactorOptions, mean: Means) -> tuple[Tensor, State]:

@@ -82,3 +82,4 @@ def test_a_quantised_model(warnings_of):
     quantised = bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4", compute_dtype=torch.float32).to("cpu")
     (warning,) = warnings_of(nn.Sequential(nn.Embedding(9, 64), quantised))
     assert "quantised, such as 1.weight" in warning
+    assert "choose column_adafactor" in warning

@@ -253,3 +253,14 @@ def test_the_named_foreach_operations_are_those_that_torch_uses():
 def test_recomputation_is_noticed():
     assert checkpoint(_compat.may_recompute, use_reentrant=False)
     assert not _compat.may_recompute() or torch.__version__ < "2.8"
+
+
+def test_a_parameter_that_came_after_ddp_is_noticed(alone):
+    layer, seen = nn.Linear(2, 2), []
+    wrapped = DistributedDataParallel(layer)
+    layer.late = nn.Parameter(torch.ones(1))
+    params = layer.weight, layer.late, leaf()
+    layer.register_forward_pre_hook(lambda *_: seen.extend(map(_compat.is_left_out_of_running_ddp, params)))
+    wrapped(leaf())
+    layer(leaf())
+    assert seen == [False, True, False] + [False] * 3

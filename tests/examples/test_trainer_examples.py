@@ -6,6 +6,7 @@ import re
 import pytest
 from safetensors.torch import load_file
 
+import models
 from models import WORDS
 from processes import run_script
 from support import ROOT, assert_identical
@@ -38,6 +39,17 @@ def test_finetune_lm_learns_resumes_and_guards_its_folder(model_folder, text_fil
     weights = load_file(tmp_path / "out" / "model.safetensors")
     assert "another seed" in run_script(*command, 20, "--seed", 1, cwd=tmp_path, succeeds=False)
     assert_identical(load_file(tmp_path / "out" / "model.safetensors"), weights)
+
+
+def test_finetune_lm_in_four_bits(model_folder, text_file, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    models.seeded(models.gpt2, n_embd=64).save_pretrained(model_folder)
+    command = [ROOT / "examples" / "finetune_lm.py", "--model", model_folder, "--text", text_file, "--output", "out"]
+    command += ["--max-length", 8, "--lr", 0.002, "--steps", 10, "--load-in-4bit"]
+    before, after = before_and_after(run_script(*command, cwd=tmp_path))
+    assert after < before
+    assert (tmp_path / "out" / "adapter_model.safetensors").exists()
+    assert before_and_after(run_script(*command, cwd=tmp_path)) == (before, after)  # a finished run is only evaluated
 
 
 def test_classify_learns(model_folder, tmp_path):

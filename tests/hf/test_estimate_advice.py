@@ -104,3 +104,37 @@ def test_version(memopt, capsys):  # noqa: F811
     with pytest.raises(SystemExit, match="0"):
         memopt("--version")
     assert capsys.readouterr().out == f"memopt {memopt_core.__version__}\n"
+
+
+@pytest.mark.parametrize(("bits", "is_saved_quantised"), [(4, False), (8, False), (4, True)])
+def test_a_quantised_row_is_what_its_code_trains(memopt, tmp_path, monkeypatch, bits, is_saved_quantised):  # noqa: F811
+    from quantised import load, saved_base
+
+    monkeypatch.chdir(tmp_path)
+    folder, row = saved_base(tmp_path / "base"), f"column_adafactor_{bits}bit"
+    if is_saved_quantised:
+        load(folder, "fp4", skip=["lm_head", "o_proj"]).save_pretrained(folder := tmp_path / "packed")
+        assert f"Recommended: {row}," in memopt("estimate", folder, "--memory", "1GiB")
+    sizer = Sizer(meta_model(str(folder), None, False), 1)
+    (tmp_path / "pasted.py").write_text("\n".join(code(Choice(row, {}, sizer, None))))
+    pasted = runpy.run_path("pasted.py")
+    model, args = pasted["model"], pasted["args"]
+    args.max_steps, args.report_to = 1, []
+    (trainer := transformers.Trainer(model, args, train_dataset=models.dataset(4))).train()
+    counted, tables = sizer.footprint(row, {}), ("quant_map", "quant_state", "weight_format", "columns")
+    assert counted.weight_bytes == sum(
+        each.nbytes for key, each in model.state_dict().items() if not any(map(key.__contains__, tables))
+    )
+    assert counted.grad_bytes == sum(param.nbytes for param in model.parameters() if param.requires_grad)
+    assert counted.state_bytes == memopt_core.state_bytes(trainer.optimizer)
+
+
+@pytest.mark.one_transformers
+def test_a_quantised_base_is_recommended_where_bf16_does_not_fit(memopt, tmp_path):  # noqa: F811
+    command = "estimate", folder_with(tmp_path, LLAMA_3_8B), "--optim", "column_adafactor", "--optim", "qlora", "--json"
+    rows = memopt(
+        *command, "--memory", "12GiB", "--sequence-length", 2048, "--gradient-checkpointing", "--device", "cuda"
+    )
+    assert rows["column_adafactor_4bit"]["recommended"]["optim"] == "column_adafactor"
+    for size in ("peak_bytes", "total_bytes"):
+        assert rows["column_adafactor_4bit"][size] < rows["qlora"][size]

@@ -15,6 +15,7 @@ from memopt_core.binding.dry_run import dry_run
 from memopt_core.gradients.probed.graphs import nodes_behind
 from memopt_integrations._meta.tensors import FakeMemoryMode
 from memopt_integrations._sizing import depth, peers, trace
+from memopt_integrations._sizing.quantised import QUANTISED
 from memopt_integrations._sizing.rows import Sizer
 from memopt_integrations._sizing.workload import Workload, loss_of
 from test_estimate import memopt  # noqa: F401
@@ -143,7 +144,7 @@ def test_each_flag_moves_the_peak(memopt, tmp_path):  # noqa: F811
 def test_every_row_gets_a_peak_and_others_are_marked(memopt, tmp_path):  # noqa: F811
     models.bert(transformers.BertForSequenceClassification, num_hidden_layers=1).save_pretrained(tmp_path)
     rows = memopt("estimate", tmp_path, "--json", "--batch-size", 8, "--memory", "1GiB")
-    assert list(rows) == ["adamw", *REGISTRY, *peers.PEERS]
+    assert list(rows) == ["adamw", *REGISTRY, *QUANTISED, *peers.PEERS]
     assert all(row["peak_bytes"] > row["total_bytes"] for row in rows.values())
     assert [name for name, row in rows.items() if "others_method" in row] == list(peers.PEERS)
     assert [name for name, row in rows.items() if "recommended" in row] == ["adamw"]

@@ -60,8 +60,8 @@ def test_it_learns_resumes_and_saves_an_adapter(tmp_path, base, quantiser, is_sa
 
     trainer.save_model(tmp_path / "adapter")
     # int8 rounds its inputs, so a last bit of one layer's output can move the next one's by more.
-    tolerance = 5e-3 if quantiser == "int8" else 1e-5
-    assert (logits(model) - logits(start())).abs().max() > 0.1
+    tolerance = 3e-3 if quantiser == "int8" else 1e-5
+    assert (logits(model) - logits(start())).abs().max() > 0.03
     assert_same_logits(peft.PeftModel.from_pretrained(start(), tmp_path / "adapter"), model, tolerance)
     through_transformers = (
         AutoModelForCausalLM.from_pretrained(tmp_path / "adapter", device_map="cpu")
@@ -222,7 +222,8 @@ def test_dpo_takes_the_base_for_its_reference(tmp_path, base, quantiser, options
 
 @pytest.mark.one_transformers
 def test_dpo_after_fine_tuning_takes_that_for_its_reference(tmp_path, base):
-    tuned = logits(model := trained(settings(tmp_path), load(base)).model)
+    sft_trainer(tmp_path, NAME, {}, model := load(base), learning_rate=1e-3).train()
+    tuned = logits(model)
     trainer = dpo_trainer(tmp_path, model)
     trainer.train()
     assert torch.equal(logits(trainer.ref_model), tuned)

@@ -49,13 +49,21 @@ def initialise(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> N
         original(trainer, *args, **kwargs)
 
 
-def share_base_with_reference(kind: type) -> None:
+def _reference(model: Any) -> Any:
+    reference = frozen_copy(model)
+    if not hasattr(reference, "_hf_hook"):  # an earlier Trainer's `forward` would go on calling the trained model
+        for name in ("forward", "_original_forward", "_is_accelerate_prepared"):
+            vars(reference).pop(name, None)
+    return reference
+
+
+def share_base_with_reference(kind: type[Any]) -> None:
     """Make this subclass of Trainer take a frozen copy that shares the quantised base, where it would load one."""
 
     def build(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
         def load(load_model: Original, *args: Any, **kwargs: Any) -> Any:
             has_changes = "model" in vars(trainer) and deltas_in(trainer.model)
-            return frozen_copy(trainer.model) if has_changes else load_model(*args, **kwargs)
+            return _reference(trainer.model) if has_changes else load_model(*args, **kwargs)
 
         with Overrides().add(module, "create_model_from_path", load):
             original(trainer, *args, **kwargs)

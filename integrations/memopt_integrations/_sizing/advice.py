@@ -10,6 +10,7 @@ import torch
 
 from memopt_core import REGISTRY, OptionError
 from memopt_core.binding import format_bytes
+from memopt_integrations._sizing.quantised import QUANTISED, Packing, bits_of
 from memopt_integrations._sizing.recipe import Choice, code, options_text, training_arguments
 from memopt_integrations._sizing.rows import Sizer
 from memopt_integrations._sizing.workload import Workload
@@ -120,16 +121,28 @@ def _advice(opening: str, choice: Choice, needed: int, changes: list[str]) -> Ad
 
 def recommend(sizer: Sizer, methods: dict[str, dict[str, Any]], workload: Workload | None, memory: int) -> Advice:
     settings, ours = list(_all_settings(sizer, workload)), _candidates(sizer, methods, workload is not None)
+    saved = Packing.of_checkpoint(sizer.model)
+    if saved and saved.bits not in (4, 8):
+        return Advice(None, {}, f"Cannot size this {saved.library} checkpoint. Give the one that it was made from.")
+    # 8 bits are slower than 4, so they are for a checkpoint that has them, or for those who ask for nothing else.
+    packed = [(row, methods.get(row, methods.get(name))) for row, (name, _) in QUANTISED.items()]
+    over_base = [(row, options) for row, options in packed if options is not None]
     # A close fit of all weights is still worth knowing about before LoRA, but it is called close.
     for candidates, opening in (
         (ours, "Recommended: {}"),
+        (over_base, "Recommended: {}"),
         ([("lora", dict[str, Any]())], "None of memopt's methods shown fits. LoRA does"),
         ([("qlora", dict[str, Any]())], "Only QLoRA fits"),
     ):
+        candidates = [each for each in candidates if saved is None or bits_of(each[0]) == saved.bits]
         for room, warning in ((_USABLE * memory, ""), (memory, ", with under a tenth to spare")):
             for choice in (Choice(name, options, *setting) for setting in settings for name, options in candidates):
                 if (needed := _needed_bytes(choice, room)) is not None:
-                    changes = _changes(choice, Setting(sizer, workload), methods.get(choice.name, {}))
+                    changes = _changes(
+                        choice, Setting(sizer, workload), dict(over_base).get(choice.name, methods.get(choice.name, {}))
+                    )
                     return _advice(opening.format(choice.name) + warning, choice, needed, changes)
+    if saved and not any(bits_of(row) == saved.bits for row in ("qlora", *dict(over_base))):
+        return Advice(None, {}, "No method shown trains this quantised checkpoint. Leave out --optim.")
     remedy = "Use more devices with --shards" + (", or a shorter --sequence-length." if workload else ".")
     return Advice(None, {}, f"Nothing fits in {format_bytes(memory)}, not even QLoRA. {remedy}")

@@ -9,6 +9,7 @@ from torch import nn
 
 from memopt_core import REGISTRY
 from memopt_integrations._sizing.peers import LORA_RANK, task_head
+from memopt_integrations._sizing.quantised import Packing, bits_of, method_of
 from memopt_integrations._sizing.rows import Sizer
 from memopt_integrations._sizing.workload import Workload
 
@@ -42,14 +43,15 @@ def _rate_multiple(choice: Choice) -> float | None:
     if choice.name == "nanoadam":
         density = choice.options.get("k_init", REGISTRY["nanoadam"].schema.spec("k_init").default)
         return max(1.0, float(_NANOADAM_RATE_TIMES_DENSITY / density))
-    return _RATE_MULTIPLES.get(choice.name)
+    return _RATE_MULTIPLES.get(method_of(choice.name))
 
 
 def training_arguments(choice: Choice) -> dict[str, Any]:
     options = dict(choice.options)
     # `Trainer` has arguments of its own for these.
     rate, own = options.pop("lr", None), {key: options.pop(key) for key in ("weight_decay",) if key in options}
-    arguments: dict[str, Any] = {"optim": choice.name if choice.name in REGISTRY else "adamw_torch_fused"}
+    method = method_of(choice.name)
+    arguments: dict[str, Any] = {"optim": method if method in REGISTRY else "adamw_torch_fused"}
     if options:
         arguments["optim_args"] = options_text(options)
     if multiple := _rate_multiple(choice):
@@ -76,7 +78,7 @@ def _loading_line(model: Any, quantised: bool) -> str:
         kind = next((head for head, path in heads.items() if path.endswith(f".{kind}")), "AutoModel")
         arguments.append("trust_remote_code=True")
     if quantised:
-        arguments.append("quantization_config=nf4")
+        arguments.append("quantization_config=quantiser")
     return f"model = transformers.{kind}.from_pretrained({', '.join(arguments)})"
 
 
@@ -88,11 +90,13 @@ def _lora_line(model: nn.Module) -> str:
 
 
 def code(choice: Choice) -> list[str]:
-    model, is_lora, is_quantised = choice.sizer.model, choice.name in ("lora", "qlora"), choice.name == "qlora"
-    modules = ["torch", "transformers", *["peft"] * is_lora, *["memopt_integrations.hf"] * (choice.name in REGISTRY)]
+    model, is_lora, is_ours = choice.sizer.model, choice.name in ("lora", "qlora"), method_of(choice.name) in REGISTRY
+    is_quantised = bool(bits_of(choice.name)) and Packing.of_checkpoint(model) is None  # as it loads
+    modules = ["torch", "transformers", *["peft"] * is_lora, *["memopt_integrations.hf"] * is_ours]
     lines = [f"import {', '.join(modules)}"]
     if is_quantised:
-        lines.append(f"nf4 = transformers.BitsAndBytesConfig({_NF4.format(model.dtype)})")
+        settings = _NF4.format(model.dtype) if bits_of(choice.name) == 4 else "load_in_8bit=True"
+        lines.append(f"quantiser = transformers.BitsAndBytesConfig({settings})")
     lines += [_loading_line(model, is_quantised), *([_lora_line(model)] if is_lora else [])]
     if choice.sizer.shards > 1:
         lines.append(f"# Launch it with FSDP2 over {choice.sizer.shards} devices.")

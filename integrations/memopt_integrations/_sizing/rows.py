@@ -11,7 +11,8 @@ from memopt_core.binding import Footprint, adamw_footprint
 from memopt_core.binding.dry_run import dry_run
 from memopt_core.binding.sizes import Plan, plan
 from memopt_integrations._sizing.depth import layer_list
-from memopt_integrations._sizing.peers import PEERS, dequantised_bytes, peer_footprint, with_lora
+from memopt_integrations._sizing.peers import PEERS, peer_footprint, with_lora
+from memopt_integrations._sizing.quantised import QUANTISED, Packing, bits_of, method_of, prepared_copy
 from memopt_integrations._sizing.trace import Method, pass_bytes
 from memopt_integrations._sizing.workload import Workload
 
@@ -44,7 +45,14 @@ class Sizer:
             return Plan(peer_footprint(name, self.model, self.shards))
         if name == "adamw":
             return Plan(adamw_footprint(self.model, self.shards))
-        return plan(name, self.model, self.shards, **options)
+        planned = plan(method_of(name), self._model_for(name, options), self.shards, **options)
+        saved = Packing.for_row(name, self.model).saved_bytes(self.model) if name in QUANTISED else 0
+        return planned._replace(
+            footprint=planned.footprint._replace(weight_bytes=planned.footprint.weight_bytes - saved)
+        )
+
+    def _model_for(self, name: str, options: dict[str, Any]) -> nn.Module:
+        return prepared_copy(name, self.model, options) if name in QUANTISED else self.model
 
     def plan(self, name: str, options: dict[str, Any]) -> Plan:
         if (key := f"{name} {options}") not in self._plans:
@@ -82,12 +90,12 @@ class Sizer:
         can = REGISTRY[name].capabilities if name in REGISTRY else None
         if name in ("lora", "qlora"):
             kind, method = "lora", with_lora
-        elif can and (can.second_order or (can.compact and self.shards == 1)):
-            kind, method = f"{name} {options}", partial(dry_run, name, **options)
+        elif name in QUANTISED or (can and (can.second_order or (can.compact and self.shards == 1))):
+            kind, method = f"{name} {options}", partial(dry_run, method_of(name), **options)
         else:
             kind, shares, method = "dense", self._gradient_shares(name, options), lambda _: nullcontext(Tensor.backward)
         if (key := (workload, kind, frozenset(shares.items()))) not in self._passes:
-            self._passes[key] = pass_bytes(self.model, workload, method, shares)
+            self._passes[key] = pass_bytes(self._model_for(name, options), workload, method, shares)
         return self._passes[key]
 
     def row(self, name: str, options: dict[str, Any], workload: Workload | None) -> Row:
@@ -96,6 +104,6 @@ class Sizer:
             return Row(held, None, self._passing_gradient_bytes(name, options))
         peak = held.weight_bytes + held.state_bytes + self._pass_bytes(name, options, workload)
         peak += sum(buffer.nbytes for buffer in self.model.buffers())
-        peak += dequantised_bytes(self.model) if name == "qlora" else 0
+        peak += Packing.for_row(name, self.model).passing_bytes(self.model) if bits_of(name) else 0
         peak += self._gathered_bytes() if self.shards > 1 and not held.unsharded_because else 0
         return Row(held, max(peak, held.total_bytes))

@@ -19,6 +19,7 @@ with needs_extra("hf"):
     from memopt_integrations._meta.model import meta_model
     from memopt_integrations._sizing.advice import recommend
     from memopt_integrations._sizing.peers import PEERS
+    from memopt_integrations._sizing.quantised import QUANTISED, method_of
     from memopt_integrations._sizing.rows import Sizer
     from memopt_integrations._sizing.workload import Workload, checked_length
     from memopt_integrations.cli.estimate_output import as_json, as_text
@@ -27,7 +28,7 @@ with needs_extra("hf"):
 def _options_by_method(names: Sequence[str], texts: Sequence[str]) -> dict[str, dict[str, Any]]:
     """Parse the options, and give each to every method that takes it."""
     given = split_options(",".join(texts))
-    specs = {name: lookup(name).schema.specs() for name in names}
+    specs = {name: lookup(method_of(name)).schema.specs() for name in names}
     known = {option for taken in specs.values() for option in taken}
     for option in given.keys() - known:
         raise OptionError(f"{option!r} is no option of {', '.join(names)}. {suggestion(option, known)}")
@@ -57,9 +58,10 @@ def estimate(args: argparse.Namespace) -> str:
     model = meta_model(args.model, args.dtype and getattr(torch, args.dtype), args.trust_remote_code)
     sizer, workload = Sizer(model, args.shards), _workload(model, args)
     # A script written for the earlier JSON may take each of its keys for an optimizer's name.
-    peers = [name for name in PEERS if (name in args.optim if args.optim else workload or not args.json)]
+    shows_more = workload or not args.json
+    more = [name for name in (*QUANTISED, *PEERS) if (name in args.optim if args.optim else shows_more)]
     advice = None if args.memory is None else recommend(sizer, methods, workload, args.memory)
-    if advice and advice.name in PEERS and advice.name not in peers and (workload or not args.json):
-        peers.append(advice.name)
-    rows = {name: sizer.row(name, methods.get(name, {}), workload) for name in ("adamw", *methods, *peers)}
+    more += [advice.name] if advice and advice.name and shows_more else []
+    options = {name: methods.get(name, methods.get(method_of(name), {})) for name in ("adamw", *methods, *more)}
+    rows = {name: sizer.row(name, given, workload) for name, given in options.items()}
     return as_json(rows, args.memory, advice) if args.json else as_text(sizer, workload, rows, args.memory, advice)

@@ -6,6 +6,7 @@ from typing import Any
 from memopt_core.binding import format_bytes
 from memopt_integrations._sizing.advice import Advice
 from memopt_integrations._sizing.peers import PEERS
+from memopt_integrations._sizing.quantised import QUANTISED, Packing, bits_of
 from memopt_integrations._sizing.rows import Row, Sizer
 from memopt_integrations._sizing.workload import Workload
 
@@ -19,6 +20,7 @@ def as_json(rows: dict[str, Row], memory: int | None, advice: Advice | None) -> 
             "peak_bytes": row.peak_bytes,
             "fits": None if memory is None else row.needed_bytes <= memory,
             "others_method": PEERS.get(name),
+            "base_bits": bits_of(name),
             "recommended": chosen and chosen.arguments,
             "recommended_dtype": chosen and str(chosen.dtype).removeprefix("torch."),
         }
@@ -55,8 +57,17 @@ def _notes(sizer: Sizer, workload: Workload | None, rows: dict[str, Row]) -> lis
             notes.append("CUDA's kernels are imitated. Its context and the allocator's gaps come on top.")
         else:
             notes.append("These are a CPU's kernels. For a GPU, add --device cuda.")
-    if getattr(sizer.model.config, "quantization_config", None):
-        notes.append("The model is counted unquantised, since all of its weights would be trained.")
+    bases = {4: "NF4 weights", 8: "int8 weights"}
+    notes += [
+        f"{name} is optim={QUANTISED[name][0]!r} over {bases[QUANTISED[name][1]]}."
+        for name in rows
+        if name in QUANTISED
+    ]
+    if saved := Packing.of_checkpoint(sizer.model):
+        usable = ", ".join(name for name in rows if saved.bits and bits_of(name) == saved.bits) or "no row shown"
+        notes.append(f"This checkpoint is quantised, and {usable} can train it. The others need the unquantised one.")
+        if saved.bits and saved.library != "bitsandbytes":
+            notes.append(f"Its {saved.library} weights are counted as bitsandbytes would store them.")
     for name, (each, _, passing) in rows.items():
         if passing:
             notes.append(f"{name} also needs {format_bytes(passing)} for one dense gradient at a time.")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from memopt_core.gradients.columns import Columns
-from memopt_core.kernels.layout import ColumnLayout, selected_count
+from memopt_core.kernels.layout import ColumnLayout
 from memopt_core.kernels.noise import noise_key
 from memopt_core.kernels.reference.rounding import noise_bits
 from memopt_core.optimizers.columns.layout import axis_of, sides_of, width_of
@@ -31,11 +31,6 @@ class ColumnOptions(AdamOptions):
 
 def count_of(member: Member[Any]) -> int:
     return width_of(member) if member.role == "delta" else member.options.columns_among(width_of(member))
-
-
-def rounded_count(width: int, density: float) -> int:
-    """Return this share of the columns, rounded up to a multiple of 8."""
-    return -(-selected_count(width, density) // 8) * 8
 
 
 def random_columns(seed: int, index: int, width: int, count: int, number: int = 0) -> Tensor:

@@ -41,7 +41,13 @@ def _activation_dtype(model: nn.Module) -> torch.dtype:
     return next((param.dtype for param in plain if param.itemsize > 1), torch.float32)
 
 
-def _new_delta(layer: nn.Module, name: str, columns: Tensor, dtype: torch.dtype) -> ColumnDelta:
+def delta_dtype(model: nn.Module) -> torch.dtype:
+    """Return bf16 if the model or its quantised layers compute in that. Never fp16, which a loss scaler refuses."""
+    dtypes = {dtype := _activation_dtype(model), *(getattr(each, "compute_dtype", None) for each in model.modules())}
+    return torch.bfloat16 if torch.bfloat16 in dtypes else torch.promote_types(dtype, torch.float32)
+
+
+def _new_delta(layer: nn.Module, name: str, columns: Tensor, dtype: torch.dtype, own_dtype: torch.dtype) -> ColumnDelta:
     sides, first = sides_of_layer(layer), next(iter([*layer.parameters(), *layer.buffers()]))
     assert sides is not None
     if hasattr(layer, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack the weight for inference only
@@ -49,9 +55,7 @@ def _new_delta(layer: nn.Module, name: str, columns: Tensor, dtype: torch.dtype)
         layer.state_dict()  # which undoes any repacking so far
     like = torch.zeros((), dtype=dtype if any(own_quantised_tensors(layer)) else first.dtype, device=first.device)
     rms = like.float() if first.is_meta else checked_rms(layer, name, sides, like)
-    # Never fp16, whose gradients a loss scaler refuses.
-    is_bf16 = torch.bfloat16 in (dtype, getattr(layer, "compute_dtype", None))
-    return ColumnDelta(sides, columns, rms, torch.bfloat16 if is_bf16 else torch.promote_types(dtype, torch.float32))
+    return ColumnDelta(sides, columns, rms, own_dtype)
 
 
 class _DdpGuard:
@@ -69,8 +73,11 @@ class _DdpGuard:
 
 def add_deltas(model: nn.Module, columns: Mapping[str, Tensor]) -> None:
     """Give each named layer a `ColumnDelta` for these columns. If any layer is refused, none gets one."""
-    layers, dtype = {name: model.get_submodule(name) for name in columns}, _activation_dtype(model)
-    deltas = {name: _new_delta(layer, name, columns[name], dtype) for name, layer in layers.items()}
+    layers, dtypes = (
+        {name: model.get_submodule(name) for name in columns},
+        (_activation_dtype(model), delta_dtype(model)),
+    )
+    deltas = {name: _new_delta(layer, name, columns[name], *dtypes) for name, layer in layers.items()}
     for name, layer in layers.items():
         deltas[name].add_to(layer.requires_grad_(False))
     for module in whole_modules(model).values():

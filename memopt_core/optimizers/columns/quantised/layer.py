@@ -35,7 +35,7 @@ class ColumnDelta(nn.Module):
         self.weight = nn.Parameter(torch.zeros(outputs, len(columns), dtype=dtype, device=rms.device))
         self.register_buffer("columns", columns.to(rms.device))
         self.register_buffer("rms", rms, persistent=False)  # a buffer, so that DDP gives every rank the first one's
-        self.early: list[Tensor] = []  # a result that waits for the layer's
+        self.early: Tensor | None = None  # a result that waits for the layer's
 
     def extra_repr(self) -> str:
         return f"{len(self.columns)} of {self.width} columns"
@@ -47,7 +47,7 @@ class ColumnDelta(nn.Module):
     def add_to(self, layer: nn.Module) -> None:
         layer.add_module(CHILD, self)
         layer.register_forward_pre_hook(_compute_early, with_kwargs=True)
-        layer.register_forward_hook(_add_change, with_kwargs=True, prepend=True)
+        layer.register_forward_hook(_add_change, with_kwargs=True, prepend=True, always_call=True)
         layer.register_load_state_dict_pre_hook(_skip_scales)
 
 
@@ -59,21 +59,25 @@ def deltas_in(model: nn.Module) -> dict[str, ColumnDelta]:
 def _compute_early(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Under checkpointing, go before the layer: recomputing stops once a block's last saved tensor is back."""
     if not torch.compiler.is_compiling() and (delta := getattr(layer, CHILD)) is not None:
-        delta.early[:] = [delta((*args, *kwargs.values())[0])] if torch.is_grad_enabled() and may_recompute() else []
+        delta.early = delta((*args, *kwargs.values())[0]) if torch.is_grad_enabled() and may_recompute() else None
 
 
-def _add_change(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor:
+def _add_change(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor | None) -> Tensor | None:
     if (delta := getattr(layer, CHILD)) is None:
         return output
-    is_ready = not torch.compiler.is_compiling() and delta.early
-    change: Tensor = delta.early.pop() if is_ready else delta((*args, *kwargs.values())[0])
+    if (early := delta.early) is not None:
+        delta.early = None
+    if output is None:  # recomputing has stopped inside the layer, and nothing may keep its graph alive
+        return None
+    change: Tensor = delta((*args, *kwargs.values())[0]) if early is None else early
     return (output + change.view(output.shape).to(output.device)).to(output.dtype)
 
 
 def _skip_scales(layer: nn.Module, saved: dict[str, Any], prefix: str, *others: Any) -> None:
-    """bitsandbytes saves a 4-bit weight's scales but cannot load them. They have not changed, so only compare them."""
+    """bitsandbytes saves a weight's scales but cannot load them. They have not changed, so only compare them."""
     own, errors = layer.state_dict(prefix=prefix), others[-1]
-    for key in [key for key in own if key.startswith(f"{prefix}weight.") and key in saved]:
+    loadable = {prefix + name for name, _ in (*layer.named_parameters(), *layer.named_buffers())}
+    for key in (own.keys() & saved.keys()) - loadable:
         if not torch.equal(saved.pop(key).cpu(), own[key].cpu()):
             errors.append(f"{key} differs from the model's. Load and quantise the base as in the run that saved it.")
             saved.pop(f"{prefix}weight", None)

@@ -28,7 +28,7 @@ def checked_rms(layer: nn.Module, name: str, sides: tuple[int, int], like: Tenso
             (grad,) = torch.autograd.grad(first, signs, second.detach())
     except (RuntimeError, AssertionError) as error:
         raise OptionError(f"{refusal.format('no gradient')}{_REMEDY} The error was: {error}") from error
-    squares = second.detach().square().sum()
+    squares: Tensor = second.detach().square().sum()
     predicted = (grad[1 : _PROBES + 1].float() * signs[_PROBES + 1 :].detach()).sum()
     if not math.isclose(float(squares), float(predicted), rel_tol=_TOLERANCE):
         raise OptionError(refusal.format("a wrong gradient") + _REMEDY)

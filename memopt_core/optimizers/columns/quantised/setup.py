@@ -11,14 +11,14 @@ from memopt_core.engine.quantised import own_quantised_tensors, quantised_tensor
 from memopt_core.engine.roles import roles_in
 from memopt_core.optimizers.columns.layout import is_excluded
 from memopt_core.optimizers.columns.quantised.adapter import save_as_adapter
-from memopt_core.optimizers.columns.quantised.building import add_deltas, hold_whole, whole_modules
+from memopt_core.optimizers.columns.quantised.building import add_deltas, delta_dtype, hold_whole, whole_modules
 from memopt_core.optimizers.columns.quantised.layer import deltas_in, is_plain_linear, sides_of_layer
-from memopt_core.optimizers.columns.selection import random_columns, rounded_count
+from memopt_core.optimizers.columns.selection import random_columns
 from memopt_core.options import OptionError
 from memopt_core.state.member import Role
 
-# The columns and their gradient take 4 bytes for each weight in bf16, so this keeps an 8B model below rank-16 QLoRA.
-DEFAULT_SHARE = 0.02
+# By default, 96 columns in bf16. With their gradient, that is less than rank-16 LoRA holds with AdamW's moments.
+_MOST_BYTES_IN_A_ROW = 192
 
 Sides = dict[str, tuple[int, int]]
 
@@ -37,7 +37,8 @@ def _refuse_unreachable(packed: dict[str, nn.Module], trains_all: bool) -> None:
 
 
 def _outputs(model: nn.Module) -> list[Any]:
-    return [each.get_output_embeddings() for each in model.modules() if hasattr(type(each), "get_output_embeddings")]
+    owners: list[Any] = [each for each in model.modules() if hasattr(type(each), "get_output_embeddings")]
+    return [owner.get_output_embeddings() for owner in owners]
 
 
 def _layers_to_change(
@@ -59,11 +60,13 @@ def _layers_to_change(
     return found
 
 
-def _counts(layers: Sides, options: Any) -> dict[str, int]:
+def _counts(layers: Sides, options: Any, itemsize: int) -> dict[str, int]:
+    """Return how many columns each layer trains. By default it is one number for all, since an adapter has one rank."""
     if options.rank or options.density:
         return {name: options.columns_among(width) for name, (_, width) in layers.items()}
     mean_width = sum(outputs * width for outputs, width in layers.values()) // sum(each[0] for each in layers.values())
-    return {name: min(width, rounded_count(mean_width, DEFAULT_SHARE)) for name, (_, width) in layers.items()}
+    count = min(options.columns_among(mean_width), _MOST_BYTES_IN_A_ROW // itemsize)
+    return {name: min(width, count) for name, (_, width) in layers.items()}
 
 
 def _refuse_other_counts(model: nn.Module, options: Any) -> None:
@@ -134,7 +137,7 @@ def prepare_quantised(model: nn.Module, options: Any, quantised: Collection[nn.M
     was_all_frozen = not any(param.requires_grad for param in model.parameters() if roles[param] != "delta")
     if is_new:
         layers = _layers_to_change(model, quantised, options, roles)
-        counts = enumerate(_counts(layers, options).items())
+        counts = enumerate(_counts(layers, options, delta_dtype(model).itemsize).items())
         add_deltas(
             model, {name: random_columns(options.seed, index, layers[name][1], k) for index, (name, k) in counts}
         )

@@ -48,7 +48,7 @@ class DeltaTarget(Part):
         self._record_bases()
         whole = [each for each in whole_modules(model).items() if not any(own_quantised_tensors(each[1]))]
         held = {param for _, module in whole for param in module.parameters()}
-        self._unsaved = set(model.parameters()) - held - self._deltas.keys()
+        self._unsaved = {param for param in model.parameters() if param not in held and param not in self._deltas}
         self._frozen_weights = sum(param.numel() for param in held if not param.requires_grad)
         for name, module in whole:
             if "expert" in name.lower() and not any(param.requires_grad for param in module.parameters()):
