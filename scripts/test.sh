@@ -22,8 +22,10 @@ once oldest install --upgrade --no-deps --target "$oldest" \
 once torchao install --upgrade --no-deps --target "$venv/torchao" torchao
 
 python -m pytest --numprocesses 2 --dist worksteal -q -k "not torchao"
-PYTHONPATH=$venv/torchao python -m pytest -q -k torchao tests/hf/test_quantised.py
+PYTHONPATH=$venv/torchao python -m pytest -q -k torchao tests/hf/test_quantised.py &
+with_torchao=$!
 PYTHONPATH=$oldest python -c 'import transformers; assert transformers.__version__ == "4.57.6"'
 # The newest huggingface_hub registers a pytest plug-in that the shadowing one lacks.
 PYTHONPATH=$oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -p xdist --numprocesses 2 --dist worksteal -q \
     -m "not one_transformers" -k "not torchao" tests/hf
+wait $with_torchao

@@ -29,6 +29,7 @@ def free_port():
 
 def _run_script(arguments, environment, folder, log):
     gc.freeze()  # or each collection would visit the libraries' objects, and so copy their pages
+    gc.set_threshold(100_000)
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)

@@ -42,7 +42,7 @@ def test_it_learns_resumes_and_saves_an_adapter(tmp_path, base, quantiser, is_sa
 
     def start():
         if is_saved_quantised:
-            return AutoModelForCausalLM.from_pretrained(tmp_path / "packed", device_map="cpu")
+            return AutoModelForCausalLM.from_pretrained(tmp_path / "packed", device_map="cpu", dtype=torch.float32)
         return load(base, quantiser)
 
     args = {"save_strategy": "steps", "save_steps": 3, "eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True}
@@ -64,13 +64,16 @@ def test_it_learns_resumes_and_saves_an_adapter(tmp_path, base, quantiser, is_sa
     assert (logits(model) - logits(start())).abs().max() > 0.03
     assert_same_logits(peft.PeftModel.from_pretrained(start(), tmp_path / "adapter"), model, tolerance)
     through_transformers = (
-        AutoModelForCausalLM.from_pretrained(tmp_path / "adapter", device_map="cpu")
+        AutoModelForCausalLM.from_pretrained(tmp_path / "adapter", device_map="cpu", dtype=torch.float32)
         if is_saved_quantised
         else load(tmp_path / "adapter", quantiser)
     )
-    assert_same_logits(through_transformers, model, tolerance)
+    # With torchao, Transformers quantises an adapter's matrices too.
+    assert_same_logits(through_transformers, model, 1e-3 if quantiser == "torchao" else tolerance)
     prompt = {"input_ids": models.batch(1)["input_ids"], "max_new_tokens": 3, "do_sample": False}
-    assert quantiser == "int8" or torch.equal(model.generate(**prompt), through_transformers.generate(**prompt))
+    assert quantiser in ("int8", "torchao") or torch.equal(
+        model.generate(**prompt), through_transformers.generate(**prompt)
+    )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

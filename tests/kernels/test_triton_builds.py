@@ -10,7 +10,9 @@ from support import GPU, needs_triton, python
 @pytest.mark.parametrize("target", ["cuda 80 32 float32 float64", "cuda 90 32 bfloat16", "hip gfx942 64 float16"])
 def test_every_kernel_compiles(target):
     script = Path(__file__).with_name("compile_triton.py")
-    assert "compiled" in python(script, *target.split(), env={"TRITON_INTERPRET": None})
+    assert "compiled" in python(
+        script, *target.split(), env={"TRITON_INTERPRET": None, "TRITON_DISABLE_LINE_INFO": "1"}
+    )
 
 
 @needs_triton
