@@ -58,6 +58,7 @@ _CORE = {
     "summary": ["binding.summary"],
 }
 _INTEGRATIONS = {
+    "_hf.fused_weights": ["_hf.loading"],
     "binding": ["_hf.accelerator"],
     "estimate": ["cli.estimate"],
     "extras": ["_extras"],

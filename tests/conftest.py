@@ -7,8 +7,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
-gc.set_threshold(100_000)  # compilers allocate much, and leave little garbage
-
 import pytest
 import torch
 
@@ -31,6 +29,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()
+    gc.set_threshold(100_000)  # compilers allocate much, and leave little garbage
     gc.enable()
     atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
 
@@ -45,9 +44,10 @@ def what_outlasts_a_file_is_not_searched_again():
 
 @pytest.fixture(autouse=True)
 def kernel_tests_split_their_work(request):
-    """A kernel is compiled again for threads. How it splits its work does not depend on the dtype, so one suffices."""
-    dtype = request.node.callspec.params.get("dtype") if hasattr(request.node, "callspec") else None
-    splits = request.path.parent.name == "kernels" and dtype in (None, torch.float32)
+    """A kernel is compiled again for threads. How it splits its work does not depend on the dtypes, so one suffices."""
+    case = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    is_fp32 = case.get("dtype", torch.float32) == torch.float32 and case.get("storage", "int8") == "int8"
+    splits = request.path.parent.name == "kernels" and is_fp32
     torch.set_num_threads(3 if splits else 1)
 
 

@@ -15,6 +15,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         *("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "transformers.trainer", "pytest"),
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")),
         *("wandb", "hydra"),  # for fairseq
         # Numba imports these with its first kernel.
         *("numba.np.arraymath", "numba.np.linalg", "numba.cpython.unicode", "numba.typed.typeddict"),

@@ -21,7 +21,7 @@ from memopt_core.distributed.shards import is_sharded, local
 from memopt_core.gradients.compact.tensor import CompactGradient
 from support import GPU, randn
 from traffic import bytes_sent
-from workers import refusal, results_of
+from workers import refusal, shared_results_of
 
 
 class Experts(nn.Module):
@@ -255,7 +255,7 @@ def on_each_rank(folder):
 
 @pytest.fixture(scope="module", params=[2, 3])
 def results(request, tmp_path_factory):
-    return results_of(on_each_rank, request.param, tmp_path_factory.mktemp("job"))[0]
+    return shared_results_of(on_each_rank, request.param, tmp_path_factory)[0]
 
 
 def test_each_run_equals_one_process(results):

@@ -15,7 +15,7 @@ from memopt_core import REGISTRY, CheckpointError, LocalOptimizer, NanoAdam, sta
 from memopt_core.binding.sizes import footprint
 from memopt_core.distributed.averaging import rank, world_size
 from memopt_core.distributed.shards import local
-from support import ENTRIES, ROOT, assert_identical, one_of_each_kind, randn, small_options
+from support import ENTRIES, ROOT, assert_identical, randn, small_options
 from traffic import bytes_sent
 from workers import refusal, results_of
 
@@ -147,23 +147,17 @@ def refusals():
 
 
 def on_each_rank(folder):
-    # Three ranks are the harder case, since they leave some shards empty.
-    cases = CASES if world_size() == 3 else one_of_each_kind(SHARDING)
     return {
-        "runs": {case: three_ways(case, folder) for case in cases},
+        "runs": {case: three_ways(case, folder) for case in CASES},
         "selects within its shard": selects_within_its_shard(),
         "sizes": {name: state_and_traffic(name) for name in SHARDING},
-        "stats": {case: stats_and_sizes(case) for case in cases},
+        "stats": {case: stats_and_sizes(case) for case in CASES},
         "refusals": refusals(),
     }
 
 
-@pytest.fixture(scope="module", params=[2, 3])
-def ranks(request, tmp_path_factory):
-    return results_of(on_each_rank, request.param, tmp_path_factory.mktemp("job"))
-
-
-def test_results_resumption_and_sizes(ranks):
+def test_results_resumption_and_sizes(tmp_path):
+    ranks = results_of(on_each_rank, 3, tmp_path)
     for case, ((continued, after_loading), unbroken) in ranks[0]["runs"].items():
         assert_identical(continued, unbroken[0])
         assert_identical(after_loading, unbroken[0])

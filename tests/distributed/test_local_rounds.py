@@ -11,7 +11,7 @@ from memopt_core import LocalAdamW, LocalOptimizer, LocalSGD, create_optimizer, 
 from memopt_core.distributed import averaging
 from support import assert_identical, randn, through_disk
 from traffic import bytes_sent
-from workers import refusal, results_of
+from workers import refusal, shared_results_of
 
 KINDS = {
     "wrapper": lambda model, **more: LocalOptimizer(torch.optim.AdamW(model.parameters(), 0.01), 0, 10, **more),
@@ -138,7 +138,7 @@ def on_each_rank(folder):
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return results_of(on_each_rank, 3, tmp_path_factory.mktemp("ranks"))
+    return shared_results_of(on_each_rank, 3, tmp_path_factory)
 
 
 def test_sgd_with_rounds_of_one_step_equals_ddp(ranks):

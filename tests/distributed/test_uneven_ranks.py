@@ -10,7 +10,7 @@ import models
 from memopt_core import create_optimizer, wrap_ddp
 from memopt_core.distributed.averaging import rank, world_size
 from support import ENTRIES, assert_identical, randn, small_options
-from workers import refusal, results_of
+from workers import refusal, shared_results_of
 
 COMPACT = [name for name, entry in ENTRIES.items() if entry.capabilities.compact]
 CASES = {name: (name, {"init_h": 4, "total_steps": 7} if entry.local else {}) for name, entry in ENTRIES.items()}
@@ -120,7 +120,7 @@ def on_each_rank(folder):
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return results_of(on_each_rank, 2, tmp_path_factory.mktemp("job"))
+    return shared_results_of(on_each_rank, 2, tmp_path_factory)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -159,7 +159,7 @@ def test_the_example_prints_bleu(tmp_path):
     for language in ("de", "en"):  # so few sentences can only be learnt by heart
         (tmp_path / f"test.{language}").write_text((tmp_path / f"train.{language}").read_text())
     flags = ["--output", tmp_path / "out", "--updates", 120, "--optimizer", "nanoadam", "--k-init", 0.5, "--lr", 5e-3]
-    flags += ["--dropout", 0, "--encoder-layers", 1, "--decoder-layers", 1]
+    flags += ["--dropout", 0]
     output = run_script(
         ROOT / "examples" / "translate.py", tmp_path, *flags, "--save-interval", 100, "--disable-validation"
     )

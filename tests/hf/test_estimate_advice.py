@@ -106,6 +106,7 @@ def test_version(memopt, capsys):  # noqa: F811
     assert capsys.readouterr().out == f"memopt {memopt_core.__version__}\n"
 
 
+@pytest.mark.one_transformers
 @pytest.mark.parametrize(("bits", "is_saved_quantised"), [(4, False), (8, False), (4, True)])
 def test_a_quantised_row_is_what_its_code_trains(memopt, tmp_path, monkeypatch, bits, is_saved_quantised):  # noqa: F811
     from quantised import load, saved_base

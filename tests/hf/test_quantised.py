@@ -34,7 +34,12 @@ def assert_same_logits(model, other, tolerance=1e-5):
 
 @pytest.mark.parametrize(
     ("quantiser", "is_saved_quantised"),
-    [(name, saved) for name in QUANTISERS for saved in (False, True) if (name, saved) != ("torchao", True)],
+    [
+        pytest.param(name, saved, marks=() if name == "nf4" else pytest.mark.one_transformers)
+        for name in QUANTISERS
+        for saved in (False, True)
+        if (name, saved) != ("torchao", True)
+    ],
 )
 def test_it_learns_resumes_and_saves_an_adapter(tmp_path, base, quantiser, is_saved_quantised):
     if is_saved_quantised:
@@ -76,6 +81,7 @@ def test_it_learns_resumes_and_saves_an_adapter(tmp_path, base, quantiser, is_sa
     )
 
 
+@pytest.mark.one_transformers
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_and_accumulation_change_nothing(tmp_path, base, reentrant):
     plain = trained(settings(tmp_path, max_grad_norm=0.1), load(base))
@@ -145,6 +151,7 @@ def test_everything_that_trains_is_saved_and_merged(tmp_path, kind):
     assert (tmp_path / "merged" / "tokenizer.json").exists()
 
 
+@pytest.mark.one_transformers
 def test_what_cannot_be_merged_or_resumed(tmp_path, base):
     trained(settings(tmp_path, save_strategy="steps", save_steps=6), load(base))
     adapter = tmp_path / "checkpoint-6"
@@ -168,7 +175,11 @@ def test_other_optimizers_get_the_refusal_of_transformers(tmp_path, base, optim)
     assert not any("column_delta" in name for name in model.state_dict())
 
 
+@pytest.mark.one_transformers
 def test_a_peft_model_trains_its_adapters(tmp_path, base):
+    create_optimizer(NAME, changed := load(base))
+    with pytest.raises(OptionError, match="would leave out"):
+        create_optimizer(NAME, peft.get_peft_model(changed, peft.LoraConfig()))
     model = trained(settings(tmp_path), peft.get_peft_model(load(base), peft.LoraConfig())).model
     assert all("lora_" in name and param.any() for name, param in trainable(model).items())
 
@@ -233,3 +244,10 @@ def test_dpo_after_fine_tuning_takes_that_for_its_reference(tmp_path, base):
     assert not torch.equal(logits(model), tuned)
     with pytest.raises(OptionError, match="sync_ref_model"):
         dpo_trainer(tmp_path, model, sync_ref_model=True)
+
+
+def test_an_adapter_is_saved_even_beside_a_whole_model(tmp_path, caplog):
+    create_optimizer(NAME, model := load(saved_base(tmp_path)))
+    model.save_pretrained(tmp_path)
+    assert "also has a model.safetensors" in caplog.text
+    load_adapter(model, tmp_path)

@@ -1,5 +1,6 @@
 """A quantised base on two processes, in Trainer, Accelerate and a plain loop."""
 
+import pytest
 import torch
 from accelerate import Accelerator
 from torch.nn.parallel import DistributedDataParallel
@@ -70,6 +71,7 @@ def on_each_rank(folder):
     }
 
 
+@pytest.mark.one_transformers
 def test_two_processes_train_as_one(tmp_path):
     saved_base(tmp_path / "base")
     first, second = results_of(on_each_rank, 2, tmp_path)

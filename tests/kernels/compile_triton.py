@@ -80,15 +80,15 @@ def launch_all(dtype, rows, columns, block_size):
     kernels.fill_signs(weights, 5)
     for estimate, run, power in ((thin.view(-1), columns // 4 + 1, 0.5), (None, 1, 1.0)):
         kernels.hessian_update(weights, weights, thin.view(-1), Curvature(compact, estimate, run, 1, power), 1, step)
-    if dtype != torch.float64:
-        kernels.sampled_product(compact, matrix, matrix, selection)
+    if dtype == torch.float64:  # which it leaves to torch
+        compact, matrix = compact.float(), matrix.float()
+    kernels.sampled_product(compact, matrix, matrix, selection)
 
 
 JITFunction.run = compile_instead
 for dtype in dtypes:
-    launch_all(getattr(torch, dtype), 128, 128, 4096)
-if "float32" in dtypes:
-    launch_all(torch.float32, 1, 1, 1)
+    # Triton makes an argument of 1 a constant, which some code cannot take. The rarest dtype tries that.
+    launch_all(getattr(torch, dtype), *(1, 1, 1) if dtype == "float64" else (128, 128, 4096))
 
 for module_info in pkgutil.iter_modules(kernels.__path__):
     module = importlib.import_module(f"{kernels.__name__}.{module_info.name}")

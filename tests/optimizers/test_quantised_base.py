@@ -74,13 +74,13 @@ def test_it_trains_as_the_unpacked_weights_would(backend, lr):
 
 
 @pytest.mark.parametrize(
-    ("width", "dtype", "rank"), [(200, torch.float32, 16), (2000, torch.float32, 48), (2000, torch.bfloat16, 96)]
+    ("width", "dtype", "rank"), [(300, torch.float32, 16), (2000, torch.float32, 48), (2000, torch.bfloat16, 96)]
 )
 def test_by_default_all_layers_have_one_rank(width, dtype, rank):
-    model = nn.Sequential(Int8(width, 2 * width), Int8(2 * width, width), Int8(width, 4), Int8(4, 4)).to(dtype)
+    model = nn.Sequential(Int8(width, 200), Int8(200, 4), Int8(4, 4)).to(dtype)
     optimizer = create_optimizer(NAME, model, log_every=1)
-    assert [len(delta.columns) for delta in deltas_in(model).values()] == [rank, rank, rank, 4]
-    share = 3 * rank / (4 * width)
+    assert [len(delta.columns) for delta in deltas_in(model).values()] == [rank, rank, 4]
+    share = (204 * rank + 16) / (200 * width + 816)
     assert f"4 to {rank} columns each, {share:.1%} of their weights" in summarize(optimizer)
     model(randn(2, width).to(dtype)).sum().backward()
     optimizer.step()

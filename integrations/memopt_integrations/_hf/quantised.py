@@ -37,7 +37,8 @@ def initialise(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> N
         return
 
     def admit(model: Any) -> Any:
-        if hasattr(model, "modules") and deltas_in(prepare_model(model, settings) if entry else model):
+        is_plain = hasattr(model, "modules") and not hasattr(model, "_orig_mod")  # Trainer wants to compile it itself
+        if is_plain and deltas_in(prepare_model(model, settings) if entry else model):
             if settings is not None:
                 _refuse_unsupported(settings)
             overrides.set(model, "_hf_peft_config_loaded", True)

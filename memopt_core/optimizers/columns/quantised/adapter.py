@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from memopt_core._logs import logger
 from memopt_core.optimizers.columns.quantised.building import add_deltas, hold_whole, is_held, whole_modules
 from memopt_core.optimizers.columns.quantised.layer import deltas_in, sides_of_layer
 from memopt_core.state.checkpoint import CheckpointError
@@ -67,7 +68,7 @@ def save_adapter(model: nn.Module, folder: Folder) -> None:
         settings = json.loads(config.to_json_string(use_diff=False))  # type: ignore[union-attr]
         metadata["config"] = json.dumps(settings | {"architectures": [type(model).__name__]})
     if stale := [name for name in _WHOLE_MODEL_FILES if Path(folder, name).exists()]:
-        raise FileExistsError(f"{folder} has a {stale[0]}, which would hide the adapter. Save elsewhere.")
+        logger.warning(f"{folder} also has a {stale[0]}, which from_pretrained() may load too. Move one of them.")
     Path(folder).mkdir(parents=True, exist_ok=True)
     save_file(
         {_PREFIX + key: value.contiguous() for key, value in tensors.items()}, Path(folder, WEIGHTS_FILE), metadata

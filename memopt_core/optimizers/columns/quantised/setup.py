@@ -119,6 +119,8 @@ def prepare_quantised(model: nn.Module, options: Any, quantised: Collection[nn.M
     if not (packed or quantised or deltas_in(model)):
         return
     if "adapter" in (named_roles := roles_in(model)).values():
+        if deltas_in(model):
+            raise OptionError("peft's files would leave out the columns that this model has trained. Merge them first.")
         return
     _refuse_unreachable(packed, options.layers == "all")
     quantised = {*quantised, *filter(sides_of_layer, packed.values())}
