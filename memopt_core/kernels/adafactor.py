@@ -17,16 +17,17 @@ from memopt_core.kernels.layout import ColumnLayout
 
 BAND = 128
 TINY = 1e-30  # added to every square
+CLIP = 2.0  # the largest RMS of a row of the update
 
 # The launches: the means of the squared gradient by row and by band of a column; the new column moments, with their
-# mean and median; the new row moments, and the mean square of the update by band; and the change to the weights.
+# mean and median; the new row moments, and the mean square of the update by row; and the change to the weights.
 SQUARES, COLUMN_MOMENTS, ROW_MOMENTS, APPLY = STAGES = range(4)
 
 # The places in a row of integers: the addresses of the job's tensors, those of its scratch space, and its sizes.
 WEIGHTS, GRAD, ROW_VAR, COL_VAR, COLUMNS, SCALE = range(6)
-ROW_MEANS, COLUMN_MEANS, UPDATE_MEANS, MEAN_AND_MEDIAN = range(6, 10)
-MATRICES, ROWS, BANDS, CHOSEN, WIDTH, INNER, FIRST_COLUMN, ORIGIN, IS_DENSE_GRAD, KEY = range(10, 20)
-INTEGERS = 20
+ROW_MEANS, COLUMN_MEANS, MEAN_AND_MEDIAN = range(6, 9)  # the first is the gradient's, and later the update's
+MATRICES, ROWS, BANDS, CHOSEN, WIDTH, INNER, FIRST_COLUMN, ORIGIN, IS_DENSE_GRAD, KEY = range(9, 19)
+INTEGERS = 19
 # The places in a row of reals. The last two are the reciprocals of a whole matrix's sides.
 BETA, REST, CORRECTION, EPS, LIMIT, LR, DECAY, PER_ROW, PER_COLUMN = range(9)
 REALS = 9
@@ -77,7 +78,7 @@ def _integers_of(job: AdafactorJob) -> tuple[int, ...]:
     if tuple(map(Tensor.numel, tensors)) != sizes or matrices * rows != where.outer * where.inner:
         raise ValueError(f"Tensors of {list(map(Tensor.numel, tensors))} entries do not fit {job.matrices}.")
     sides = matrices, rows, -(-most_rows // BAND), chosen, where.width, where.inner, where.first_column, where.origin
-    return *map(Tensor.data_ptr, tensors), 0, 0, 0, 0, *sides, not job.is_compact, job.noise_key
+    return *map(Tensor.data_ptr, tensors), 0, 0, 0, *sides, not job.is_compact, job.noise_key
 
 
 def _reals_of(job: AdafactorJob) -> tuple[float, ...]:
@@ -95,17 +96,16 @@ class Table:
         matrices, rows, bands, chosen = self.integers[:, MATRICES : CHOSEN + 1].T
         self.tiles, is_cut = matrices * bands, np.array([job.where.is_cut for job in jobs])
         # What is summed over shards comes first. A row is spread over them only if they are cut across the columns.
-        sizes = np.stack([self.tiles * chosen, matrices * rows * is_cut, self.tiles, matrices * rows, 2 * matrices])
+        sizes = np.stack([self.tiles * chosen, matrices * rows * is_cut, matrices * rows, 2 * matrices])
         first, starts = jobs[0].weights, sizes.cumsum().reshape(sizes.shape) - sizes
         self._scratch = torch.empty(int(sizes.sum()), dtype=compute_dtype(first.dtype), device=first.device)
-        self._to_sum = {SQUARES: slice(starts[2, 0]), ROW_MOMENTS: slice(starts[2, 0], starts[3, 0])}
-        places = np.stack([np.where(is_cut, starts[1], starts[3]), starts[0], starts[2], starts[4]], 1)
+        self._to_sum = {SQUARES: slice(starts[2, 0]), ROW_MOMENTS: slice(starts[1, 0], starts[2, 0])}
+        places = np.stack([np.where(is_cut, starts[1], starts[2]), starts[0], starts[3]], 1)
         self.integers[:, ROW_MEANS:MATRICES] = self._scratch.data_ptr() + places * self._scratch.itemsize
 
     def run(self, launch: Callable[[int], None], sum_over_shards: SumOverShards | None) -> None:
         for stage in STAGES:
             launch(stage)
-            if sum_over_shards is not None and stage in self._to_sum:
-                partial = self._scratch[self._to_sum[stage]]
+            if sum_over_shards is not None and len(partial := self._scratch[self._to_sum.get(stage, slice(0))]):
                 partial.copy_(sum_over_shards(partial))
         torch.autograd.graph.increment_version(self.written)

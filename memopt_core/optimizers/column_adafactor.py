@@ -1,7 +1,7 @@
 """ColumnAdafactor: Adafactor on a fixed few input features of each matrix, at AdamW's learning rate.
 
 The rule is Shazeer and Stern's ("Adafactor: Adaptive Learning Rates with Sublinear Memory Cost"), and the fixed columns
-are PaCA's (Woo and others, "Partial Connection Adaptation"). The damping of large columns and the scale are ours.
+are PaCA's (Woo and others, "Partial Connection Adaptation"). Clipping by row, the damping and the scale are ours.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.compact.store import SelectedStore
 from memopt_core.kernels import is_reference
-from memopt_core.kernels.adafactor import TINY
+from memopt_core.kernels.adafactor import CLIP, TINY
 from memopt_core.kernels.layout import selected_count
 from memopt_core.optimizers.columns.factored import Means, declare_factors, run_factored_rule, run_fused
 from memopt_core.optimizers.columns.layers import LayerKinds, LinearOnly
@@ -76,7 +76,8 @@ def adafactor(grad: Tensor, state: State, options: ColumnAdafactorOptions, mean:
     c = beta2 * state["col_var"] + (1 - beta2) * (mean.of_each_column(squares) + TINY)
     relative = c / (c / c.shape[-1]).sum(-1, keepdim=True)
     update = grad / ((r / (1 - beta2 ** state["step"])).sqrt() * relative.sqrt() + options.eps)
-    update = update / mean.of_each_matrix(update * update).sqrt().clamp(min=1)
+    # By row, or a row that seldom has a gradient, such as a rare token's, would take a huge step.
+    update = update / (mean.of_each_row(update * update).sqrt() / CLIP).clamp(min=1)
     # The lower median, without the columns that have had no gradient: if those were most, the rest would never move.
     unused = (c <= 2 * TINY).sum(-1, keepdim=True)
     median = c.sort().values.gather(-1, (c.shape[-1] + unused - 1) // 2)

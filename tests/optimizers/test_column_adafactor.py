@@ -28,7 +28,7 @@ class Oracle:
         self.r = beta2 * self.r + (1 - beta2) * (grad**2 + 1e-30).mean(1)
         self.c = beta2 * self.c + (1 - beta2) * (grad**2 + 1e-30).mean(0)
         update = grad / (np.sqrt(np.outer(self.r / (1 - beta2**self.t), self.c / self.c.mean())) + 1e-8)
-        update /= max(1, np.sqrt((update**2).mean()))
+        update /= np.maximum(1, np.sqrt((update**2).mean(1, keepdims=True)) / 2)
         return update / np.maximum(1, np.sqrt(self.c / sorted(self.c)[(len(self.c) - 1) // 2]))
 
 
@@ -51,7 +51,7 @@ def test_it_follows_the_rule(backend, device, kind):
     optimizer = create_optimizer("column_adafactor", layer, lr, betas=(0.5, 0.9), weight_decay=30, backend=backend)
     expected, count = layer.weight.detach().cpu().numpy().copy(), 3 if "experts" in kind else 1
     oracles, scale = [Oracle() for _ in range(count)], share * expected.shape[axis] / 8
-    for step in range(3):
+    for step in range(7):
         grad = randn(*expected.shape, seed=step, dtype=torch.float64).pow(3) * 4**step  # growth makes it clip
         layer.weight.grad = grad.to(device)
         optimizer.step()
@@ -71,6 +71,17 @@ def test_with_like_columns_the_first_step_is_that_of_torchs_adafactor():
         param.grad = grad.clone()
         optimizer.step()
     torch.testing.assert_close(ours, theirs)
+
+
+@every_backend
+def test_a_row_with_its_first_gradient_takes_at_most_two_steps(backend, device):
+    param = torch.ones(500, 8, device=device, requires_grad=True)
+    optimizer = ColumnAdafactor([param], 0.01, backend=backend)
+    for step in range(10):
+        param.grad = torch.zeros_like(param)
+        param.grad[step] = 1
+        optimizer.step()
+    torch.testing.assert_close(param[4:10].detach(), torch.full_like(param[4:10], 0.98))
 
 
 @every_backend

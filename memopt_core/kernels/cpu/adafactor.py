@@ -7,7 +7,7 @@ import numpy as np
 from numba import prange
 
 from memopt_core.kernels import adafactor as field
-from memopt_core.kernels.adafactor import BAND, TINY, AdafactorJob, SumOverShards, Table
+from memopt_core.kernels.adafactor import BAND, CLIP, TINY, AdafactorJob, SumOverShards, Table
 from memopt_core.kernels.cpu.adam import bounded
 from memopt_core.kernels.cpu.formats import load, noise_bits, store
 from memopt_core.kernels.cpu.intrinsics import array_at
@@ -122,20 +122,18 @@ def _column_roots(job: Array, reals: Array, matrix: int, place: int) -> Any:
 
 
 @serial
-def _row_moments(job: Array, reals: Array, tile: int, rows: Any, offsets: Array, grad: Array) -> None:
-    line, roots = np.empty(len(offsets), reals.dtype), _column_roots(job, reals, tile // job[field.BANDS], 0)
+def _row_moments(job: Array, reals: Array, matrix: int, rows: Any, offsets: Array, grad: Array) -> None:
+    line, roots = np.empty(len(offsets), reals.dtype), _column_roots(job, reals, matrix, 0)
     row_var, row_means = _part(job, field.ROW_VAR, 0, rows[1], reals), _part(job, field.ROW_MEANS, 0, rows[1], reals)
-    total, tiny, eps = reals.dtype.type(0), reals.dtype.type(TINY), reals[field.EPS]
-    per_entry = reals[field.PER_ROW] * reals[field.PER_COLUMN]
+    tiny, eps, per_column = reals.dtype.type(TINY), reals[field.EPS], reals[field.PER_COLUMN]
     for row in range(*rows):
         row_var[row] = reals[field.BETA] * row_var[row] + reals[field.REST] * (row_means[row] + tiny)
         root = np.sqrt(row_var[row] / reals[field.CORRECTION])
         _read_row(line, job, row, offsets, grad, reals[field.LIMIT])
         for index in range(len(line)):
             update = line[index] / (root * roots[index] + eps)
-            line[index] = update * update * per_entry
-        total += _sum(line)
-    _part(job, field.UPDATE_MEANS, tile, 1, reals)[0] = total
+            line[index] = update * update * per_column
+        row_means[row] = _sum(line)
 
 
 @serial
@@ -143,19 +141,20 @@ def _apply(job: Array, reals: Array, matrix: int, rows: Any, offsets: Array, gra
     chosen, one, eps, decay = len(offsets), reals.dtype.type(1), reals[field.EPS], reals[field.DECAY]
     line, gathered = np.empty(chosen, reals.dtype), np.empty(chosen, weights.dtype)
     roots, rates = _column_roots(job, reals, matrix, 0), _column_roots(job, reals, matrix, 1)
-    rms = np.sqrt(_sum(_part(job, field.UPDATE_MEANS, matrix, job[field.BANDS], reals)))
-    rate = reals[field.LR] * _part(job, field.SCALE, 0, 1, reals)[0] / max(rms, one)
+    rate = reals[field.LR] * _part(job, field.SCALE, 0, 1, reals)[0]
+    row_means = _part(job, field.ROW_MEANS, 0, rows[1], reals)
     for index in range(chosen):
         rates[index] = rate / max(rates[index], one)
     row_var, key, origin = _part(job, field.ROW_VAR, 0, rows[1], reals), job[field.KEY], job[field.ORIGIN]
     for row in range(*rows):
         root, start = np.sqrt(row_var[row] / reals[field.CORRECTION]), _row_start(job, row, job[field.WIDTH])
         _read_row(line, job, row, offsets, grad, reals[field.LIMIT])
+        clipping = one / max(np.sqrt(row_means[row]) / reals.dtype.type(CLIP), one)
         for index in range(chosen):
             gathered[index] = weights[np.uintp(start + max(offsets[index], 0))]
         for index in range(chosen):
             change, noise = line[index] / (root * roots[index] + eps), noise_bits(key, origin + start + offsets[index])
-            store(gathered, index, load(gathered, index) * decay - rates[index] * change, noise)
+            store(gathered, index, load(gathered, index) * decay - clipping * rates[index] * change, noise)
         for index in range(chosen):
             if offsets[index] >= 0:
                 weights[np.uintp(start + offsets[index])] = gathered[index]
@@ -177,7 +176,7 @@ def _run_tiles(part: int, parts: int, stage: int, table: Array, reals: Array, we
             elif stage == field.COLUMN_MOMENTS and band == 0:
                 _column_moments(job, scalars, matrix)
             elif stage == field.ROW_MOMENTS:
-                _row_moments(job, scalars, tile, rows, offsets, values)
+                _row_moments(job, scalars, matrix, rows, offsets, values)
             elif stage == field.APPLY and len(own):
                 _apply(job, scalars, matrix, rows, offsets, values, own)
 

@@ -11,11 +11,11 @@ from memopt_core.kernels.triton.formats import load, noise_bits, store
 from memopt_core.kernels.triton.runtime import compute_type, launch
 from memopt_core.kernels.triton.tables import MOST_JOBS, address, device_table, own_tile, real_at, type_of
 
-_BAND, _TINY, _INTEGERS = map(tl.constexpr, (field.BAND, field.TINY, field.INTEGERS))
+_BAND, _TINY, _CLIP, _INTEGERS = map(tl.constexpr, (field.BAND, field.TINY, field.CLIP, field.INTEGERS))
 _ROW = tl.constexpr(field.INTEGERS + field.REALS)
 _WEIGHTS, _GRAD, _ROW_VAR, _COL_VAR = map(tl.constexpr, (field.WEIGHTS, field.GRAD, field.ROW_VAR, field.COL_VAR))
 _COLUMNS, _SCALE, _ROW_MEANS = map(tl.constexpr, (field.COLUMNS, field.SCALE, field.ROW_MEANS))
-_COLUMN_MEANS, _UPDATE_MEANS = map(tl.constexpr, (field.COLUMN_MEANS, field.UPDATE_MEANS))
+_COLUMN_MEANS = tl.constexpr(field.COLUMN_MEANS)
 _MEAN_AND_MEDIAN, _ROWS, _BANDS = map(tl.constexpr, (field.MEAN_AND_MEDIAN, field.ROWS, field.BANDS))
 _CHOSEN, _WIDTH, _INNER, _ORIGIN = map(tl.constexpr, (field.CHOSEN, field.WIDTH, field.INNER, field.ORIGIN))
 _FIRST_COLUMN, _IS_DENSE_GRAD, _KEY = map(tl.constexpr, (field.FIRST_COLUMN, field.IS_DENSE_GRAD, field.KEY))
@@ -128,33 +128,29 @@ def _column_roots(
 
 @triton.jit(do_not_specialize=["jobs"])
 def _row_moments(table: tl.tensor, jobs: tl.tensor, GRAD: tl.constexpr, REAL: tl.constexpr) -> None:
-    job, tile, matrix, rows, exists = _own_band(table, jobs)
+    job, _, matrix, rows, exists = _own_band(table, jobs)
     row_var, means = address(job, _ROW_VAR, REAL, False) + rows, address(job, _ROW_MEANS, REAL, False) + rows
     moments = _real(job, _BETA, REAL) * tl.load(row_var, mask=exists, other=0.0)
     moments += _real(job, _REST, REAL) * (tl.load(means, mask=exists, other=0.0) + _TINY)
     roots = tl.sqrt(moments / _real(job, _CORRECTION, REAL))[:, None]
     chosen, squares, first = tl.load(job + _CHOSEN), tl.zeros((_BAND, _ACROSS), REAL), 0
-    per_entry = _real(job, _PER_ROW, REAL) * _real(job, _PER_COLUMN, REAL)
     while first < chosen:
         places = first + tl.arange(0, _ACROSS)
         grad, _positions, _valid = _read(job, rows, exists, places, GRAD, REAL)
         update = grad / (roots * _column_roots(job, matrix, places, 0, REAL) + _real(job, _EPS, REAL))
-        squares += update * update * per_entry
+        squares += update * update * _real(job, _PER_COLUMN, REAL)
         first += _ACROSS
-    tl.store(address(job, _UPDATE_MEANS, REAL, False) + tile, tl.sum(squares))
-    tl.debug_barrier()  # every thread has read the old moments
+    tl.debug_barrier()  # every thread has read the old moments and means
+    tl.store(means, tl.sum(squares, 1), mask=exists)
     tl.store(row_var, moments, mask=exists)
 
 
 @triton.jit(do_not_specialize=["jobs"])
 def _apply(table: tl.tensor, jobs: tl.tensor, WEIGHTS: tl.constexpr, GRAD: tl.constexpr, REAL: tl.constexpr) -> None:
     job, _, matrix, rows, exists = _own_band(table, jobs)
-    chosen, bands, squares, band = tl.load(job + _CHOSEN), tl.load(job + _BANDS), tl.zeros((_LINE,), REAL), 0
-    while band < bands:
-        some = band + tl.arange(0, _LINE)
-        squares += tl.load(address(job, _UPDATE_MEANS, REAL, False) + matrix * bands + some, some < bands, 0.0)
-        band += _LINE
-    rate = _real(job, _LR, REAL) * tl.load(address(job, _SCALE, REAL, False)) / tl.sqrt(tl.maximum(tl.sum(squares), 1))
+    chosen, squares = tl.load(job + _CHOSEN), tl.load(address(job, _ROW_MEANS, REAL, False) + rows, exists, 0.0)
+    rate = _real(job, _LR, REAL) * tl.load(address(job, _SCALE, REAL, False))
+    rate /= tl.maximum(tl.sqrt(squares) / _CLIP, 1)[:, None]
     moments = tl.load(address(job, _ROW_VAR, REAL, False) + rows, mask=exists, other=0.0)
     roots, key, first = tl.sqrt(moments / _real(job, _CORRECTION, REAL))[:, None], tl.load(job + _KEY).to(tl.int32), 0
     while first < chosen:

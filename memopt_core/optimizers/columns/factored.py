@@ -61,9 +61,6 @@ class Means(NamedTuple):
     def of_each_column(self, values: Tensor) -> Tensor:
         return self._summed((values / self.all_rows).sum(1, keepdim=True))
 
-    def of_each_matrix(self, values: Tensor) -> Tensor:
-        return self._summed((values / (self.all_rows * values.shape[2])).sum((1, 2), keepdim=True))
-
 
 FactoredRule = Callable[[Tensor, State, Any, Means], tuple[Tensor, State]]
 
