@@ -12,6 +12,7 @@ from memopt_core.engine.roles import described_groups, model_groups, roles_in
 from memopt_core.optimizers.columns.quantised.adapter import Adapter, save_as_adapter
 from memopt_core.optimizers.columns.quantised.building import add_saved_deltas, frozen_copy
 from memopt_core.optimizers.columns.quantised.layer import deltas_in
+from memopt_core.optimizers.columns.quantised.refusals import refuse_beside_adapters
 from memopt_core.options import Betas, Fragments, Group, KernelOptions, OptionSpec, suggestion
 from memopt_core.options.text import parse_options, parse_value, split_options
 from memopt_core.registry import Capabilities, Entry, capabilities_of, lookup
@@ -54,6 +55,7 @@ __all__ = [
     "parse_value",
     "quietly",
     "rank",
+    "refuse_beside_adapters",
     "roles_in",
     "save_as_adapter",
     "split_options",

@@ -6,11 +6,22 @@ import logging
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, Trainer
+from accelerate import Accelerator
+from torch import nn
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    DistilBertConfig,
+    DistilBertModel,
+    MixtralConfig,
+    MixtralForCausalLM,
+    Trainer,
+)
 
 import models
 from memopt_core import CheckpointError, OptionError, create_optimizer, load_adapter
 from memopt_integrations import deltas
+from memopt_integrations.accelerate import MemoptCallback
 from memopt_integrations.cli import main
 from quantised import QUANTISERS, WIDE, load, logits, packed_weights, saved_base, trainable
 from support import assert_identical
@@ -100,14 +111,29 @@ def test_the_best_model_is_loaded_at_the_end(tmp_path, base):
     assert trainer.evaluate()["eval_loss"] == first > last
 
 
-def classifier(folder, quantiser="nf4"):
-    return load(folder, quantiser, AutoModelForSequenceClassification, num_labels=3, pad_token_id=0)
+def classifier(folder, **more):
+    return load(folder, "nf4", AutoModelForSequenceClassification, num_labels=3, pad_token_id=0, **more)
 
 
 def resized(folder):
     model = load(folder)
     model.resize_token_embeddings(models.VOCABULARY + 5)
     return model
+
+
+def mixtral(**sizes):
+    settings = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
+    return MixtralForCausalLM(MixtralConfig(vocab_size=models.VOCABULARY, **settings | sizes))
+
+
+def distilbert(**_):
+    return DistilBertModel(
+        DistilBertConfig(vocab_size=models.VOCABULARY, dim=64, hidden_dim=128, n_layers=2, n_heads=2)
+    )
+
+
+def with_new_pooler(folder):
+    return classifier(folder, skip=["pooler.dense", "bert.pooler.dense", "classifier"])
 
 
 KINDS = {
@@ -251,3 +277,84 @@ def test_an_adapter_is_saved_even_beside_a_whole_model(tmp_path, caplog):
     model.save_pretrained(tmp_path)
     assert "also has a model.safetensors" in caplog.text
     load_adapter(model, tmp_path)
+
+
+@pytest.mark.one_transformers
+def test_stacked_experts_train_only_with_all_layers(tmp_path, caplog):
+    base = saved_base(tmp_path / "base", mixtral, **WIDE)
+    create_optimizer(NAME, load(base))
+    assert "experts, are not quantised and stay frozen" in caplog.text
+    model = trained(settings(tmp_path, "layers=all"), load(base)).model
+    assert not torch.equal(*(each.model.layers[0].mlp.experts.down_proj for each in (model, load(base))))
+    model.save_pretrained(tmp_path / "adapter")
+    assert_same_logits(peft.PeftModel.from_pretrained(load(base), tmp_path / "adapter"), model)
+
+
+@pytest.mark.one_transformers
+def test_a_new_pooler_is_saved_whole(tmp_path):
+    base = saved_base(tmp_path / "base", models.bert, **WIDE)
+    with pytest.raises(OptionError, match="llm_int8_skip_modules"):
+        create_optimizer(NAME, classifier(base))
+    create_optimizer(NAME, model := with_new_pooler(base))
+    nn.init.normal_(model.bert.pooler.dense.weight)
+    model.save_pretrained(tmp_path / "adapter")
+    assert_same_logits(peft.PeftModel.from_pretrained(with_new_pooler(base), tmp_path / "adapter"), model)
+
+
+def test_what_the_user_freezes_and_unfreezes_stays_so(tmp_path, base):
+    (model := load(base)).model.layers[0].requires_grad_(False)
+    trainer = new_trainer(settings(tmp_path, max_steps=1), model)
+    model.model.norm.requires_grad_()
+    trainer.train()
+    assert {name[:14] for name in trainable(model)} == {"model.layers.1", "model.norm.wei"}
+    model = peft.prepare_model_for_kbit_training(load(base), use_gradient_checkpointing=False)
+    model.lm_head.requires_grad_()
+    wrapper = nn.ModuleList([model])
+    wrapper.temperature = nn.Parameter(torch.ones(()))
+    create_optimizer(NAME, wrapper)
+    assert len(trainable(wrapper)) == 14 + 2
+    (model := classifier(base)).score.requires_grad_(False)
+    for _ in range(2):
+        create_optimizer(NAME, model)
+    assert len(trainable(model)) == 14
+    model.save_pretrained(tmp_path / "adapter")
+    load_adapter(model := classifier(base), tmp_path / "adapter")
+    assert len(trainable(model)) == 14 + 1
+
+
+@pytest.mark.one_transformers
+def test_no_other_way_out_drops_the_changes(tmp_path, base):
+    accelerator = Accelerator(cpu=True)
+    MemoptCallback(accelerator).create_optimizer(NAME, model := load(base))
+    model.resize_token_embeddings(models.VOCABULARY + 5)
+    accelerator.save_model(model, tmp_path / "adapter")
+    load_adapter(other := resized(base), tmp_path / "adapter")
+    assert torch.equal(logits(other), logits(model))
+    with pytest.raises(ValueError, match="memopt merge"):
+        model.dequantize()
+    with pytest.raises(OptionError, match="would leave out"):
+        new_trainer(arguments(tmp_path, "adamw_torch"), peft.get_peft_model(model, peft.LoraConfig()))
+    create_optimizer(NAME, model := load(base))
+    model.save_pretrained(tmp_path / "plain")
+    with pytest.raises(OptionError, match="load_adapter"):
+        new_trainer(settings(tmp_path), load(tmp_path / "plain"))
+
+
+@pytest.mark.parametrize("make", [models.llama, distilbert])
+def test_merging_keeps_bf16_and_changes_below_its_resolution(tmp_path, make):
+    (base := models.seeded(make, **WIDE).bfloat16()).save_pretrained(tmp_path / "base")
+    create_optimizer(NAME, model := load(tmp_path / "base", kind=type(base)), rank=64)
+    model.config.use_cache = False  # as Trainer leaves it
+    if model.can_generate():
+        model.generation_config.eos_token_id = 9
+    changes = [nn.init.constant_(param, 1e-5) for name, param in model.named_parameters() if "column_delta" in name]
+    model.save_pretrained(tmp_path / "adapter")
+    merged = type(base).from_pretrained(
+        deltas.merge(tmp_path / "base", tmp_path / "adapter", tmp_path / "out"), dtype="auto"
+    )
+    assert merged.dtype == torch.bfloat16
+    total = sum(
+        (new.float() - old.float()).sum() for new, old in zip(merged.parameters(), base.parameters(), strict=True)
+    )
+    assert total.item() == pytest.approx(sum(change.sum().item() for change in changes), rel=0.1)
+    assert not model.can_generate() or merged.generation_config.eos_token_id == 9

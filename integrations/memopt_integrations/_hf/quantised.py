@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from memopt_core import OptionError
-from memopt_core.binding import UNSHARDABLE, Original, Overrides, deltas_in, frozen_copy
+from memopt_core.binding import UNSHARDABLE, Original, Overrides, deltas_in, frozen_copy, refuse_beside_adapters
 from memopt_integrations._hf.arguments import chosen_entry, given_options, options_from
 
 # TRL's trainers that load the base a second time, as their reference.
@@ -31,6 +31,7 @@ def initialise(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> N
     """Run `Trainer.__init__`, past its refusal of a quantised model if we can train this one."""
     given = inspect.signature(original).bind_partial(trainer, *args, **kwargs).arguments
     settings, own_optimizer = given.get("args"), (given.get("optimizers") or [None])[0]
+    refuse_beside_adapters(given.get("model"))
     entry = settings and chosen_entry(settings)
     if own_optimizer is None and not (entry and entry.prepare_quantised):
         original(trainer, *args, **kwargs)

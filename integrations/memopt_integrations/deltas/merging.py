@@ -1,5 +1,6 @@
 """Merging what was trained over a quantised base into the unquantised checkpoint."""
 
+import copy
 import shutil
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,15 @@ from memopt_integrations._meta.tensors import suppress_logs
 from memopt_integrations.deltas.checkpoint import Checkpoint, is_side_file
 from memopt_integrations.deltas.files import DeltaError, PathLike, staged
 
+_NOT_COPIED = ("config.json", "adapter_config.json", "trainer_state.json")
+
 
 def _tuned_config(adapter: Adapter, base: Any) -> Any:
     """Return the trained model's configuration, which may have other labels or tokens, with the base's dtype."""
     if adapter.config is None or adapter.config.get("model_type") != base.model_type:
         raise adapter.refusal(f"it was not trained on a {base.model_type} model")
     settings = {key: value for key, value in adapter.config.items() if key != "quantization_config"}
-    settings |= {key: getattr(base, key) for key in settings.keys() & {"use_cache"}}  # training turns it off
+    settings.pop("use_cache", None)  # training turns it off
     return type(base).from_dict(settings | {"dtype": base.dtype})
 
 
@@ -31,7 +34,7 @@ def _load_base(adapter: Adapter, base: Checkpoint, trust_remote_code: bool) -> A
             "that it was made from."
         )
     config = _tuned_config(adapter, config)
-    outline: Any = build_on_meta(config, torch.float32, trust_remote_code)
+    outline: Any = build_on_meta(copy.deepcopy(config), torch.float32, trust_remote_code)
     options = {"config": config, "dtype": config.dtype or "auto", "ignore_mismatched_sizes": True}
     with suppress_logs():
         model, report = type(outline).from_pretrained(base.folder, output_loading_info=True, **options)
@@ -56,13 +59,13 @@ def merge(base: PathLike, adapter: PathLike, output: PathLike, *, trust_remote_c
         model = _load_base(changes, before, trust_remote_code)
         for key, tensor in changes.check_fits(model).items():
             tensor.copy_(changes.whole[key])
-        for name, (columns, values) in changes.changes.items():
+        for name, (columns, _) in changes.changes.items():
             layer = model.get_submodule(name)
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            weight[:, columns] = (weight[:, columns].float() + values.float()).to(weight.dtype)
+            weight[:, columns] = changes.merged(name, weight)
+        model.save_pretrained(draft)
         own = [path for path in Path(changes.folder).iterdir() if is_side_file(path)]
         for path in [*before.other_files()[0], *own]:  # the tokenizer that was trained with wins
-            if path.name not in ("adapter_config.json", "trainer_state.json") and not path.name.endswith(".index.json"):
+            if path.name not in _NOT_COPIED and not path.name.endswith(".index.json"):
                 shutil.copyfile(path, draft / path.name)
-        model.save_pretrained(draft)
     return Path(output)

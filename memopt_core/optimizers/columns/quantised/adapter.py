@@ -6,6 +6,8 @@ layers, since servers disagree on the scale of any other adapter.
 
 import json
 import os
+import zlib
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from memopt_core._logs import logger
-from memopt_core.optimizers.columns.quantised.building import add_deltas, hold_whole, is_held, whole_modules
+from memopt_core.engine.roles import roles_in
+from memopt_core.kernels.interface import compute_dtype
+from memopt_core.kernels.noise import noise_key
+from memopt_core.kernels.reference.rounding import rounded
+from memopt_core.optimizers.columns.quantised.building import (
+    NEW_ROLES,
+    add_deltas,
+    hold_whole,
+    is_held,
+    pretrained_models,
+    whole_modules,
+)
 from memopt_core.optimizers.columns.quantised.layer import deltas_in, sides_of_layer
 from memopt_core.state.checkpoint import CheckpointError
 
@@ -44,6 +57,15 @@ def _config(model: Any, layers: list[str], rank: int, whole: list[str]) -> dict[
     }
 
 
+def resized_embeddings(model: Any) -> list[nn.Module]:
+    """Return the embeddings and the head, if they have other tokens than the base's files."""
+    with suppress(AttributeError, OSError, ValueError):  # a model with no vocabulary, or no files
+        saved = type(model.config).from_pretrained(model.name_or_path, local_files_only=True)
+        if saved.get_text_config().vocab_size != model.config.get_text_config().vocab_size:
+            return [each for each in (model.get_input_embeddings(), model.get_output_embeddings()) if each is not None]
+    return []
+
+
 def save_adapter(model: nn.Module, folder: Folder) -> None:
     """Write what has been trained over a quantised base as a LoRA adapter. `model.save_pretrained()` does this.
 
@@ -60,7 +82,8 @@ def save_adapter(model: nn.Module, folder: Folder) -> None:
         values, columns = delta.weight.detach().cpu(), delta.columns.long().cpu()
         tensors[f"{name}.lora_A.weight"] = values.new_zeros(rank, delta.width).scatter_(1, columns[:, None], 1)
         tensors[f"{name}.lora_B.weight"] = functional.pad(values, (0, rank - len(columns)))
-    whole = {name: module for name, module in whole_modules(model).items() if is_held(module)}
+    resized = resized_embeddings(model)
+    whole = {name: module for name, module in whole_modules(model).items() if is_held(module) or module in resized}
     for name, module in whole.items():  # copies, since safetensors refuses tied weights
         tensors |= {key: value.to("cpu", copy=True) for key, value in module.state_dict(prefix=f"{name}.").items()}
     metadata = {"format": "pt", _MARK: "1"}
@@ -74,6 +97,8 @@ def save_adapter(model: nn.Module, folder: Folder) -> None:
         {_PREFIX + key: value.contiguous() for key, value in tensors.items()}, Path(folder, WEIGHTS_FILE), metadata
     )
     Path(folder, "adapter_config.json").write_text(json.dumps(_config(model, [*deltas], rank, [*whole]), indent=2))
+    if (generation := getattr(model, "generation_config", None)) is not None:  # training may change the end token
+        generation.to_json_file(Path(folder, "generation_config.json"))
 
 
 def _save_pretrained(model: nn.Module, save_directory: Folder, is_main_process: bool = True, **options: Any) -> None:
@@ -83,11 +108,14 @@ def _save_pretrained(model: nn.Module, save_directory: Folder, is_main_process: 
         save_adapter(model, save_directory)
 
 
+def _refuse_dequantising(*_: Any, **__: Any) -> None:
+    raise ValueError("dequantize() would drop all that was trained. Use save_pretrained(), and then `memopt merge`.")
+
+
 def save_as_adapter(model: nn.Module) -> None:
     """Make each `save_pretrained` write the adapter. `from_pretrained` would drop the changes from a whole model."""
-    for module in model.modules():
-        if hasattr(type(module), "base_model_prefix") and deltas_in(module):
-            module.save_pretrained = partial(_save_pretrained, module)  # type: ignore[assignment]
+    for module in pretrained_models(model):
+        vars(module).update(save_pretrained=partial(_save_pretrained, module), dequantize=_refuse_dequantising)
 
 
 class Adapter:
@@ -120,6 +148,13 @@ class Adapter:
     def refusal(self, cause: str) -> CheckpointError:
         return CheckpointError(f"The adapter in {self.folder} does not fit this model: {cause}.")
 
+    def merged(self, name: str, weight: Tensor) -> Tensor:
+        """Return a layer's changed columns, rounded stochastically, since a change may be below bf16's resolution."""
+        columns, values = self.changes[name]
+        exact = weight[:, columns].to(compute_dtype(weight.dtype)) + values
+        key = noise_key(0, 0, zlib.crc32(name.encode()))
+        return rounded(exact.flatten(), weight.dtype, key, slice(0, exact.numel())).view(exact.shape)
+
     def check_fits(self, model: nn.Module) -> dict[str, Tensor]:
         """Refuse a model of other names or shapes, and return its tensors that the adapter replaces."""
         modules = dict(model.named_modules())
@@ -149,8 +184,10 @@ def load_adapter(model: nn.Module, folder: Folder) -> None:
     own = adapter.check_fits(model)
     if not deltas_in(model):
         add_deltas(model, {name: columns for name, (columns, _) in adapter.changes.items()})
-        for module in whole_modules(model).values():
-            module.requires_grad_(False)
+        roles = roles_in(model)
+        heads = {param for name, param in model.named_parameters() if roles[name] in NEW_ROLES}
+        for param in (param for module in whole_modules(model).values() for param in module.parameters()):
+            param.requires_grad_(param in heads)
         save_as_adapter(model)
     deltas = deltas_in(model)
     counts = {name: len(columns) for name, (columns, _) in adapter.changes.items()}

@@ -15,6 +15,8 @@ from memopt_core.optimizers.columns.quantised.layer import CHILD, ColumnDelta, d
 from memopt_core.optimizers.columns.quantised.probe import checked_rms
 from memopt_core.options import OptionError
 
+NEW_ROLES = ("task_head", "pooler")  # which the base's files may lack, so they train and are saved whole
+
 _IS_HELD = "is_held_by_adapter"
 
 
@@ -24,12 +26,27 @@ def hold_whole(module: nn.Module) -> None:
 
 
 def whole_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Return the modules that an adapter can hold whole: those with parameters, and with no children."""
+    """Return the modules that an adapter can hold whole: unquantised ones whose parameters are all their own."""
     return {
         name: module
         for name, module in model.named_modules()
-        if not (isinstance(module, ColumnDelta) or [*module.children()]) and [*module.parameters()]
+        if [*module.parameters(recurse=False)] and not any([*child.parameters()] for child in module.children())
+        if not (isinstance(module, ColumnDelta) or any(own_quantised_tensors(module)))
     }
+
+
+def pretrained_models(model: nn.Module) -> list[nn.Module]:
+    """Return the Transformers models that have changes. Each is saved as an adapter."""
+    return [each for each in model.modules() if hasattr(type(each), "base_model_prefix") and deltas_in(each)]
+
+
+def unsavable(model: nn.Module) -> set[Tensor]:
+    """Return the parameters that must stay frozen, since no adapter could hold them."""
+    layers = [model.get_submodule(name) for name in deltas_in(model)]
+    inside: set[Tensor] = {param for module in (*pretrained_models(model), *layers) for param in module.parameters()}
+    inside |= {param for each in model.modules() if any(own_quantised_tensors(each)) for param in each.parameters()}
+    holders = *whole_modules(model).values(), *deltas_in(model).values()
+    return inside - {param for module in holders for param in module.parameters()}
 
 
 def is_held(module: nn.Module) -> bool:

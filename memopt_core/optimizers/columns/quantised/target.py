@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from memopt_core.engine.quantised import own_quantised_tensors
 from memopt_core.optimizers.columns.layout import BASES, base_of
-from memopt_core.optimizers.columns.quantised.building import whole_modules
+from memopt_core.optimizers.columns.quantised.building import unsavable, whole_modules
 from memopt_core.optimizers.columns.quantised.layer import CHILD, ColumnDelta, deltas_in
 from memopt_core.options import OptionError
 from memopt_core.state.checkpoint import CheckpointError
@@ -46,11 +45,11 @@ class DeltaTarget(Part):
         if not self._deltas:
             return
         self._record_bases()
-        whole = [each for each in whole_modules(model).items() if not any(own_quantised_tensors(each[1]))]
-        held = {param for _, module in whole for param in module.parameters()}
-        self._unsaved = {param for param in model.parameters() if param not in held and param not in self._deltas}
-        self._frozen_weights = sum(param.numel() for param in held if not param.requires_grad)
-        for name, module in whole:
+        self._unsaved = unsavable(model)
+        layers = {model.get_submodule(name) for name in deltas_in(model)}
+        others = {param for module in set(model.modules()) - layers for param in module.parameters(recurse=False)}
+        self._frozen_weights = sum(param.numel() for param in others if not param.requires_grad)
+        for name, module in whole_modules(model).items():
             if "expert" in name.lower() and not any(param.requires_grad for param in module.parameters()):
                 self.owner.warn(
                     f"The experts, such as {name}, are not quantised and stay frozen, since a LoRA adapter cannot "
