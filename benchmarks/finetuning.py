@@ -79,9 +79,11 @@ def main() -> None:
         task = replace(task, whole_vocabulary=args.whole_vocabulary)
         keys |= {"autocast": args.autocast, "dtype": args.dtype, "whole_vocabulary": args.whole_vocabulary}
     setting = Setting(args.data, args.device, 1.0, args.autocast, getattr(torch, args.dtype))
+    has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16")
+    is_slow = args.device == "cpu" and args.dtype == "bfloat16" and not has_bf16
     for run in args.runs:
         if records.find(run=run, **keys) is None:
-            with WideProducts() if args.device == "cpu" and args.dtype == "bfloat16" else nullcontext():
+            with WideProducts() if is_slow else nullcontext():
                 scores = train(task, partial(optimizers, run, args.seed), args.seed, setting)
             records.add(**keys, run=run, **scores._asdict())
         print(f"{run:50} {records.find(run=run, **keys)['test']}", flush=True)
