@@ -1,87 +1,49 @@
 """Labelled text from a CSV, TSV or JSON Lines file."""
 
-import csv
 import io
-import json
-import re
 import unicodedata
-from collections.abc import Iterator
+from csv import Error as CsvError
 from pathlib import Path
-from typing import Any
+
+import pandas as pd
 
 from common import fail, read_text
 
-DELIMITERS = {".csv": ",", ".tsv": "\t"}
-GAPS = ("nan", "NaN", "<NA>", "#N/A")  # as pandas and spreadsheets write a missing value
+GAPS = ("", "nan", "NaN", "None", "<NA>", "#N/A")  # as pandas and spreadsheets write a missing label
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
-def _is_shifted(row: list[str], header: list[str]) -> bool:
-    """One field too many is a stray separator at the end only if it has not pushed a value into the last column."""
-    return len(row) > len(header) > 2 and bool(header[-1] and row[len(header) - 1].strip())
-
-
-def _label(value: Any) -> str:
-    """A column with gaps comes out of pandas as floats."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
-
-
-def _delimited_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    delimiter = DELIMITERS[path.suffix.lower()]
-    reader = csv.reader(io.StringIO(read_text(path)), delimiter=delimiter, strict=True)
-    rows = (row for row in reader if "".join(row).strip())
+def _read(path: Path) -> pd.DataFrame:
+    text = io.StringIO(read_text(path).lstrip("\n"))
     try:
-        header = [name.strip() for name in next(rows, [])]
-        if len(header) == 1 and (other := set(header[0]) & set(";,\t")):
-            fail(f"{path} separates its fields with {min(other)!r}. Save it as .csv with commas, or .tsv with tabs.")
-        if repeated := [name for name in header if name and header.count(name) > 1]:
-            fail(f"{path} has two columns named {repeated[0]!r}.")
-        for row in rows:
-            where = f"{path}, line {reader.line_num}"
-            if [field.strip().lstrip("\ufeff").lower() for field in row] == [
-                name.lower() for name in header
-            ]:  # where two files were joined
-                continue
-            if len(header) > 1 and ("".join(row[len(header) :]).strip() or _is_shifted(row, header)):
-                fail(f"{where}: more fields than the header has. Put the text in quotes.")
-            if delimiter == "\t" and any("\n" in field and "\t" in field for field in row):
-                fail(f"{where}: a quote joins this line to earlier rows. Check its quotes, or save it as .csv.")
-            yield reader.line_num, dict(zip(header, row + [""] * len(header), strict=False))
-    except csv.Error as error:
-        fail(f"{path}, line {reader.line_num}: {error}. Check its quotes and separators.")
-
-
-def _json_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-        except json.JSONDecodeError as error:
-            fail(f"{path}, line {number}: {error.msg}. Each line must be one JSON object.")
-        if not isinstance(row, dict):
-            fail(f"{path}, line {number}: each line must be one JSON object.")
-        yield number, row
+        if path.suffix.lower() in JSON_SUFFIXES:
+            return pd.read_json(text, lines=True, dtype=False, convert_dates=False)
+        # Given a header, pandas would take a field too many for the row's name, and shift the rest.
+        rows = pd.read_csv(text, sep=None, engine="python", header=None, dtype=str, keep_default_na=False)
+    except (ValueError, CsvError) as error:
+        fail(f"cannot read {path}: {error}. It must be CSV or TSV with a header, or have a JSON object on each line.")
+    return rows[1:].set_axis(rows.iloc[0].str.strip(), axis=1)
 
 
 def read_labelled(path: Path, text_column: str, label_column: str) -> list[tuple[str, str]]:
-    suffix = path.suffix.lower()
-    if suffix not in (*DELIMITERS, *JSON_SUFFIXES):
-        fail(f"{path} must end in .csv, .tsv or .jsonl.")
-    examples = []
-    for line, row in _delimited_rows(path) if suffix in DELIMITERS else _json_rows(path):
-        for column, flag in ((text_column, "--text-column"), (label_column, "--label-column")):
-            if column not in row:
-                fail(f"{path} has no column {column!r} on line {line}, only {list(row)}. Name it with {flag}.")
-            is_gap = str(row[column]).strip() in GAPS and (column == label_column or row[column] != row[column])
-            if not isinstance(row[column], str | int | float) or not str(row[column]).strip() or is_gap:
-                fail(f"{path}, line {line}: {column!r} must hold one value, but holds {row[column]!r}.")
-        examples.append((str(row[text_column]).strip(), _label(row[label_column])))
-    if not examples:
+    table = _read(path).fillna("").map(lambda value: str(value).strip(" \t\n\xa0\ufeff")).reset_index(drop=True)
+    for column, flag in ((text_column, "--text-column"), (label_column, "--label-column")):
+        if list(table.columns).count(column) != 1:
+            fail(f"{path} needs one column {column!r}, but has {list(table.columns)}. Name it with {flag}.")
+    is_header = (table[text_column] == text_column) & (table[label_column] == label_column)  # where files were joined
+    table = table[table.ne("").any(axis=1) & ~is_header]
+    if table.empty:
         fail(f"{path} has no rows.")
+    labels = table[label_column].str.replace(
+        r"^(-?\d+)\.0+$", r"\1", regex=True
+    )  # numbers with gaps are saved as floats
     spellings: dict[str, str] = {}
-    for _, label in examples:
+    for row, text, label in zip(table.index + 1, table[text_column], labels, strict=True):
+        if not text or label in GAPS:
+            fail(f"{path}, row {row} of the data: {label_column if text else text_column!r} has no value.")
+        if path.suffix.lower() == ".tsv" and "\n" in text + label and "\t" in text + label:
+            fail(f"{path}, row {row} of the data: a quote joins it to later rows. Check its quotes.")
         first = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().removesuffix("."), label)
         if first != label:
             fail(f"{path} has the labels {first!r} and {label!r}, which would be two classes. Spell them alike.")
-    return examples
+    return list(zip(table[text_column], labels, strict=True))

@@ -53,6 +53,16 @@ def never_compiled(function: Function) -> Function:
     return _disable_dynamo(function)  # type: ignore[return-value]
 
 
+def runs_while_compiling(function: Function) -> Function:
+    """Do `torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_first_forward_hook(module: nn.Module, hook: Any) -> bool:
+    return not nn.modules.module._global_forward_hooks and next(iter(module._forward_hooks.values())) is hook
+
+
 # Tensors
 
 
@@ -67,6 +77,23 @@ def writes_in_place(operation: Any) -> bool:
 def version(tensor: Tensor) -> int:
     """Return the counter that grows with every change in place."""
     return tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Identify a tensor's storage. Unlike its address, this outlasts FSDP2's freeing and gathering it."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _references_to_gradient(param: Tensor) -> tuple[int, int, int]:
+    grad: Any = param.grad
+    return sys.getrefcount(grad), grad._use_count(), torch._C._storage_Use_Count(storage_id(grad))
+
+
+def gradient_is_shared(param: Tensor) -> bool:
+    """Whether anything else refers to this parameter's dense `.grad` or to its memory."""
+    probe = torch.empty(1, device="cpu")
+    probe.grad = torch.empty(1, device="cpu")
+    return _references_to_gradient(param) != _references_to_gradient(probe)
 
 
 def local_part(sharded: Any) -> Tensor:
@@ -89,7 +116,26 @@ def own_parameter(module: nn.Module, name: str) -> Tensor | None:
 
 def tensor_without_storage(kind: type[Tensor], like: Tensor, device: torch.device, strided_alike: bool) -> Any:
     geometry = {"strides": like.stride(), "storage_offset": like.storage_offset()} if strided_alike else {}
-    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=device, **geometry)  # type: ignore[arg-type]
+    tensor = Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=device, **geometry)  # type: ignore[arg-type]
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # compiled code would otherwise write through a null pointer
+    return tensor
+
+
+def before_data_assignment(check: Callable[[Tensor, Tensor], None]) -> Any:
+    """Call `check(target, source)` before `target.data = source` takes a tensor subclass, while the result is kept."""
+    operation, library = _aten._has_compatible_shallow_copy_type.default, torch.library.Library("aten", "IMPL")
+
+    def is_compatible(target: Tensor, source: Tensor) -> Any:
+        check(target, source)
+        return operation.decompose(target, source)
+
+    library.impl(operation, is_compatible, "PythonTLSSnapshot")
+    return library
+
+
+def is_asked_by_tracer() -> bool:
+    """Whether the caller was called by the code that makes a fake copy of each parameter and its `.grad`."""
+    return bool(sys._getframe(2).f_globals.get("__name__") == "torch._subclasses.meta_utils")
 
 
 def allow_in_foreach(kind: type[Tensor]) -> None:
@@ -123,8 +169,26 @@ def gradient_hooks(leaf: Tensor) -> dict[int, Any]:
     return leaf._backward_hooks or {}
 
 
-def accumulation_hook_count(leaf: Tensor) -> int:
-    return len(leaf._post_accumulate_grad_hooks or ())
+def accumulation_hooks(leaf: Tensor) -> dict[int, Any]:
+    """Return what `register_post_accumulate_grad_hook` has added."""
+    return leaf._post_accumulate_grad_hooks or {}
+
+
+def with_key(handle: Any, key: str) -> Any:
+    """File a hook under this key, in place of its serial number."""
+    hooks = handle.hooks_dict_ref()
+    hooks[key], handle.id = hooks.pop(handle.id), key
+    return handle
+
+
+def has_hooks(node: Any) -> bool:
+    """Whether an autograd node has hooks that were written in Python. Only a new hook's handle shows the others."""
+    with node.register_prehook(print) as before, node.register_hook(print) as after:
+        return len(before.hooks_dict_ref()) + len(after.hooks_dict_ref()) > 2
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def accumulates_into(node: Any) -> bool | None:
@@ -149,6 +213,22 @@ def after_backward(callback: Callable[[], None]) -> None:
     """Run a callback when the running pass ends. It is queued twice, so as to follow DDP's own callback."""
     engine = torch.autograd.Variable._execution_engine
     engine.queue_callback(lambda: engine.queue_callback(callback))
+
+
+def after_outermost_backward(callback: Callable[[], None]) -> None:
+    """Run a callback when the running pass has ended, and any that it is nested in, as by reentrant checkpointing."""
+
+    def pass_ended() -> None:
+        if (outer := torch._C._current_autograd_node()) is None:
+            return callback()
+
+        def node_ended(*_: Any) -> None:
+            handle.remove()
+            after_outermost_backward(callback)
+
+        handle = outer.register_hook(node_ended)
+
+    after_backward(pass_ended)
 
 
 def held_operands(product: Any) -> tuple[Tensor | None, Tensor | None]:
@@ -239,12 +319,10 @@ class FsdpUnit:
     def reduces_unused(self) -> bool:
         return bool(getattr(self._group, "reduce_scatter_unused_params", False))
 
-    def reduction(self, gathered: Tensor) -> Reduction | None:
-        """Return how FSDP2 would now reduce the gradients, or None while they only accumulate."""
+    def reduction(self, gathered: Tensor) -> Reduction:
+        """Return how FSDP2 would reduce the gradients."""
         group = self._group
         replicas = group._all_reduce_process_group if group._is_hsdp else None
-        if not group.reduce_grads or not (replicas is None or group.all_reduce_grads):
-            return None
         shards = group._reduce_scatter_process_group
         divisor = getattr(group, "gradient_divide_factor", None) or getattr(group, "reduce_scatter_divide_factor", None)
         divisor = divisor or shards.size() * (1 if replicas is None else replicas.size())

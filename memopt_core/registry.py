@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.engine.roles import model_groups
+from memopt_core.engine.roles import model_groups, with_tied_names
 from memopt_core.optimizers.adahessian import AdaHessian
 from memopt_core.optimizers.apollo import Apollo
 from memopt_core.optimizers.column_adafactor import ColumnAdafactor
@@ -59,16 +59,23 @@ class Entry:
     def local(self) -> bool:
         return self.capabilities.local
 
+    def options_for(self, model: nn.Module, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the options, with `exclude_layers` naming each tied parameter as the optimizer will know it."""
+        if "exclude_layers" not in options or not self.takes("exclude_layers"):
+            return dict(options)
+        fragments = self.schema.spec("exclude_layers").checked(options["exclude_layers"])
+        return {**options, "exclude_layers": with_tied_names(fragments, model)}
+
     def prepare(self, model: nn.Module, options: Mapping[str, Any]) -> None:
         """Make a quantised model trainable, if this method can. A second call keeps what has been trained."""
         if self.prepare_quantised is not None:
-            self.prepare_quantised(model, self.schema.validated(options))
+            self.prepare_quantised(model, self.schema.validated(self.options_for(model, options)))
 
     def create(
         self, model: nn.Module, lr: float | None = None, *, no_decay: Collection[str] = (), **options: Any
     ) -> MemoptOptimizer[Any]:
         self.prepare(model, options)
-        optimizer = self.optimizer(model_groups(model, no_decay), lr, **options)
+        optimizer = self.optimizer(model_groups(model, no_decay), lr, **self.options_for(model, options))
         optimizer.attach(model)
         return optimizer
 

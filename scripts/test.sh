@@ -18,14 +18,18 @@ oldest="$venv/oldest-transformers"
 once oldest install --upgrade --no-deps --target "$oldest" \
     transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 trl==0.24.0 datasets==4.1.1
 
-# So does torchao, which Transformers would otherwise import in every process that the tests start.
+# So do torchao and timm, which Transformers would otherwise import in every process that the tests start.
 once torchao install --upgrade --no-deps --target "$venv/torchao" torchao
+once timm install --upgrade --no-deps --target "$venv/timm" timm torchvision
 
 python -m pytest --numprocesses 2 --dist worksteal -q -k "not torchao"
-PYTHONPATH=$venv/torchao python -m pytest -q -k torchao tests/hf/test_quantised.py &
-with_torchao=$!
+(
+    PYTHONPATH=$venv/torchao python -m pytest -q -k torchao tests/hf/test_quantised.py
+    PYTHONPATH=$venv/timm python -m pytest -q tests/test_timm.py
+) &
+with_others=$!
 PYTHONPATH=$oldest python -c 'import transformers; assert transformers.__version__ == "4.57.6"'
 # The newest huggingface_hub registers a pytest plug-in that the shadowing one lacks.
 PYTHONPATH=$oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -p xdist --numprocesses 2 --dist worksteal -q \
     -m "not one_transformers" -k "not torchao" tests/hf
-wait $with_torchao
+wait $with_others

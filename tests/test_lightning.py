@@ -1,10 +1,12 @@
 """Real Lightning and Fabric, on one process and under DDP, against a plain loop on one process."""
 
 import logging
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import lightning
 import pytest
+import pytorch_lightning
 import torch
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -255,14 +257,43 @@ def test_optimizers_that_are_made_again_in_mid_run_are_used(tmp_path):
     assert [optimizer.steps_taken for optimizer in seen] == [STEPS, 0]
 
 
+def test_the_packages_other_name(tmp_path):
+    class Older(pytorch_lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.ModuleDict({"layers": Module("column_adafactor").layers})
+
+        def training_step(self, batch, index):
+            self.is_compact = type(self.inner.layers[0].weight.grad) is CompactGradient
+            return (self.inner.layers(batch) - batch.flip(1)).square().mean()
+
+        def configure_optimizers(self):
+            return create_optimizer("column_adafactor", self, **Module("column_adafactor").options)
+
+    settings = {"gradient_clip_val": MAX_NORM, "accumulate_grad_batches": PASSES, "enable_checkpointing": False}
+    trainer = pytorch_lightning.Trainer(
+        accelerator="cpu", logger=False, callbacks=[MemoptCallback()], max_steps=STEPS, **settings
+    )
+    trainer.fit(module := Older(), iter(batches()))
+    assert module.is_compact
+    torch.testing.assert_close([param.detach() for param in module.parameters()], plain_loop("column_adafactor"))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_no_gradient_is_left_for_the_move_to_the_cpu_to_make_dense(fails, tmp_path):
+    module, left = Module("column_adafactor", compact_grads=True), []
+    module.cpu = lambda: left.extend(param.grad for param in module.parameters())
+    module.on_before_optimizer_step = lambda optimizer: 1 / (not fails)
+    with pytest.raises(ZeroDivisionError) if fails else nullcontext():
+        fit(module, tmp_path)
+    assert left == [None] * 4
+
+
 def test_refusals(tmp_path):
     with pytest.raises(OptionError, match=r"gradient_clip_val=0\.1 cannot be right"):
         fit(Module("ldadamw", error_storage="grad"), tmp_path)
     with pytest.raises(OptionError, match="ModelParallelStrategy"):
         MemoptCallback().setup(SimpleNamespace(strategy=ModelParallelStrategy()), Module("ldadamw"), "fit")
-    older = SimpleNamespace(strategy=pytest.importorskip("pytorch_lightning.strategies").SingleDeviceStrategy())
-    with pytest.raises(OptionError, match=r"Import lightning\.pytorch"):
-        MemoptCallback().setup(older, Module("ldadamw"), "fit")
     module, fabric = Module("adahessian"), lightning.Fabric(accelerator="cpu")
     with pytest.raises(OptionError, match="only optimizer"):
         setup_fabric(fabric, module, module.configure_optimizers(), torch.optim.SGD(module.parameters()))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 PACKAGES = {
     "hf": ["transformers>=4.57,<6", "accelerate>=1.3"],
     "lightning": ["lightning>=2.6,<3"],
+    "timm": ["timm>=1.0.12"],
     "wandb": ["wandb>=0.19"],
 }
 

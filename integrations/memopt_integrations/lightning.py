@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,22 +13,30 @@ from memopt_core import OptionError
 from memopt_core.binding import Binding, Original, Overrides, add_saved_deltas, capabilities_of, save_as_adapter
 from memopt_integrations._extras import needs_extra
 
-with needs_extra("lightning"):
-    from lightning import fabric as fabric_package
-    from lightning import pytorch
-
 __all__ = ["MemoptCallback", "setup_fabric"]
 
-_OLDER_PACKAGES = {"pytorch_lightning": "lightning.pytorch", "lightning_fabric": "lightning.fabric"}
+
+def _installed(*names: str) -> list[Any]:
+    """Import those of these packages that are installed, or else fail on the first."""
+    found = [name for name in names if find_spec(name.partition(".")[0])]
+    return list(map(import_module, found or names[:1]))
 
 
-def _refuse_strategy(strategy: Any, kinds: Any) -> None:
-    if (package := type(strategy).__module__.partition(".")[0]) in _OLDER_PACKAGES:
-        raise OptionError(
-            f"memopt works with the `lightning` package. Import {_OLDER_PACKAGES[package]}, not {package}."
-        )
-    is_known = isinstance(strategy, kinds.SingleDeviceStrategy | kinds.DDPStrategy)
-    if not is_known or isinstance(strategy, kinds.DeepSpeedStrategy):
+with needs_extra("lightning"):
+    # Lightning is published under two sets of names, and a Trainer takes only callbacks of its own package.
+    _TRAINERS = _installed("lightning.pytorch", "pytorch_lightning")
+    _PACKAGES = [*_TRAINERS, *_installed("lightning.fabric", "lightning_fabric")]
+
+_Callback: Any = type("Callback", tuple(package.Callback for package in _TRAINERS), {})
+
+
+def _is_strategy(strategy: Any, kind: str) -> bool:
+    return any(isinstance(strategy, getattr(package.strategies, kind)) for package in _PACKAGES)
+
+
+def _refuse_strategy(strategy: Any) -> None:
+    is_known = _is_strategy(strategy, "SingleDeviceStrategy") or _is_strategy(strategy, "DDPStrategy")
+    if not is_known or _is_strategy(strategy, "DeepSpeedStrategy"):
         raise OptionError(
             f"memopt does not run under Lightning's {type(strategy).__name__}. Use one device or strategy='ddp', "
             "or FSDP2 in a plain script or with Accelerate."
@@ -73,7 +83,7 @@ def _load_model(model: nn.Module, original: Original, checkpoint: Any, *args: An
     original(checkpoint, *args, **kwargs)
 
 
-class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
+class MemoptCallback(_Callback):  # type: ignore[misc]
     """Adapts a `Trainer` to the memopt optimizers that `configure_optimizers` returns.
 
     Args:
@@ -90,9 +100,9 @@ class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
         self._on_strategy.add(trainer.strategy, "load_model_state_dict", partial(_load_model, pl_module))
         if stage != "fit":
             return
-        _refuse_strategy(strategy := trainer.strategy, pytorch.strategies)
+        _refuse_strategy(strategy := trainer.strategy)
         self._on_strategy.add(strategy, "setup_optimizers", self._setup_optimizers)
-        if isinstance(strategy, pytorch.strategies.DDPStrategy):
+        if _is_strategy(strategy, "DDPStrategy"):
             self._on_strategy.add(strategy, "configure_ddp", partial(self._configure_ddp, trainer))
             if not pl_module.automatic_optimization:
                 self._on_strategy.add(strategy, "post_backward", partial(self._post_backward, strategy))
@@ -120,7 +130,7 @@ class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
             binding.start(strategy.model, self._compact_grads)
             binding.log_stats(partial(_log, trainer))
         optimizer = _second_order_optimizer(self._bindings, len(trainer.optimizers))
-        if optimizer is not None and type(module).backward is pytorch.LightningModule.backward:
+        if optimizer is not None and any(type(module).backward is each.LightningModule.backward for each in _TRAINERS):
             overrides.add(module, "backward", lambda _, *args, **kwargs: _backward(optimizer, *args, **kwargs))
 
     def _post_backward(self, strategy: Any, original: Original, loss: Tensor) -> None:
@@ -134,10 +144,16 @@ class MemoptCallback(pytorch.Callback):  # type: ignore[misc]
         self._on_optimizers.remove()
         self._bindings, self._optimizers_made = [], False
 
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        """Clear the last gradients. Lightning next moves the model to the CPU, which would make them all dense."""
+        for binding in self._bindings:
+            binding.optimizer.zero_grad()
+
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._remove()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)
         self._remove()
 
 
@@ -156,7 +172,7 @@ def setup_fabric(
         model, *optimizers, **options: As in `fabric.setup`.
         compact_grads: As in `MemoptCallback`.
     """
-    _refuse_strategy(fabric.strategy, fabric_package.strategies)
+    _refuse_strategy(fabric.strategy)
     overrides, precision = Overrides(), fabric.strategy.precision
     try:
         ours = [optimizer for optimizer in optimizers if capabilities_of(optimizer)]

@@ -121,7 +121,7 @@ def adopt_ddp(ddp: DistributedDataParallel, optimizer: Any) -> None:
         return
     if not leaves_alone(ddp, hidden := compact_parameters(optimizer)):
         raise OptionError("The model was wrapped in DDP before compact gradients were set up. Use wrap_ddp().")
-    share_first_ranks_seeds(optimizer.param_groups, ddp.process_group)
+    share_first_ranks_seeds([optimizer.defaults, *optimizer.param_groups], ddp.process_group, ddp.device)
     for buffer in (buffer for delta in deltas_in(ddp).values() for buffer in delta.buffers()):
         torch.distributed.broadcast(buffer, group=ddp.process_group, group_src=0)  # DDP may have been told not to
     ignored = _ignored_by(ddp)

@@ -73,9 +73,10 @@ def broadcast_(tensors: Iterable[Tensor], group: "dist.ProcessGroup | None" = No
         piece.copy_(contiguous)
 
 
-def share_first_ranks_seeds(param_groups: list[dict[str, Any]], group: Any) -> None:
+def share_first_ranks_seeds(options: list[dict[str, Any]], group: Any, device: torch.device) -> None:
     """Broadcast rank 0's seeds. With their own, ranks would choose and round differently, and so drift apart."""
-    seeds = [each["seed"] for each in param_groups]
-    dist.broadcast_object_list(seeds, dist.get_global_rank(group, 0), group)
-    for each, seed in zip(param_groups, seeds, strict=True):
-        each["seed"] = seed
+    seeds = [each.get("seed") for each in options]
+    dist.broadcast_object_list(seeds, dist.get_global_rank(group, 0), group, device)
+    for each, seed in zip(options, seeds, strict=True):
+        if "seed" in each:
+            each["seed"] = seed

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from memopt_core._compat import local_part
+from memopt_core.distributed.averaging import share_first_ranks_seeds
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -80,6 +81,21 @@ def shard_of(param: Any) -> Shard | None:
         )
     mesh, dim = param.device_mesh, split[0][0]
     return Shard(mesh.get_group(dim), mesh.get_local_rank(dim), mesh.size(dim), mesh.device_type)
+
+
+def sending_device(param: Any) -> torch.device:
+    """Return the device that this parameter's ranks send from. With `cpu_offload`, its shard is elsewhere."""
+    device = local(param).device
+    kind = param.device_mesh.device_type if is_sharded(param) else device.type
+    return device if kind == device.type else torch.device(kind)
+
+
+def share_seeds_among_shards(optimizer: Any) -> None:
+    """Give all ranks of a sharded model the first one's seeds."""
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    if (first := next(filter(is_sharded, params), None)) is not None:
+        for group in first.device_mesh.get_all_groups():
+            share_first_ranks_seeds([optimizer.defaults, *optimizer.param_groups], group, sending_device(first))
 
 
 def shard_count(sharded: Any) -> int:

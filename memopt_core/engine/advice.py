@@ -2,12 +2,29 @@
 
 import difflib
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from memopt_core.distributed.shards import local
 from memopt_core.engine.quantised import quantised_tensors
 from memopt_core.state.part import Members, Part
+from memopt_core.stats.devices import format_bytes
 
+_SAMPLE = 256
 _KINDS = {"adapter": "adapters", "delta": "adapters", "embedding": "embeddings", "norm": "norms", "pooler": "poolers"}
+
+
+def _upcast_bytes(model: nn.Module) -> int:
+    """Return the size of the fp32 matrices, if they are most of the model and a sample shows them to be bf16 values."""
+    matrices = [param for param in model.parameters() if param.dim() > 1]
+    wide = [local(param) for param in matrices if param.dtype == torch.float32]
+    wide = [each for each in wide if type(each) in (Tensor, nn.Parameter) and each.numel() and not each.is_meta]
+    if 2 * sum(map(Tensor.numel, wide)) <= sum(local(param).numel() for param in matrices):
+        return 0
+    sample = torch.cat([each.detach()[-1].flatten()[:_SAMPLE].cpu() for each in wide[:: len(wide) // 8 + 1]])
+    values = sample.unique()  # zeros and constants say nothing, and a new head has not been rounded
+    is_upcast = len(values) > 16 and (values.bfloat16() == values).float().mean() > 0.5
+    return sum(each.nbytes for each in wide) if is_upcast else 0
 
 
 class GeneralAdvice(Part):
@@ -36,6 +53,13 @@ class GeneralAdvice(Part):
                 f"{len(layers)} of this model's matrices are quantised, such as {layers[0]}, and {self.owner.method} "
                 "will not train them. Only the rest, such as embeddings and norms, will move. To train them, choose "
                 "column_adafactor by name, as in optim= or create_optimizer()."
+            )
+        if "delta" not in roles and (size := _upcast_bytes(model)):
+            self.owner.warn(
+                f"This model's weights were saved in bf16 but loaded in fp32, and take {format_bytes(size)} for "
+                f"{format_bytes(size // 2)}. memopt trains bf16 weights, with stochastic rounding. Load them with "
+                "dtype=torch.bfloat16: in TRL, model_init_kwargs={'dtype': 'bfloat16'}; in LLaMA-Factory, "
+                "pure_bf16: true."
             )
 
 

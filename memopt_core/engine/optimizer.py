@@ -10,6 +10,7 @@ from torch import Tensor
 
 from memopt_core._compat import is_called_by_checkpointer, never_compiled
 from memopt_core._moved import STORE_METHODS
+from memopt_core.distributed.shards import share_seeds_among_shards
 from memopt_core.engine import saving
 from memopt_core.engine.adam import Launches
 from memopt_core.engine.checks import StateChecks
@@ -53,6 +54,7 @@ class MemoptOptimizer(Reporting, Method[OptionsT]):
     def _forget_steps(self) -> None:
         self._checks, self._interruptions, self.launches = StateChecks(), Interruptions(), Launches()
         self._stepped_early: set[int] = set()  # the members that `step_alone` has updated
+        self._groups_with_shared_seeds = 0
 
     # Gradients
 
@@ -143,6 +145,9 @@ class MemoptOptimizer(Reporting, Method[OptionsT]):
         )
 
     def _with_gradients(self) -> list[Member[OptionsT]]:
+        if self._groups_with_shared_seeds != len(self.param_groups):
+            share_seeds_among_shards(self)
+            self._groups_with_shared_seeds = len(self.param_groups)
         return [member for member in self.members() if member.param.grad is not None]
 
     def _prepare(self) -> list[Member[OptionsT]]:

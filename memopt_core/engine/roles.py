@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from memopt_core._compat import class_name
-from memopt_core.options import Group
+from memopt_core.options import Fragments, Group
 from memopt_core.state.member import Role
 
 LARGE_HEAD_OUTPUTS = 1024
@@ -15,6 +15,7 @@ LARGE_HEAD_OUTPUTS = 1024
 _VOCABULARY_HEADS = {"output_projection", "embed_out"}
 _TASK_HEADS = {"score", "qa_outputs", "classification_head", "classification_heads"}
 _IMAGE_HEADS = {"head", "heads", "fc"}
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _TRANSPOSED_EXPERTS = {"GptOssExperts", "Llama4TextExperts", "AriaGroupedExpertsGemm"}
 _WRAPPERS = re.compile(r"^((module|_orig_mod|base_model\.model|timm_model)\.)*")
 _ADAPTER_NAME = re.compile(r"(^|[._])(lora|ia3)_|trainable_tokens|prompt_encoder")
@@ -22,13 +23,14 @@ _PROJECTOR_NAME = re.compile(r"projector|(^|\.)(connector|visual_projection|text
 _EMBEDDING_NAME = re.compile(r"embed|(^|[._])(wte|wpe|emb|shared)\.weight$|^(wte|wpe|emb)\b")
 
 
-def role_by_name(name: str) -> Role:
+def role_by_name(name: str, is_product: bool = False) -> Role:
+    """Guess a role. A linear layer or a convolution, for which `is_product` holds, is no norm and no embedding."""
     name = name.lower()
     if name.endswith(".column_delta.weight"):
         return "delta"
     if _ADAPTER_NAME.search(name):
         return "adapter"
-    if "norm" in name:
+    if "norm" in name and not is_product:
         return "norm"
     if "lm_head" in name:
         return "vocabulary_head"
@@ -38,7 +40,11 @@ def role_by_name(name: str) -> Role:
         return "pooler"
     if _PROJECTOR_NAME.search(name):
         return "task_head"
-    return "embedding" if _EMBEDDING_NAME.search(name) else "other"
+    return "embedding" if _EMBEDDING_NAME.search(name) and not is_product else "other"
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or class_name(module) == "Conv1D"
 
 
 def _role_in_model(name: str, owners: list[nn.Module], is_output_embedding: bool) -> Role:
@@ -46,7 +52,8 @@ def _role_in_model(name: str, owners: list[nn.Module], is_output_embedding: bool
         return "delta"
     if any(isinstance(owner, nn.Embedding | nn.EmbeddingBag) for owner in owners):
         return "embedding"  # a tied head too
-    if any("Norm" in type(owner).__name__ for owner in owners):
+    is_product = any(_is_linear(owner) or isinstance(owner, _CONVOLUTIONS) for owner in owners)
+    if not is_product and any("Norm" in type(owner).__name__ for owner in owners):
         return "norm"
     path = _WRAPPERS.sub("", name).split(".")
     # An attention layer may have an `output_projection` too, but it sits in a numbered list of layers.
@@ -56,7 +63,7 @@ def _role_in_model(name: str, owners: list[nn.Module], is_output_embedding: bool
         return "vocabulary_head"
     if outside_layers & _TASK_HEADS or (path[0] in _IMAGE_HEADS and not any(map(str.isdigit, path[:2]))):
         return "task_head"
-    return role_by_name(name)
+    return role_by_name(name, is_product)
 
 
 def _adapters_in(model: nn.Module) -> set[Tensor]:
@@ -103,8 +110,7 @@ def roles_in(model: nn.Module) -> dict[str, Role]:
 def _kind(module: nn.Module, param: Tensor) -> str:
     if param.dim() == 3 and not hasattr(module, "kernel_size"):
         return "experts"
-    is_linear = isinstance(module, nn.Linear) or class_name(module) == "Conv1D"
-    return "linear" if is_linear and param.dim() == 2 else "other"
+    return "linear" if _is_linear(module) and param.dim() == 2 else "other"
 
 
 def layer_kinds(model: nn.Module) -> dict[Tensor, str]:
@@ -136,6 +142,18 @@ def is_new_or_small(role: Role) -> bool:
 def is_large_head(role: Role, param: Tensor) -> bool:
     """Whether `compress_heads` covers this parameter."""
     return role == "vocabulary_head" or (role == "task_head" and len(param) >= LARGE_HEAD_OUTPUTS)
+
+
+def with_tied_names(fragments: Fragments, model: nn.Module) -> Fragments:
+    """Return name fragments that match a tied parameter by its first name, if these match it by any."""
+    first = {param: name.lower() for name, param in model.named_parameters()}
+    names = [(name.lower(), first[param]) for name, param in model.named_parameters(remove_duplicate=False)]
+    found: list[str] = []
+    for fragment in fragments:
+        hidden = [known for name, known in names if fragment in name and fragment not in known]
+        found += [fragment] if not hidden or any(fragment in name for name in first.values()) else []
+        found += hidden
+    return tuple(dict.fromkeys(found))
 
 
 def model_groups(model: nn.Module, no_decay: Collection[str] = ()) -> list[Group]:

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+from memopt_core._compat import with_key
 
 
 class RemovableHandle(Protocol):
@@ -30,12 +33,21 @@ class HookSet:
     def add(self, handle: RemovableHandle) -> None:
         self._handles.append(handle)
 
-    def after_accumulation(self, param: Tensor, hook: Callable[[Tensor], Any]) -> None:
+    def _on_parameter(self, param: Tensor, register: Callable[[Any], RemovableHandle], hook: Any) -> None:
         if not (param.is_floating_point() or param.requires_grad):
             return
         trainable = param.requires_grad  # a frozen parameter takes no hook, but may be unfrozen later
-        self.add(param.requires_grad_().register_post_accumulate_grad_hook(hook))
+        param.requires_grad_()
+        # The compiler guards on the keys of a weight's hooks, and would otherwise compile equal blocks anew.
+        self.add(with_key(register(hook), f"memopt {id(self)}"))
         param.requires_grad_(trainable)
+
+    def before_accumulation(self, param: Tensor, hook: Callable[[Tensor], None]) -> None:
+        """Call `hook(param)` before autograd adds to `.grad`."""
+        self._on_parameter(param, param.register_hook, unserializable_hook(lambda _: hook(param)))
+
+    def after_accumulation(self, param: Tensor, hook: Callable[[Tensor], Any]) -> None:
+        self._on_parameter(param, param.register_post_accumulate_grad_hook, hook)
 
     def remove(self) -> None:
         _remove_all(self._handles)

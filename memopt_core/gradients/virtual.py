@@ -4,8 +4,9 @@ A subclass has shortcuts for what clipping, loss scaling, clearing and accumulat
 short-lived dense copy, which is read back if it was changed.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -37,12 +38,34 @@ class Contents(Protocol):
     def assign(self, dense: Tensor) -> None: ...
 
 
+class _Assigned:
+    """The contents of a virtual gradient whose `.data` was assigned: as in torch, it shares that tensor's values."""
+
+    def __init__(self, tensor: Tensor, param: Callable[[], Tensor | None]) -> None:
+        self.tensor, self.param, self.shape, self.device = tensor, param, tensor.shape, tensor.device
+
+    def current(self) -> "_Assigned":
+        return self
+
+    def dense(self) -> Tensor:
+        return self.tensor.clone(memory_format=torch.contiguous_format)
+
+    def assign(self, dense: Tensor) -> None:
+        self.tensor.copy_(dense)
+
+
+def assigned_tensor(grad: Any) -> Tensor | None:
+    """Return the tensor that was assigned to this virtual gradient's `.data`, if any."""
+    return grad.contents.tensor if grad.is_whole and type(grad.contents) is _Assigned else None
+
+
 class VirtualGradient(Tensor):
     """A tensor with its parameter's shape, whose values are computed from `contents` when they are needed."""
 
     kind: ClassVar[str]  # as in "a compact gradient"
     remedy: ClassVar[str]
     shortcuts: ClassVar[Shortcuts] = {}
+    stores: ClassVar[Mapping[int, Any]] = {}  # by a parameter's id
 
     contents: Any
     is_whole: bool  # otherwise it is a view, such as one row
@@ -53,6 +76,7 @@ class VirtualGradient(Tensor):
         _compat.allow_in_foreach(cls)
 
     def __new__(cls, contents: Contents, like: Tensor, is_view: bool = False) -> Any:
+        _guard_data_assignment()
         gradient = _compat.tensor_without_storage(cls, like, contents.device, is_view)
         gradient.contents = contents
         gradient.is_whole = not is_view or (
@@ -62,7 +86,7 @@ class VirtualGradient(Tensor):
 
     @classmethod
     def contents_of(cls, grad: Any) -> Any:
-        return grad.contents if type(grad) is cls and grad.is_whole else None
+        return grad.contents if type(grad) is cls and grad.is_whole and type(grad.contents) is not _Assigned else None
 
     @classmethod
     def refusal(cls, predicate: str) -> RuntimeError:
@@ -100,8 +124,8 @@ class VirtualGradient(Tensor):
         targets = _compat.tree_leaves(_compat.written_arguments(operation, args, kwargs))
         written = {target.contents.current() for target in targets if isinstance(target, VirtualGradient)}
         reshapes = torch.Tag.inplace_view in operation.tags or operation.overloadpacket in (aten.set_, aten.resize_)
-        if written and reshapes:
-            raise cls.refusal("cannot be reshaped in place")
+        if reshapes and (written or operation.overloadpacket is aten.set_):
+            raise cls.refusal("cannot be reshaped in place, or lend its memory")
         copies: dict[Contents, Tensor] = {}
         originals: dict[int, VirtualGradient] = {}
 
@@ -128,17 +152,28 @@ class VirtualGradient(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if self.is_whole and self.contents_of(value) is self.contents:
+        if self.is_whole and type(value) is type(self) and value.is_whole and value.contents is self.contents:
             return
-        if (value.shape, value.dtype, value.device) == (self.shape, self.dtype, self.device):
-            self.copy_(value)
-        elif (param := self.contents.param()) is not None and param.grad is self:  # as `model.to()` does
-            param.grad = value
-        else:
-            raise self.refusal("cannot change its shape, dtype or device")
+        param, new = self.contents.param(), value.detach()
+        is_gradient = param is not None and param.grad is not None
+        is_gradient = is_gradient and (param.grad is self or param.grad is assigned_tensor(self))
+        fits = self.is_whole and (new.shape, new.dtype, new.device) == (self.shape, self.dtype, self.device)
+        if is_gradient:  # even if it does not fit, as in `model.to()`
+            param.grad = new
+        elif not fits:
+            raise self.refusal("cannot change its shape, dtype or device, and a view of one takes no `.data`")
+        if fits:
+            self.contents = _Assigned(new, self.contents.param)
+            if is_gradient and (store := self.stores.get(id(param))) is not None and store.owner_is_alive:
+                store.note_assignment(param)
 
-    def data_ptr(self) -> int:
-        raise self.refusal("has no dense memory to point to")
+    def _refuse_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise self.refusal("has no dense memory to point to or to share")
+
+    data_ptr = const_data_ptr = storage = share_memory_ = __dlpack__ = apply_ = map_ = map2_ = _refuse_memory
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return super().untyped_storage() if _compat.is_asked_by_tracer() else self._refuse_memory()
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.clone().numpy(force=force)
@@ -158,6 +193,17 @@ class VirtualGradient(Tensor):
         return f"{type(self).__name__}({self.clone()})"
 
 
+@functools.cache
+def _guard_data_assignment() -> Any:
+    """Refuse `tensor.data = virtual`, which would leave an ordinary tensor without memory."""
+
+    def check(target: Tensor, source: Tensor) -> None:
+        if isinstance(source, VirtualGradient) and not isinstance(target, VirtualGradient):
+            raise source.refusal("has no dense memory for another tensor's `.data` to share")
+
+    return _compat.before_data_assignment(check)
+
+
 def is_scalar(value: Any) -> bool:
     return not isinstance(value, Tensor) or (
         value.numel() == 1 and value.dim() < 2 and not isinstance(value, VirtualGradient)
@@ -174,7 +220,7 @@ def foreach_on(held: str) -> Callable[..., Any]:
 
     def shortcut(operation: Any, grads: Sequence[Tensor], *args: Any) -> Any:
         virtual = [grad for grad in grads if isinstance(grad, VirtualGradient)]
-        own = [getattr(grad.contents, held, None) if grad.is_whole else None for grad in virtual]
+        own = [getattr(grad.contents_of(grad), held, None) for grad in virtual]
         if any(each is None for each in own) or not all(map(is_scalar, args)):
             return NotImplemented
         # Apart, because a list of one dtype takes the fused way, and ours may be wider than their neighbours.

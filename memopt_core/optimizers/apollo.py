@@ -26,6 +26,7 @@ from memopt_core.state.member import Member, Role
 from memopt_core.state.part import Members, Owner, Part
 
 _GROWTH = 1.01  # of an update's norm, from one step to the next
+_NEGLIGIBLE = 0.1
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,12 @@ class _Projections(Part):
         )
 
 
+def _shrink_factor(norm: Tensor, previous: Tensor, ordinary: float) -> Tensor:
+    """Limit the growth of an update's norm. After a negligible update, the limit is the norm of an ordinary one."""
+    limit = torch.where(previous < _NEGLIGIBLE * norm.clamp(max=ordinary), ordinary, _GROWTH * previous)
+    return torch.where((previous > 0) & (norm > limit), limit / norm, 1)
+
+
 def _update_batch(batch: Batch, projections: _Projections) -> None:
     options: ApolloOptions = batch.options
     basis = torch.cat([projections.of(member).expand(batch.geometry.matrices, -1, -1) for member in batch.members])
@@ -79,10 +86,11 @@ def _update_batch(batch: Batch, projections: _Projections) -> None:
     update = batch.adam(batch.load("exp_avg"), batch.load("exp_avg_sq"), projected, lr=1.0)
     sides = (1,) if options.scale_type == "channel" else (1, 2)
     above, below = (thin.square().sum(sides, keepdim=True).sqrt_()[:, 0] for thin in (update, projected))
-    factors = above / (below + 1e-8) * math.sqrt(options.scale or batch.geometry.basis_side / options.rank)
+    scale = options.scale or batch.geometry.basis_side / options.rank
+    factors = above / (below + 1e-8) * math.sqrt(scale)
     norm = (factors.square() * squares.clamp(max=torch.finfo(squares.dtype).max)).sum(1).sqrt_()
     previous = torch.cat([member.state["limited_norm"] for member in batch.members])
-    shrink = torch.where((previous > 0) & (norm > _GROWTH * previous), _GROWTH * previous / norm, 1)
+    shrink = _shrink_factor(norm, previous, math.sqrt(scale * options.rank * batch.geometry.other_side))
     for member, limited in zip(batch.members, (norm * shrink).split(batch.geometry.matrices), strict=True):
         member.state["limited_norm"].copy_(limited)
     batch.add_scaled_gradients((factors * (shrink[:, None] * -options.lr)).expand_as(squares))

@@ -17,7 +17,7 @@ from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.compact.store import SelectedStore
 from memopt_core.kernels import is_reference
 from memopt_core.kernels.layout import selected_count
-from memopt_core.optimizers.columns.layout import has_columns
+from memopt_core.optimizers.columns.layout import has_columns, width_of
 from memopt_core.optimizers.columns.parts import column_parts
 from memopt_core.optimizers.columns.rule import like_columns, run_rule
 from memopt_core.optimizers.columns.scale import MAX_RELATIVE_STEP, Rate, RateAdvice, peak_rate
@@ -47,6 +47,12 @@ class ColumnAdamOptions(ColumnOptions):
     def column_lr(self) -> float:
         return self.lr * (1 / self.density if self.lr_scale is None else self.lr_scale)
 
+    def column_lr_among(self, width: int) -> float:
+        """Return `column_lr`, unless the tensor is so narrow that far more than `density` of it is trained."""
+        count = self.columns_among(width)
+        is_narrow = self.lr_scale is None and count > 2 * width * self.density
+        return self.lr * width / count if is_narrow else self.column_lr
+
     def columns_among(self, width: int) -> int:
         return selected_count(width, self.density)
 
@@ -58,7 +64,7 @@ class UncappedRate(RateAdvice):
     """Warns of a rate above the cap that ColumnAdafactor would apply."""
 
     def column_rate(self, member: Member[ColumnAdamOptions], rms: float) -> float:
-        return replace(member.options, lr=peak_rate(member.group)).column_lr
+        return replace(member.options, lr=peak_rate(member.group)).column_lr_among(width_of(member))
 
     def is_too_high(self, rate: Rate) -> bool:
         return rate.rate > MAX_RELATIVE_STEP * rate.rms
@@ -109,7 +115,7 @@ class ColumnAdam(MemoptOptimizer[ColumnAdamOptions]):
                     state[name].zero_()
                 if grad.selection.round and options.density < 1:
                     self.warn(_MOVING)
-            step = member.adam_step(options.column_lr, options.betas, options.eps)
+            step = member.adam_step(options.column_lr_among(width_of(member)), options.betas, options.eps)
             if is_reference(member.kernels):
                 self.part(WeightTarget).apply(member, grad.selection, run_rule(adam, member, grad), step.lr, step.decay)
             else:  # the rule and the target, fused

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from memopt_core import _compat
 from memopt_core.distributed.averaging import world_size
-from memopt_core.distributed.shards import as_row_of_ranks, is_sharded, local, shard_count
+from memopt_core.distributed.shards import as_row_of_ranks, is_sharded, local, sending_device, shard_count
 from memopt_core.state.buffers import State
 from memopt_core.state.member import Member
 from memopt_core.state.sharded import Declare, check_ranks, marked_ranks
@@ -107,9 +107,9 @@ def fit_for_checkpointer(state_dict: dict[str, Any], members: Iterable[Member[An
     if (loading := _compat.full_state_being_loaded()) is None:
         return
     full, only_on_first_rank = loading
-    message = [_outlines_in_order(full)]
+    message, members = [_outlines_in_order(full)], list(members)
     if only_on_first_rank:
-        dist.broadcast_object_list(message, src=0)
+        dist.broadcast_object_list(message, src=0, device=sending_device(members[0].param))
     for member, outline in zip(members, message[0], strict=False):  # the load refuses other groups
         # Now, because the load may not get as far as our checks: int16 cannot be sent, for one.
         if (ranks := marked_ranks(outline)) is not None or (outline and outline.keys() == member.state.keys()):

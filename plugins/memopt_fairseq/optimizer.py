@@ -91,7 +91,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
                 "Remove it, and freeze them in the model."
             )
         group = _group(params, trainer.get_model(), trainer.get_criterion())
-        options = _schedule(cls.entry, trainer.cfg) | options
+        options = _schedule(cls.entry, trainer.cfg) | cls.entry.options_for(trainer.get_model(), options)
         take_compact_request(cls.entry, options)
         try:
             return cls.entry.optimizer([group], **options)

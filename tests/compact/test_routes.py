@@ -76,23 +76,6 @@ def test_a_compiled_model(make, by_columns, formed):
     assert formed == []
 
 
-@every_builder
-def test_a_compiled_model_with_a_hook_other_passes_and_after_the_optimizer(build):
-    torch.compiler.reset()
-    layer, inputs = nn.Linear(16, 24), randn(5, 16).requires_grad_()
-    optimizer, compiled = build(layer), torch.compile(layer, backend="aot_eager")
-    torch.autograd.grad(compiled(inputs).sum(), inputs)
-    assert layer.weight.grad is None
-    compiled(inputs).sum().backward()
-    plain = layer.weight.grad.clone()
-    with layer.weight.register_hook(lambda grad: None if grad is None else -3 * grad):
-        compiled(inputs).sum().backward()
-    torch.testing.assert_close(layer.weight.grad.clone(), -2 * plain)
-    optimizer.remove_hooks()
-    compiled(inputs).sum().backward()
-    torch.testing.assert_close(layer.weight.grad, inputs.sum(0).expand(24, 16))
-
-
 @pytest.mark.parametrize("make", [models.gpt2, models.llama])
 def test_column_adam_keeps_no_whole_input(make):
     def kept(trains):

@@ -36,6 +36,15 @@ def test_an_ordinary_run_gets_none(warnings_of, name):
     assert warnings_of(models.seeded(models.llama), name, steps=11, **options) == []
 
 
+@pytest.mark.parametrize("name", ["column_adafactor", "apollo"])
+def test_bf16_weights_that_were_loaded_in_fp32(warnings_of, name):
+    options, model = {"lr": 1e-5, "rank": 4}, models.seeded(models.llama).bfloat16()
+    assert warnings_of(model, name, **options) == []
+    (warning,) = warnings_of(model.float(), name, **options)
+    assert "model_init_kwargs={'dtype': 'bfloat16'}" in warning
+    assert warnings_of(models.llama().half().float(), name, **options) == []
+
+
 def test_adamws_rate(warnings_of):
     (warning,) = warnings_of(models.llama(), lr=2e-5, steps=2, no_decay=["lm_head.weight"])
     assert "35 to 100 times" in warning

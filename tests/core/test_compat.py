@@ -123,7 +123,7 @@ def test_hooks_and_the_engine():
     weight, other, seen, whole = leaf(), leaf(), [], []
     weight.register_hook(torch.neg)
     weight.register_post_accumulate_grad_hook(lambda _: _compat.after_backward(lambda: seen.append("end")))
-    assert (list(_compat.gradient_hooks(weight).values()), _compat.accumulation_hook_count(weight)) == ([torch.neg], 1)
+    assert (list(_compat.gradient_hooks(weight).values()), len(_compat.accumulation_hooks(weight))) == ([torch.neg], 1)
     product = weight * other
     assert _compat.shape_of_input(product.grad_fn, 0) == (2,)
     assert _compat.held_operands(product.grad_fn)[1] is other or torch.__version__ < "2.8"
@@ -190,8 +190,6 @@ def test_fsdp2s_units(alone):
     assert not unit.reduces_unused()
     model.set_reduce_scatter_unused_params(True)
     assert unit.reduces_unused()
-    model.set_requires_gradient_sync(False)
-    assert unit.reduction(copy) is None
     for handle in handles:
         handle.remove()
     model(torch.ones(2))

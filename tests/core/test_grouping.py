@@ -55,6 +55,24 @@ def test_only_the_outermost_output_projection_is_a_head():
     assert dense_matrices(create_optimizer("nanoadam", model)) == {"decoder.output_projection.weight"}
 
 
+@pytest.mark.parametrize("name", ["nanoadam", "column_adam", "column_adafactor", "apollo", "ldadamw", "dct_adamw"])
+def test_a_layers_type_counts_for_more_than_its_name(name):
+    def holder():
+        return nn.ModuleDict(
+            {"linear": nn.Linear(40, 40), "conv": nn.Conv2d(40, 40, 1), "inner": nn.LayerNorm((2, 40))}
+        )
+
+    model = nn.ModuleDict({each: holder() for each in ("norm1", "input_layernorm", "time_embedding")})
+    assert {each.split(".")[1] for each in dense_matrices(create_optimizer(name, model))} == {"inner"}
+
+
+@pytest.mark.parametrize("name", [name for name, entry in REGISTRY.items() if entry.takes("exclude_layers")])
+def test_a_tied_parameter_is_excluded_by_any_of_its_names(name, caplog):
+    optimizer = create_optimizer(name, models.llama(tie_word_embeddings=True), exclude_layers="LM_head")
+    assert dense_matrices(optimizer) == {"model.embed_tokens.weight"}
+    assert "matches no parameter" not in caplog.text
+
+
 def test_names_lists_and_the_group_switch():
     matrices, vector = (
         [torch.ones(3, 3, requires_grad=True) for _ in range(3)],

@@ -219,7 +219,7 @@ def lifetime():
     model, optimizer = start()
     model.set_requires_gradient_sync(False)
     model(torch.ones(8)).sum().backward()
-    results["never reduced"] = refusal(optimizer.step)
+    results["while accumulating"] = type(local(model.weight.grad)) is CompactGradient
     for mistake in ("before sharding", "after a pass"):
         model = models.seeded(nn.Linear, 8, 8)
         if mistake == "after a pass":  # which leaves the root gathered
@@ -285,7 +285,7 @@ def test_refusals_and_leaving(results):
     found = results["lifetime"]
     assert not found["no model"][0]
     assert "optimizer.attach(model)" in found["no model"][1]
-    assert "has not been reduced" in found["never reduced"]
+    assert found["while accumulating"]  # so no rank holds the whole model's
     assert all("FSDP2 has replaced" in found[mistake] for mistake in ("before sharding", "after a pass"))
     for ending in ("remove_hooks", "collected"):
         assert found[ending][:2] == (True, False)

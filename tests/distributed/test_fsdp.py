@@ -58,7 +58,8 @@ def start(case):
     if world_size() > 1:
         for part in [*model.layers, model]:
             fully_shard(part)
-    return model, ENTRIES[name].create(model, **small_options(name, weight_decay=0.1, **options))
+    seed = {"seed": rank()} if ENTRIES[name].takes("seed") else {}  # the first rank's must win
+    return model, ENTRIES[name].create(model, **small_options(name, weight_decay=0.1, **seed | options))
 
 
 def train(model, optimizer, steps):

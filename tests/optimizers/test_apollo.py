@@ -56,6 +56,15 @@ def test_it_follows_the_rule(backend, device, shape, scale, scale_type):
     np.testing.assert_allclose(actual, expected, atol=1e-10)
 
 
+@pytest.mark.parametrize("tiny", [1e-12, 1e-9, 1e-8])
+@pytest.mark.parametrize("scale_type", ["channel", "tensor"])
+def test_a_negligible_update_does_not_hold_back_the_next(tiny, scale_type):
+    weights, grads = randn(9, 12, seed=1) * 0, randn(6, 9, 12)
+    usual = trained(weights, grads * torch.arange(6).clamp(max=1)[:, None, None], scale_type=scale_type)
+    grads[0] *= tiny
+    torch.testing.assert_close(trained(weights, grads, scale_type=scale_type), usual, atol=1e-3, rtol=0)
+
+
 def test_stacked_experts_are_separate_matrices():
     weights, grads = randn(3, 9, 12, seed=1), randn(5, 3, 9, 12)
     separately = [trained(weights[expert], grads[:, expert]) for expert in range(3)]

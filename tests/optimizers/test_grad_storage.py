@@ -8,6 +8,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import Trainer, TrainingArguments
 
 import memopt_integrations.hf  # noqa: F401
@@ -146,6 +147,9 @@ def test_the_storage_belongs_to_the_run_and_not_to_the_checkpoint():
         lambda model, optimizer: (optimizer.zero_grad(), model(**models.batch(1)).loss.backward()),
         lambda model, optimizer: ((scaler := torch.amp.GradScaler("cpu")).scale(randn(1)), scaler.step(optimizer)),
         lambda model, optimizer: (optimizer.set_options(lr=0.5), optimizer.step()),
+        lambda model, optimizer: (optimizer.zero_grad(), optimizer.step()),
+        lambda model, optimizer: (model.lm_head.weight.grad.zero_(), optimizer.step()),
+        lambda model, optimizer: (setattr(head := model.lm_head.weight, "grad", 0 * head.detach()), optimizer.step()),
     ],
 )
 def test_release_refuses_what_it_cannot_do(misuse):
@@ -153,6 +157,15 @@ def test_release_refuses_what_it_cannot_do(misuse):
     model(**models.batch(0)).loss.backward()
     with pytest.raises((RuntimeError, OptionError), match="grad_storage='int8'"):
         misuse(model, optimizer)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_release_refuses_to_recompute_with_a_weight_that_has_stepped(reentrant):
+    layer, _optimizer = start("apollo", "release", nn.Linear(16, 16))
+    inputs = randn(4, 16).requires_grad_()
+    hidden = checkpoint(lambda inputs: (inputs @ layer.weight.detach()).tanh(), inputs, use_reentrant=reentrant)
+    with pytest.raises(RuntimeError, match=r"Reading a weight that has stepped.*grad_storage='int8'"):
+        layer(hidden).sum().backward()
 
 
 @pytest.mark.parametrize("storage", ["dense", "int8", "release"])

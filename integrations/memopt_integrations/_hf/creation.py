@@ -57,7 +57,7 @@ class OptimizerFactory:
         return options
 
     def from_groups(self, groups: list[dict[str, Any]], options: dict[str, Any]) -> MemoptOptimizer[Any]:
-        optimizer = self._entry.optimizer(groups, **options)
+        optimizer = self._entry.optimizer(groups, **self._entry.options_for(self._models[0], options))
         optimizer.attach(self._models[0])
         if self._args.should_log:
             announce_summary(optimizer)

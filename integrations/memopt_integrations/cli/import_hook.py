@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _WAITING = {
     "fairseq": "memopt_fairseq",
+    "timm.optim": "memopt_integrations.timm",
     "transformers.training_args": "memopt_integrations.hf_names",
     "transformers.trainer": "memopt_integrations.hf",
 }

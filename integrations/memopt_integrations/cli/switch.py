@@ -18,7 +18,7 @@ def enable() -> str:
     module, trigger = _files()
     shutil.copyfile(import_hook.__file__, module)  # a copy, so that uninstalling memopt breaks nothing
     trigger.write_text(f"import {_MODULE}; {_MODULE}.install()\n")
-    return f"fairseq and Transformers now accept memopt's optimizers in this environment ({trigger})."
+    return f"fairseq, timm and Transformers now accept memopt's optimizers in this environment ({trigger})."
 
 
 def disable() -> str:

@@ -49,7 +49,7 @@ class _Sink(TorchFunctionMode):
 
 def routed_backward(backward: Callable[..., Any], context: Any, *grads: Any) -> Any:
     """Run `backward(context, *grads)`, for an autograd function with one weight matrix among its inputs."""
-    nodes = [node for node, _ in context.next_functions if is_routed(getattr(node, "variable", None))]
+    nodes = [node for node, _ in context.next_functions if is_routed(getattr(node, "variable", None), node=node)]
     if len(nodes) != 1:
         return backward(context, *grads)
     weight = nodes[0].variable

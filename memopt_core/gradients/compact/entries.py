@@ -20,6 +20,7 @@ class Entries:
         self.param, self.dtype, self.selection = weakref.ref(param), param.dtype, selection
         self.values = torch.zeros(selection.count, dtype=compute_dtype(param.dtype), device=param.device)
         self.is_stale = False  # whether the selection may be an earlier step's
+        self.lacks_earlier_passes = False  # whether it was not cleared before the selection moved
 
     @property
     def shape(self) -> torch.Size:
@@ -30,7 +31,7 @@ class Entries:
         return self.values.device
 
     def current(self) -> "Entries":
-        """Return these entries after checking that they belong to the coming step, or moving them to it if zero."""
+        """Return these entries after checking them, and moving them to the coming step's selection."""
         param = self.param()
         if param is None or (store := owner_of(param)) is None:
             return self
@@ -42,17 +43,25 @@ class Entries:
             raise ValueError(f"{store.label(param)} was {then} when it got its gradient, and is {now}. {_FIRST_CLEAR}")
         if self.is_stale:
             selection = store.choose(param)
-            if not (selection.is_same(self.selection) or (self.values.any() and selection.equals(self.selection))):
-                if self.values.any():
-                    raise RuntimeError(
-                        f"{store.label(param)} has a new selection, but its compact gradient still holds the last "
-                        "step's. Call zero_grad() after each step, or set compact_grads=False."
-                    )
-                self.values = self.values.new_zeros(selection.count)
+            if not selection.is_same(self.selection):
+                self._move_to(selection)
             self.selection, self.is_stale = selection, False
         elif not self.selection.is_intact():
             raise ValueError(f"The selection of {store.label(param)} was edited during a step. {_FIRST_CLEAR}")
         return self
+
+    def _move_to(self, selection: Selection) -> None:
+        """Keep what both selections have. The rest was never computed, which matters only if a step uses it."""
+        if not self.values.any():
+            self.values = self.values.new_zeros(selection.count)
+        elif not selection.equals(self.selection):
+            earlier, self.values = self.dense(), self.values.new_zeros(selection.count)
+            selection.gather_add(self.values, earlier)
+            self.lacks_earlier_passes = True
+
+    def note_cleared(self) -> None:
+        self.lacks_earlier_passes = False
+        self.is_stale = True  # the weights may be replaced before the next pass
 
     def add_dense(self, dense: Tensor) -> None:
         self.selection.gather_add(self.values, dense)

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from memopt_core._compat import functorch_is_active, subclasses_as_plain_tensors
+from memopt_core._compat import subclasses_as_plain_tensors
+from memopt_core.gradients.compact.compiled import is_compiling_for_training, warn_of_dense
 from memopt_core.gradients.compact.functions import (
     WHOLE_GRADIENT,
     factors_for,
     is_routed,
+    may_route,
     needs_gradient,
     next_selection,
     own_entries,
@@ -26,6 +28,7 @@ from memopt_core.gradients.hooks import HookSet
 
 _TRANSPOSES = {"t", "T", "mT"}
 _PRODUCTS = {"matmul", "__matmul__", "mm", "bmm"}
+_GROUPED = {"grouped_mm", "grouped_mm_fallback"}  # the second is Transformers', for devices that lack the first
 
 
 class _Route(NamedTuple):
@@ -118,7 +121,7 @@ def _marked(tensor: Tensor, route: _Route | None) -> Tensor:
 def _product(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     (inputs, weight, *rest), ends = args, kwargs.get("offs")
     route: _Route = weight.route
-    is_grouped = name == "grouped_mm" and ends is not None and inputs.dim() == 2 and kwargs.get("bias") is None
+    is_grouped = name in _GROUPED and ends is not None and inputs.dim() == 2 and kwargs.get("bias") is None
     is_batched = name in _PRODUCTS and inputs.dim() == 3 and len(inputs) == len(weight)
     is_single = route.expert is not None and (name in _PRODUCTS or function is functional.linear)
     if not (is_single or (route.expert is None and (is_grouped or is_batched))) or not inputs.numel():
@@ -129,7 +132,9 @@ def _product(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any
 
 
 def _mark_weights(module: nn.Module, args: Any) -> None:
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or functorch_is_active():
+    if is_compiling_for_training() and any(param.requires_grad for param in module.parameters(recurse=False)):
+        warn_of_dense("stacked experts")
+    if not may_route():
         return
     for name, param in module.named_parameters(recurse=False):
         if is_routed(param, dimensions=3):

@@ -5,9 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional
 
-from memopt_core._compat import accumulates_into, accumulation_hook_count, gradient_hooks, may_recompute
+from memopt_core._compat import (
+    accumulates_into,
+    accumulation_hooks,
+    functorch_is_active,
+    gradient_hooks,
+    has_hooks,
+    may_recompute,
+)
 from memopt_core.gradients.compact.entries import Entries
 from memopt_core.gradients.compact.factors import Check, held_factors
 from memopt_core.gradients.compact.owners import owner_of
@@ -19,15 +27,29 @@ WHOLE_GRADIENT = (
 )
 
 
-def is_routed(weight: Any, dimensions: int = 2) -> bool:
-    """Whether this weight's gradient may bypass autograd. With hooks of the user's own, it may not."""
+def may_route() -> bool:
+    """Whether this is an eager forward pass that autograd records, and that nothing traces or transforms."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return False
+    return not (functorch_is_active() or torch.jit.is_tracing())
+
+
+def has_users_hooks(weight: Tensor, node: Any = None) -> bool:
+    """Whether this weight, or the node that accumulates its gradient, has hooks beside the store's two."""
+    if len(gradient_hooks(weight)) != 1 or len(accumulation_hooks(weight)) != 1:
+        return True
+    return has_hooks(node or get_gradient_edge(weight).node)
+
+
+def is_routed(weight: Any, dimensions: int = 2, node: Any = None) -> bool:
+    """Whether this weight's gradient may bypass autograd. With the user's hooks or dense `.grad`, it may not."""
     return (
         owner_of(weight) is not None
         and weight.requires_grad
         and weight.dim() == dimensions
         and weight.numel() > 0
-        and not gradient_hooks(weight)
-        and accumulation_hook_count(weight) == 1
+        and type(weight.grad) is not Tensor
+        and not has_users_hooks(weight, node)
     )
 
 
@@ -46,7 +68,8 @@ def needs_gradient(weight: Tensor, node: Any) -> bool:
 def own_entries(weight: Tensor, node: Any, shape: torch.Size) -> Entries | None:
     """Return the entries of `.grad` that the running pass adds to, or None if it must go through autograd."""
     store = owner_of(weight)
-    if store is None or not accumulates_into(node) or torch.is_grad_enabled() or not is_routed(weight, len(shape)):
+    is_plain_pass = accumulates_into(node) and not torch.is_grad_enabled()
+    if store is None or not is_plain_pass or not is_routed(weight, len(shape), node):
         return None
     if weight.shape != shape:
         raise ValueError(f"{store.label(weight)} was resized between the forward pass and the backward pass.")

@@ -2,21 +2,21 @@
 
 The passes run on gathered copies of the weights. Their selected entries accumulate here and not in `.grad`, so FSDP2
 finds nothing to reduce for them. When one of its units ends a backward pass, those entries are averaged instead, and
-each rank adds its own part to its shard's compact gradient.
+each rank adds its own part to its shard's compact gradient. That happens even while FSDP2's synchronisation is off, as
+it is during accumulation, since every rank would otherwise hold the whole model's.
 """
 
 import weakref
 from collections.abc import Container
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from memopt_core._compat import FsdpUnit, fsdp_units, never_compiled
-from memopt_core.distributed.averaging import share_first_ranks_seeds
 from memopt_core.distributed.scattering import scattered_means
-from memopt_core.distributed.shards import shard_of
+from memopt_core.distributed.shards import shard_of, share_seeds_among_shards
 from memopt_core.gradients.compact.entries import Entries
 from memopt_core.gradients.compact.owners import OWNERS, CompactOwner, owner_of
 from memopt_core.gradients.hooks import HookSet, weakly
@@ -50,9 +50,7 @@ class GatheredStore(CompactOwner):
                 self._hooks.add(unit.after_gathering(partial(weakly(self._adopt), unit)))
                 self._hooks.add(unit.before_reducing(partial(weakly(self._reduce), unit)))
                 self._adopt(unit)  # it may be gathered now
-        first: Any = next((param for param in model.parameters() if param in self.shards), None)
-        for group in () if first is None else first.device_mesh.get_all_groups():
-            share_first_ranks_seeds(self.owner.param_groups, group)
+        share_seeds_among_shards(self.owner)  # the forward pass needs the selections
 
     def remove_hooks(self) -> None:
         self._hooks.remove()
@@ -68,6 +66,7 @@ class GatheredStore(CompactOwner):
         for shard, copy in unit.parameters():
             if copy is not None and shard in self.shards and copy not in self._shard_of:
                 OWNERS[id(copy)], self._shard_of[copy] = self, shard
+                self._hooks.before_accumulation(copy, lambda _: None)  # every routed weight has one hook of each kind
                 self._hooks.after_accumulation(copy, _take_dense)
 
     # What the routed layers ask
@@ -105,16 +104,15 @@ class GatheredStore(CompactOwner):
             for shard, copy in unit.parameters()
             if copy is not None and shard in self.shards and (shard.requires_grad or shard in self._waiting)
         ]
-        is_due = pairs and (unit.reduces_unused() or any(shard in self._waiting for shard, _ in pairs))
-        if not is_due or (how := unit.reduction(pairs[0][1])) is None:
+        if not pairs or not (unit.reduces_unused() or any(shard in self._waiting for shard, _ in pairs)):
             return
         wholes = [self._waiting.pop(shard).values if shard in self._waiting else None for shard, _ in pairs]
         plans = [self._gathered(copy) for _, copy in pairs]
-        means = scattered_means(wholes, [plan.bounds for plan in plans], how)
+        means = scattered_means(wholes, [plan.bounds for plan in plans], unit.reduction(pairs[0][1]))
         for (shard, _), plan, mean in zip(pairs, plans, means, strict=True):
             if mean is not None:
-                values = self._shards_store.for_backward(shard).values
-                values[plan.first_slot : plan.first_slot + len(mean)] += mean.to(values.device)
+                with self._shards_store.accumulating(shard) as entries:
+                    entries.values[plan.first_slot : plan.first_slot + len(mean)] += mean.to(entries.device)
 
     def discard(self) -> None:
         self._waiting.clear()
@@ -122,6 +120,6 @@ class GatheredStore(CompactOwner):
     def refuse_unreduced(self) -> None:
         if self._waiting:
             raise RuntimeError(
-                f"The gradient of {self._shards_store.label(next(iter(self._waiting)))} has not been reduced. Run the "
-                "last backward pass before a step with FSDP2's gradient synchronisation on."
+                f"The gradient of {self._shards_store.label(next(iter(self._waiting)))} has not been reduced, because "
+                "FSDP2 did not see its backward pass end. Call zero_grad(), and run the pass again."
             )

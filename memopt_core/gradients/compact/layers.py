@@ -6,15 +6,16 @@ ends in the same buffer.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from memopt_core._compat import class_name, functorch_is_active, own_parameter, subclasses_as_plain_tensors
+from memopt_core._compat import class_name, own_parameter, subclasses_as_plain_tensors
 from memopt_core.gradients.compact.compiled import CompiledRoute
-from memopt_core.gradients.compact.functions import Embedding, is_routed, linear
+from memopt_core.gradients.compact.functions import Embedding, is_routed, linear, may_route
+from memopt_core.gradients.compact.owners import owner_of
 from memopt_core.gradients.hooks import HookSet
 from memopt_core.gradients.selection import Selector
 from memopt_core.state.member import Member
@@ -71,13 +72,13 @@ class _Marked(Tensor):
 
 
 def _mark_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not args:
+    if not may_route() or not args:
         return None
-    inputs = args[0]
+    inputs, weight = args[0], cast(Tensor, own_parameter(module, "weight"))
     ordinary = type(inputs) is Tensor and inputs.layout == torch.strided and not inputs.is_nested
-    if not ordinary or not is_routed(own_parameter(module, "weight")):
+    if not ordinary or owner_of(weight) is None or not weight.requires_grad:
         return None
-    return None if functorch_is_active() else (inputs.as_subclass(_Marked), *args[1:])
+    return inputs.as_subclass(_Marked), *args[1:]
 
 
 def route_layers(model: nn.Module, members: Mapping[Any, Member[Any]], selector: Selector[Any], hooks: HookSet) -> None:
@@ -86,7 +87,6 @@ def route_layers(model: nn.Module, members: Mapping[Any, Member[Any]], selector:
         member = members.get(own_parameter(module, "weight"))
         if member is not None and (transposed or isinstance(module, nn.Linear | nn.Embedding)):
             hooks.add(module.register_forward_pre_hook(_mark_input))
-            route = CompiledRoute.of(module, selector.kept_inputs(member, 0 if transposed else 1))
-            if route and member.shard is None:  # it finds a weight by its address, and a gathered one keeps none
-                hooks.add(module.register_forward_hook(route, prepend=True))
-                hooks.add(route)
+            route = CompiledRoute(module, selector.kept_inputs(member, 0 if transposed else 1))
+            hooks.add(module.register_forward_hook(route, prepend=True))
+            hooks.add(route)

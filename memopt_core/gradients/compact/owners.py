@@ -6,11 +6,14 @@ of the model is an ordinary one.
 
 import functools
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from memopt_core._compat import storage_id
 from memopt_core.gradients.selection import Selection
 from memopt_core.state.part import Part
 
@@ -36,13 +39,18 @@ class CompactOwner(Part):
         """Return the `Entries` that the running pass adds to."""
         raise NotImplementedError
 
+    @contextmanager
+    def accumulating(self, param: Tensor) -> Iterator[Any]:
+        """Yield `Entries` to add to at once, for a caller that cannot leave a dense `.grad` to autograd."""
+        yield self.for_backward(param)
+
     def note_dense(self, param: Tensor) -> None:
         """Called when this parameter's dense gradient has been formed after all."""
         raise NotImplementedError
 
 
 OWNERS: "weakref.WeakValueDictionary[int, CompactOwner]" = weakref.WeakValueDictionary()
-_BY_ADDRESS: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+_BY_MEMORY: "weakref.WeakValueDictionary[tuple[Any, ...], Tensor]" = weakref.WeakValueDictionary()
 
 
 def owner_of(param: Any) -> CompactOwner | None:
@@ -50,19 +58,20 @@ def owner_of(param: Any) -> CompactOwner | None:
     return store if store is not None and store.owner_is_alive else None
 
 
-def parameter_at(alias: Tensor) -> Tensor:
+def _memory(tensor: Tensor) -> tuple[Any, ...]:
+    return storage_id(tensor), tensor.storage_offset(), tensor.shape
+
+
+def parameter_at(alias: Tensor) -> Tensor | None:
     """Return the parameter in this tensor's memory. The compiler may hand an operator an alias of it."""
     if owner_of(alias) is not None:
         return alias
-    param = _BY_ADDRESS.get(alias.data_ptr())
-    if param is None or param.data_ptr() != alias.data_ptr() or owner_of(param) is None:
-        _BY_ADDRESS.update(
-            {each.data_ptr(): each for store in set(OWNERS.values()) for each in store.compact_parameters()}
-        )
-        param = _BY_ADDRESS.get(alias.data_ptr())
-    if param is None or (param.data_ptr(), param.shape) != (alias.data_ptr(), alias.shape):
-        raise RuntimeError("This compiled model ran on weights that its optimizer lacks. Set compact_grads=False.")
-    return param
+    param = _BY_MEMORY.get(memory := _memory(alias))
+    if param is None or _memory(param) != memory or owner_of(param) is None:
+        owned = (each for store in set(OWNERS.values()) for each in store.compact_parameters())
+        _BY_MEMORY.clear()
+        _BY_MEMORY.update({_memory(each): each for each in owned if owner_of(each) is not None})
+    return _BY_MEMORY.get(memory)
 
 
 def _refuse_starved_step(optimizer: Any, *_: Any) -> None:

@@ -2,9 +2,9 @@
 
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar, cast
 
-import torch
 from torch import Tensor, nn
 
 from memopt_core._compat import never_compiled
@@ -16,7 +16,7 @@ from memopt_core.gradients.compact.gathered import GatheredStore
 from memopt_core.gradients.compact.layers import route_layers
 from memopt_core.gradients.compact.owners import OWNERS, CompactOwner, guard_other_optimizers, owner_of
 from memopt_core.gradients.compact.tensor import CompactGradient, entries_of
-from memopt_core.gradients.hooked import HookedStore, drop_virtual_gradients
+from memopt_core.gradients.hooked import HookedStore, drop_virtual_gradients, holds_users_tensor
 from memopt_core.gradients.hooks import HookSet
 from memopt_core.gradients.replicas import gradient_to_reduce
 from memopt_core.gradients.selection import SelectedGradient, Selection, Selector
@@ -35,10 +35,9 @@ SelectionT = TypeVar("SelectionT", bound=Selection)
 
 @never_compiled
 def _after_accumulation(param: Tensor) -> None:
-    """Make a dense gradient compact. With `create_graph=True`, it keeps its graph and stays dense until the step."""
-    store, grad = owner_of(param), param.grad
-    if store is not None and grad is not None and grad.layout == torch.strided and not grad.requires_grad:
-        store.for_backward(param)
+    store = owner_of(param)
+    if isinstance(store, SelectedStore) and param.grad is not None and store.compress_new_gradient(param):
+        store.note_dense(param)
 
 
 def is_narrowed(member: Member[Any]) -> bool:
@@ -165,10 +164,11 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
 
     def gradient_to_reduce(self, param: Tensor) -> Tensor:
         """Return only the values of a compact gradient: equal weights give equal selections."""
-        return self._entries(param).values if param in self._watched else gradient_to_reduce(param)
+        return self._compress(param).values if param in self._watched else gradient_to_reduce(param)
 
     def average(self, flags: Tensor, params: Sequence[Tensor]) -> None:
-        average_([flags, *map(self.gradient_to_reduce, params)], self.owner.process_group)
+        with self._keeping_users_tensors(params):
+            average_([flags, *map(self.gradient_to_reduce, params)], self.owner.process_group)
 
     # From the backward pass to the step
 
@@ -198,7 +198,7 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
                 "each backward pass. Something reads that weight directly, such as a fused loss, or has a hook on it."
             )
 
-    def _entries(self, param: Tensor) -> Entries:
+    def _compress(self, param: Tensor) -> Entries:
         """Make `.grad` compact. The first call selects, so it sees the weights that the step will see."""
         grad = None if param.grad is None else local(param.grad)
         if (entries := entries_of(grad)) is not None and entries.param() is param:
@@ -206,16 +206,23 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
         entries = Entries(param, self.choose(param))
         if grad is not None:
             self.owner.checked_member(param)
-            self.note_dense(param)
             entries.selection.gather_add(entries.values, grad.clone() if type(grad) is CompactGradient else grad)
         param.grad = _as_gradient(CompactGradient(entries, local(param)), param)
         return entries
 
     def for_backward(self, param: Tensor) -> Entries:
-        entries = self._entries(param)
-        if self.replicas is not None:
-            self.replicas.during_backward()
+        entries = self._compress(param)
+        self._note_backward()
         return entries
+
+    @contextmanager
+    def accumulating(self, param: Tensor) -> Iterator[Entries]:
+        if not self._keeps_dense(param):
+            yield self.for_backward(param)
+            return
+        yield (entries := Entries(param, self.choose(param)))
+        local(param.grad).add_(entries.dense())  # type: ignore[arg-type]
+        self._note_backward()
 
     def discard_held_gradients(self) -> None:
         if self._gathered is not None:
@@ -234,9 +241,14 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
     def collect(self) -> None:
         if self._is_sharded:
             self._check_reduced()
-        for param in self._watched:
-            if param.grad is not None and param.grad.layout == torch.strided:  # the step refuses a sparse one
-                self._entries(param)
+        for param, label in self._watched.items():
+            if param.grad is None or param.grad.is_sparse or holds_users_tensor(param):  # the step refuses a sparse one
+                continue
+            if self._compress(param).lacks_earlier_passes:
+                raise RuntimeError(
+                    f"{label} has a new selection, but its compact gradient was not cleared since the last step. Call "
+                    "zero_grad() after each step or before its backward pass, or set compact_grads=False."
+                )
         super().collect()
 
     def selected(self, member: Member[Any]) -> SelectedGradient[SelectionT]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from memopt_core import _compat
 from memopt_core.gradients.compact.entries import Entries
+from memopt_core.gradients.compact.owners import OWNERS
 from memopt_core.gradients.virtual import Shortcuts, VirtualGradient, aten, foreach_on, is_plain_addend, is_scalar
 
 
@@ -24,8 +25,17 @@ def _with_scalars(operation: Any, grad: Any, *args: Any, **kwargs: Any) -> Any:
     if (entries := entries_of(grad)) is None or not all(map(is_scalar, args)):
         return NotImplemented
     operation(entries.values, *args, **kwargs)
-    entries.is_stale |= operation is aten.zero_.default  # the weights may be replaced before the next pass
+    is_zero = operation.overloadpacket is aten.mul_ and not isinstance(args[0], Tensor) and args[0] == 0
+    if is_zero or operation is aten.zero_.default:
+        entries.note_cleared()
     return grad
+
+
+def _foreach_zero(operation: Any, grads: Sequence[Tensor]) -> Any:
+    if (result := foreach_on("values")(operation, grads)) is not NotImplemented:
+        for entries in filter(None, map(entries_of, grads)):
+            entries.note_cleared()
+    return result
 
 
 def _add(operation: Any, grad: Any, other: Any, alpha: float = 1) -> Any:
@@ -43,7 +53,16 @@ def _copy(operation: Any, grad: Any, other: Any, non_blocking: bool = False) -> 
     if (entries := entries_of(grad)) is None or type(other) is not Tensor or other.layout != torch.strided:
         return NotImplemented
     entries.values.zero_()
+    entries.note_cleared()
     entries.current().values.copy_(entries.gathered(other))
+    return grad
+
+
+def _fill(operation: Any, grad: Any, value: Any) -> Any:
+    if (entries := entries_of(grad)) is None or not is_scalar(value):
+        return NotImplemented
+    grad.zero_()
+    entries.current().values.fill_(value)
     return grad
 
 
@@ -75,15 +94,16 @@ def _foreach_norm(operation: Any, grads: Sequence[Tensor], ord: float = 2, dtype
 _IN_PLACE = (
     *(aten.zero_.default, aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar),
     *(aten.clamp_.default, aten.clamp_min_.default, aten.clamp_max_.default, aten.nan_to_num_.default),
-    *(aten.fill_.Scalar, aten.fill_.Tensor),
 )
 _SHORTCUTS: Shortcuts = {
     aten.add_.Tensor: _add,
     aten.copy_.default: _copy,
+    **dict.fromkeys((aten.fill_.Scalar, aten.fill_.Tensor), _fill),
     aten.linalg_vector_norm.default: _norm,
     _compat.FOREACH_NORM: _foreach_norm,
     **dict.fromkeys(_IN_PLACE, _with_scalars),
     **dict.fromkeys(_compat.FOREACH_IN_PLACE, foreach_on("values")),
+    _compat.FOREACH_ZERO: _foreach_zero,
 }
 
 
@@ -91,8 +111,11 @@ class CompactGradient(VirtualGradient):
     kind = "a compact gradient"
     remedy = "Use a dense copy, such as grad.clone(), or set compact_grads=False."
     shortcuts = _SHORTCUTS
+    stores = OWNERS
 
     contents: Entries
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"CompactGradient({self.clone()}, selected={self.contents.selection.count})"
+        if (entries := entries_of(self)) is None:
+            return super().__repr__()
+        return f"CompactGradient({self.clone()}, selected={entries.selection.count})"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from memopt_core import _compat
 from memopt_core.distributed.averaging import average_
+from memopt_core.gradients.freed.hooked import FreeingStore
 from memopt_core.gradients.virtual import (
     VirtualGradient,
     aten,
@@ -144,6 +145,7 @@ def _norm(operation: Any, grad: Any, ord: float = 2, dim: Any = None, keepdim: b
 class QuantisedGradient(VirtualGradient):
     kind = "an int8 gradient"
     remedy = "Use a dense copy, such as grad.clone(), or set grad_storage='dense'."
+    stores = FreeingStore.by_parameter
     shortcuts = {  # noqa: RUF012
         **dict.fromkeys((aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar), _on_scales),
         aten.zero_.default: _zero,

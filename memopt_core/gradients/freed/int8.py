@@ -38,7 +38,7 @@ class Int8Store(FreeingStore):
         width, count = self._width_of(member), member.weights.numel()
         return count + count // width * runs_in(width) * torch.float32.itemsize
 
-    def _codes(self, param: Tensor) -> Codes:
+    def _compress(self, param: Tensor) -> Codes:
         grad = param.grad
         codes: Codes | None = QuantisedGradient.contents_of(grad)
         if codes is None or codes.param() is not param:
@@ -50,17 +50,14 @@ class Int8Store(FreeingStore):
         return codes
 
     def take(self, param: Tensor) -> None:
-        """Quantise the gradient. With `create_graph=True`, it keeps its graph and stays dense."""
-        if param.grad is not None and param.grad.layout == torch.strided and not param.grad.requires_grad:
-            self._codes(param)
-        if self.replicas is not None:
-            self.replicas.during_backward()
+        self.compress_new_gradient(param)
 
     def average(self, flags: Tensor, params: Sequence[Tensor]) -> None:
         super().average(flags, [param for param in params if param not in self._watched])
-        for param in params:
-            if param in self._watched:
-                self._codes(param).average(self.owner.process_group)
+        with self._keeping_users_tensors(params):
+            for param in params:
+                if param in self._watched:
+                    self._compress(param).average(self.owner.process_group)
 
     def gradients(self) -> Iterator[Tensor]:
         """Yield the scales in place of each int8 gradient: multiplying them multiplies it."""

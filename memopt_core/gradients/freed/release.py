@@ -3,6 +3,7 @@
 What stays in `.grad` knows the L2 norm and refuses all else, so that clipping cannot silently miss it.
 """
 
+import functools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from torch import Tensor
 from memopt_core import _compat
 from memopt_core.distributed.averaging import average_, world_size
 from memopt_core.gradients.freed.hooked import NOT_UNDER_FSDP, FreeingStore
+from memopt_core.gradients.hooked import holds_users_tensor
 from memopt_core.gradients.store import Limits
 from memopt_core.gradients.virtual import VirtualGradient, aten, norm_of, one_by_one
 from memopt_core.state.member import Member
@@ -69,7 +71,24 @@ class ReleasedGradient(VirtualGradient):
     }
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"ReleasedGradient(norm={float(self.contents.norm):g})"
+        spent = self.contents_of(self)
+        return super().__repr__() if spent is None else f"ReleasedGradient(norm={float(spent.norm):g})"
+
+
+@functools.cache
+def _unreadable(kind: type[Tensor]) -> type[Tensor]:
+    """Return the class that a weight has from its step to the end of the backward pass."""
+
+    def torch_function(cls: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _compat.subclasses_as_plain_tensors():
+            result = function(*args, **kwargs or {})
+        is_gradient = getattr(function, "__self__", None) is Tensor.grad
+        has_values = any(isinstance(each, Tensor) for each in _compat.tree_leaves(result))
+        if has_values and not is_gradient and _compat.is_in_backward():
+            _refuse("Reading a weight that has stepped, as a checkpointed block does if it uses that weight detached,")
+        return result
+
+    return type(kind.__name__, (kind,), {"__torch_function__": classmethod(torch_function)})
 
 
 class ReleasingStore(FreeingStore):
@@ -78,6 +97,7 @@ class ReleasingStore(FreeingStore):
     def __init__(self, owner: Owner) -> None:
         super().__init__(owner)
         self._stepped: dict[Tensor, tuple[Any, ReleasedGradient]] = {}  # with the options that they stepped by
+        self._guarded: dict[Tensor, type[Tensor]] = {}  # with their own classes
 
     @property
     def limits(self) -> Limits:
@@ -103,29 +123,58 @@ class ReleasingStore(FreeingStore):
             _refuse("Ranks that use different parameters, or use them in another order,")
         return True
 
-    @torch.no_grad()
-    def take(self, param: Tensor) -> None:
+    def _before_accumulation(self, param: Tensor) -> None:
         if param in self._stepped:
             _refuse("Accumulating or discarding a backward pass, or reentrant checkpointing of a shared layer,")
+        if holds_users_tensor(param):
+            _refuse("Adding to a tensor that was assigned to `.grad`, and is still in use,")
+
+    def _guard(self, param: Tensor) -> None:
+        """Refuse reads of a weight that has stepped, since a recomputed block would not match its forward pass."""
+        if not self._guarded:
+            _compat.after_outermost_backward(self._unguard)
+        self._guarded[param] = type(param)
+        param.__class__ = _unreadable(type(param))
+
+    def _unguard(self) -> None:
+        for param, kind in self._guarded.items():
+            param.__class__ = kind
+        self._guarded.clear()
+
+    def remove_hooks(self) -> None:
+        self._unguard()
+        super().remove_hooks()
+
+    @torch.no_grad()
+    def take(self, param: Tensor) -> None:
         member = self.owner.checked_member(param)
         if self._agree_on(member.index, param.device):
             average_([member.grad], self.owner.process_group)
         spent = ReleasedGradient(_Norm(param, total_norm([member.grad], device=param.device)), param)
         self.owner.step_alone(member)
         param.grad, self._stepped[param] = spent, (member.options, spent)
+        self._guard(param)
 
     def collect(self) -> None:
+        self._unguard()  # if the pass ended in an error
+        cancelled = [param for param, (_, spent) in self._stepped.items() if param.grad is not spent]
+        for param in cancelled:
+            param.grad = self._stepped[param][1]  # so that a second call completes the step
+        if cancelled:
+            _refuse(
+                f"Clearing or replacing the gradient of {self._watched.get(cancelled[0], 'a weight')} before step()",
+                f"that weight has already moved; to skip it, freeze it before the forward pass, or {_REMEDY}",
+            )
         for member in self.owner.members() if self._stepped else ():
-            if member.param in self._stepped:
-                options, member.param.grad = self._stepped[member.param]
-                if options != member.options:
-                    _refuse("Changing the learning rate or an option between backward() and step()")
+            if member.param in self._stepped and self._stepped[member.param][0] != member.options:
+                _refuse("Changing the learning rate or an option between backward() and step()")
         if self._watched:
             self._agree_on(-1, next(iter(self._watched)).device)
         super().collect()
 
     def end(self, members: Members) -> None:
         super().end(members)
+        self._unguard()
         for param in self._stepped:
             param.grad = None
         self._stepped.clear()

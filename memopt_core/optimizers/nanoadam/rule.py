@@ -89,6 +89,8 @@ class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
 
     def compresses(self, param: Tensor, name: str, role: Role, options: NanoAdamOptions) -> bool:
         excluded = {fragment for fragment in options.exclude_layers if fragment in name.lower()}
+        if options.exclude_layers == options.spec("exclude_layers").default:
+            excluded.discard("layernorm")  # the role tells a norm from a linear layer inside one
         if param.dim() < 2 or role in ("norm", "adapter", "pooler"):
             return False
         if role in ("vocabulary_head", "task_head"):
