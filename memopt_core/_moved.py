@@ -58,7 +58,8 @@ _CORE = {
     "summary": ["binding.summary"],
 }
 _INTEGRATIONS = {
-    "_hf.fused_weights": ["_hf.loading"],
+    "_hf.fused_weights": ["_hf.checkpoints"],
+    "_hf.loading": ["_hf.checkpoints"],
     "binding": ["_hf.accelerator"],
     "estimate": ["cli.estimate"],
     "extras": ["_extras"],

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs all tests. `fast` runs the core's and the contract's, without Triton; any other arguments go to pytest.
+# Runs all tests. `fast` runs the core's and the contract's, without Triton, and `families` shares a fine-tune of
+# every model family. Any other arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 prepare dev
@@ -9,6 +10,8 @@ unset PYTHONDONTWRITEBYTECODE  # or each of the many processes that the tests st
 if [[ ${1-} == fast ]]; then
     exec python -m pytest --numprocesses 2 --dist worksteal -q -k "not triton" "${@:2}" \
         tests/{compact,contract,core,optimizers} tests/hf/test_adapter.py tests/test_old_checkpoints.py
+elif [[ ${1-} == families ]]; then
+    MEMOPT_EVERY_FAMILY=1 exec python -m pytest --numprocesses 2 --dist worksteal -q "${@:2}" tests/deltas/test_families.py
 elif (($#)); then
     exec python -m pytest "$@"
 fi

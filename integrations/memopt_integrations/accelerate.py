@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from memopt_core import REGISTRY, MemoptOptimizer
+from memopt_core import REGISTRY, MemoptOptimizer, OptionError
 from memopt_core.binding import (
     PREFIX,
     Binding,
@@ -20,7 +20,7 @@ from memopt_core.binding import (
     unwrap,
 )
 from memopt_integrations._hf.accelerator import bind, refuse_unsupported_mode
-from memopt_integrations._hf.arguments import given_options
+from memopt_integrations._hf.arguments import given_options, saves_changes
 from memopt_integrations.wandb import WandbRows
 
 
@@ -77,6 +77,10 @@ class MemoptCallback:
         entry = lookup(name)
         refuse_unsupported_mode(self.accelerator, name, entry.capabilities)
         schedule = entry.schedule_options(total_steps=total_steps, warmup_steps=warmup_steps)
+        if saves_changes(entry, optim_args):
+            raise OptionError(
+                "save=changes is for Trainer's checkpoints, and save_state() writes whole ones. Remove it."
+            )
         given, asks_to_keep = given_options(entry, optim_args)
         options = schedule | options | given
         compact_grads = take_compact_request(entry, options)

@@ -3,13 +3,14 @@
 from memopt_core._logs import logger, quietly
 from memopt_core._overrides import Original, Overrides
 from memopt_core.binding.binding import Binding, take_compact_request
+from memopt_core.binding.changes import before_new_entries_change, whole_values, write_whole_values
 from memopt_core.binding.ddp import ddp_in, hidden_from_ddp
 from memopt_core.binding.sizes import Footprint, adamw_footprint, footprint
 from memopt_core.binding.summary import announce_summary
 from memopt_core.distributed.averaging import average_, rank, world_size
 from memopt_core.engine.quantised import UNSHARDABLE
 from memopt_core.engine.roles import described_groups, model_groups, roles_in
-from memopt_core.optimizers.columns.quantised.adapter import Adapter, save_as_adapter
+from memopt_core.optimizers.columns.quantised.adapter import Adapter, former_vocabulary_size, save_as_adapter
 from memopt_core.optimizers.columns.quantised.building import add_saved_deltas, frozen_copy
 from memopt_core.optimizers.columns.quantised.layer import deltas_in
 from memopt_core.optimizers.columns.quantised.refusals import refuse_beside_adapters
@@ -39,12 +40,14 @@ __all__ = [
     "add_saved_deltas",
     "announce_summary",
     "average_",
+    "before_new_entries_change",
     "capabilities_of",
     "ddp_in",
     "deltas_in",
     "described_groups",
     "footprint",
     "format_bytes",
+    "former_vocabulary_size",
     "frozen_copy",
     "hidden_from_ddp",
     "logger",
@@ -62,5 +65,7 @@ __all__ = [
     "suggestion",
     "take_compact_request",
     "unwrap",
+    "whole_values",
     "world_size",
+    "write_whole_values",
 ]

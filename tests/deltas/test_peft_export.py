@@ -69,7 +69,39 @@ def test_changed_columns_are_a_lora_adapter(make, tmp_path):
     export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter")
     config = check(tmp_path, tuned)
     assert config["peft_type"] == "LORA"
-    assert 2 <= config["r"] <= 3
+    assert 2 <= config["r"] == config["lora_alpha"] <= 3
+    assert not config["rank_pattern"] | config["alpha_pattern"]
+    tensors = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    assert {len(each) for name, each in tensors.items() if name.endswith(("_A.weight", "_A"))} == {config["r"]}
+
+
+@pytest.mark.parametrize(("name", "options"), [("column_adafactor", {"rank": 6}), ("nanoadam", {"k_init": 0.2})])
+@pytest.mark.parametrize("make", [models.llama, models.gpt2])
+def test_a_wider_change_is_truncated_by_its_svd(make, name, options, tmp_path):
+    base = models.seeded(make)
+    for key, param in base.named_parameters():
+        param.requires_grad_(param.dim() == 2 and ("proj" in key or "c_" in key))
+    tuned = trained(base, name, **options)
+    text = str(export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter", rank=2))
+    merged = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "adapter").merge_and_unload()
+    kept = total = 0
+    for old, new, actual in zip(*(each.state_dict().values() for each in (base, tuned, merged)), strict=True):
+        if not torch.equal(old, new):
+            squares = torch.linalg.svdvals((new - old).double()).square()
+            kept, total = kept + squares[:2].sum(), total + squares.sum()
+            assert float((actual - new).square().sum()) == pytest.approx(float(squares[2:].sum()), rel=1e-3)
+    assert f"to rank 2 keeps {kept / total:.1%} of the change" in text
+    assert "no LoRA matrices" not in text
+
+
+@pytest.mark.parametrize(("columns", "note"), [(16, None), (17, "--max-lora-rank"), (513, "above vLLM's limit")])
+def test_it_says_what_a_server_will_not_take(columns, note, tmp_path):
+    base = models.llama(hidden_size=1100, num_hidden_layers=1)
+    (tuned := copy.deepcopy(base)).model.layers[0].self_attn.q_proj.weight.data[:, :columns] += 1
+    tuned.model.norm.weight.data += 1
+    text = str(export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter"))
+    assert note in text if note else "vLLM" not in text
+    assert "1 tensors are no LoRA matrices, such as model.norm.weight" in text
 
 
 @pytest.mark.parametrize("make", [models.llama, models.gpt2])
@@ -79,7 +111,7 @@ def test_a_column_adam_fine_tune_has_the_rank_of_its_rounds(make, tmp_path):
     export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter")
     config = check(tmp_path, tuned)
     assert config["peft_type"] == "LORA"
-    assert min(config["r"], *config["rank_pattern"].values(), 99) == 2
+    assert config["r"] == (6 if make is models.gpt2 else 2)  # of the widest layer
 
 
 @pytest.mark.parametrize("make", [models.llama, models.gpt2])

@@ -6,6 +6,7 @@ from memopt_core import REGISTRY, OptionError
 from memopt_core.binding import Entry, OptionSpec, parse_options
 
 _KEEP_BF16 = OptionSpec("keep_bf16", bool, False, (), "Keep bf16 weights under FSDP2", False, False, {})
+_SAVE = OptionSpec("save", str, "whole", ("whole", "changes"), "What Trainer's checkpoints hold", False, False, {})
 
 
 def chosen_entry(args: Any) -> Entry | None:
@@ -20,8 +21,21 @@ def _changed(args: Any, field: str) -> bool:
 
 def given_options(entry: Entry, optim_args: Any) -> tuple[dict[str, Any], bool]:
     """Return the optimizer's options from text or a mapping, and `keep_bf16`, which is the adapters' own."""
-    options = parse_options(entry.schema, optim_args, extra=[_KEEP_BF16])
+    options = parse_options(entry.schema, optim_args, extra=[_KEEP_BF16, _SAVE])
+    options.pop("save", None)
     return options, options.pop("keep_bf16", False)
+
+
+def saves_changes(entry: Entry, optim_args: Any) -> bool:
+    """Return whether `save=changes` is among the options."""
+    is_asked: bool = parse_options(entry.schema, optim_args, extra=[_KEEP_BF16, _SAVE]).get("save") == "changes"
+    if is_asked and not entry.capabilities.compact:
+        able = [name for name, each in REGISTRY.items() if each.capabilities.compact]
+        raise OptionError(
+            f"{entry.name} changes every weight, so save=changes would save nothing. Remove it, or use one of "
+            f"{', '.join(able)}."
+        )
+    return is_asked
 
 
 def options_from(entry: Entry, args: Any, given: dict[str, Any]) -> dict[str, Any]:

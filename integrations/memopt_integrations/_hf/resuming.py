@@ -11,6 +11,7 @@ import torch
 
 from memopt_core import OptionError
 from memopt_core.binding import Original, Overrides, unwrap
+from memopt_integrations._hf.checkpoints import holds_changes
 from memopt_integrations._hf.sharding import AcceleratorView
 from memopt_integrations.hf_names import require
 
@@ -24,7 +25,7 @@ class CheckpointConverter:
 
     def __init__(self, trainer: Any, folder: Path, kind: str | None) -> None:
         self._trainer, self._folder, self._kind = trainer, folder, kind
-        self._has_weights = False
+        self._has_weights = holds_changes(folder)  # which have one form, and load like any run's
 
     @classmethod
     def in_folder(cls, trainer: Any, folder: Path | None) -> "CheckpointConverter | None":
@@ -32,11 +33,14 @@ class CheckpointConverter:
         if folder is None or not folder.is_dir():
             return None
         own = trainer.accelerator.state.fsdp_plugin.state_dict_type.name if trainer.is_fsdp_enabled else None
-        kinds = [kind for kind, name in _WEIGHTS.items() if (folder / name).exists()]
+        files = _OPTIMIZER if holds_changes(folder) else _WEIGHTS
+        kinds = [kind for kind, name in files.items() if kind and (folder / name).exists()]
         kind = own if own in kinds else next(iter(kinds), None)
         return None if kind == own else cls(trainer, folder, kind)
 
     def take_over(self, overrides: Overrides) -> None:
+        if self._has_weights:
+            return
         require(type(self._trainer), "_load_from_checkpoint")
         self._load_unsharded = self._trainer._load_from_checkpoint
         overrides.add(self._trainer, "_load_from_checkpoint", self._load_weights)

@@ -7,9 +7,9 @@ from memopt_core import OptionError
 from memopt_core.binding import Binding, Original, Overrides, capabilities_of, deltas_in, unwrap
 from memopt_integrations._extras import needs_extra
 from memopt_integrations._hf.accelerator import before_loading, bind, refuse_unsupported_mode
-from memopt_integrations._hf.arguments import chosen_entry, given_options
+from memopt_integrations._hf.arguments import chosen_entry, given_options, saves_changes
+from memopt_integrations._hf.checkpoints import Checkpoints
 from memopt_integrations._hf.creation import RESUMING_FROM
-from memopt_integrations._hf.loading import restore_after_loading
 from memopt_integrations._hf.quantised import prepare_model
 from memopt_integrations._hf.resuming import CheckpointConverter
 from memopt_integrations.hf_names import require
@@ -93,7 +93,8 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         if capabilities.second_order:
             _allow_second_derivatives(trainer.args, name)
         self._overrides.add(trainer, "call_model_init", lambda build, *args: prepare_model(build(*args), trainer.args))
-        restore_after_loading(trainer, self._overrides)
+        only_changes = self._entry is not None and saves_changes(self._entry, trainer.args.optim_args)
+        self._checkpoints = Checkpoints(trainer, self._overrides, only_changes)
         self._converter = CheckpointConverter.in_folder(trainer, RESUMING_FROM.get(trainer))
         if self._converter is not None:
             self._converter.take_over(self._overrides)
@@ -134,6 +135,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
             binding.refuse_scaling(f"max_grad_norm={args.max_grad_norm}")
         binding.refuse_accumulation(args.gradient_accumulation_steps, "gradient_accumulation_steps")
         _load_as_saved(trainer, binding, self._converter)
+        self._checkpoints.prepare(binding, RESUMING_FROM.get(trainer))
         if hasattr(trainer, "_mixed_mesh_grad_norm"):  # it would pass over the accelerator, and so over the binding
             binding.overrides.add(trainer, "_mixed_mesh_grad_norm", self._clip_on_mixed_meshes)
         for module, name in _CHUNKED_LOSSES.items():
@@ -148,6 +150,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         binding = self._bind()
+        self._checkpoints.begin()
         if self._entry is not None:
             steps = {"total_steps": state.max_steps or None, "warmup_steps": args.get_warmup_steps(state.max_steps)}
             binding.set_schedule(**{name: self._given.get(name, count) for name, count in steps.items()})

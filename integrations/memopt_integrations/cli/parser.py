@@ -63,16 +63,16 @@ def _add_delta_commands(
 ) -> None:
     for parser in (diff, apply, merge):
         parser.add_argument("base", metavar="BASE", help="the model before training: a folder, or a name on the hub")
+        parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own code, if it has any")
         parser.set_defaults(run=_deltas)
     add = diff.add_argument
-    add("tuned", metavar="TUNED", help="the model after training: a folder, or a name on the hub")
+    add("tuned", metavar="TUNED", help="the model after training, or a checkpoint that save=changes wrote")
     add("--output", "-o", required=True, metavar="DELTA", help="a new file, or for peft a new folder")
     add("--format", choices=["memopt", "peft"], default="memopt", help=_FORMATS)
     add("--no-merge", action="store_true", help="peft: smaller if embeddings are tied, but must never be merged")
-    add("--trust-remote-code", action="store_true", help="peft: run the model's own code, if it has any")
-    apply.add_argument("delta", metavar="DELTA", help="the file that `memopt diff` wrote")
+    add("--rank", type=_count, help="peft: truncate a wider change to this rank, by SVD")
+    apply.add_argument("delta", metavar="DELTA", help="the file that `memopt diff` wrote, or a save=changes checkpoint")
     merge.add_argument("adapter", metavar="ADAPTER", help="the folder that training over a quantised base wrote")
-    merge.add_argument("--trust-remote-code", action="store_true", help="run the model's own code, if it has any")
     for parser in (apply, merge):
         parser.add_argument("--output", "-o", required=True, metavar="FOLDER", help="a new folder for the tuned model")
 

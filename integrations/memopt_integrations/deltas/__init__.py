@@ -9,6 +9,7 @@ with needs_extra("hf"):
     from memopt_integrations.deltas.merging import merge
     from memopt_integrations.deltas.peft_export import export_peft
     from memopt_integrations.deltas.report import Report
+    from memopt_integrations.deltas.tracking import load_changes
 
 __all__ = [
     "AppliedDelta",
@@ -18,6 +19,7 @@ __all__ = [
     "apply_delta",
     "diff",
     "export_peft",
+    "load_changes",
     "merge",
     "remove_delta",
 ]

@@ -1,31 +1,90 @@
-"""A model's files, from a folder or the hub, read a tensor at a time."""
+"""A model's files, from a folder or the hub, read a tensor at a time.
+
+A sentence-transformers model and a diffusers pipeline have parts in subfolders. Their tensors' names begin with the
+subfolder, as in `unet/conv_in.weight`.
+"""
 
 import json
 import os
-import pickle
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor
 
-from memopt_integrations.deltas.files import DeltaError, PathLike, opened, read_tensor
+from memopt_integrations.deltas.files import DeltaError, PathLike, PickledFile, TensorFile
 
-_SAFE, _PICKLED = "model.safetensors", "pytorch_model.bin"
+CHANGES_FILE = "changes.safetensors"  # in a Trainer's checkpoint, in place of the weights
+
+# In the order in which Transformers and diffusers prefer them, with what `apply` writes in their place.
+_WEIGHTS = {
+    "model.safetensors": "model.safetensors",
+    "diffusion_pytorch_model.safetensors": "diffusion_pytorch_model.safetensors",
+    "pytorch_model.bin": "model.safetensors",
+    "diffusion_pytorch_model.bin": "diffusion_pytorch_model.safetensors",
+}
 # Configurations, tokenizers, chat templates, a model's own code and its card.
-_SIDE_FILES = (".json", ".txt", ".jinja", ".model", ".tiktoken", ".spm", ".codes", ".py", ".md")
+_SIDE_FILES = (
+    *(".json", ".yaml", ".yml", ".txt", ".jinja", ".py", ".md"),
+    *(".model", ".tiktoken", ".spm", ".codes", ".bpe", ".vocab", ".tokenizer"),
+)
+_TEMPLATES = "additional_chat_templates"
+_LISTINGS: dict[str, Callable[[Any], Iterable[str]]] = {
+    "model_index.json": list,
+    "modules.json": lambda modules: [str(module["path"]) for module in modules],
+    "router_config.json": lambda router: list(router["types"]),
+}
+
+
+def _listed_parts(folder: Path) -> Iterator[str]:
+    for name, subfolders in _LISTINGS.items():
+        try:
+            yield from subfolders(json.loads(index.read_bytes())) if (index := folder / name).is_file() else ()
+        except (ValueError, KeyError, TypeError) as error:
+            raise DeltaError(f"{index} is damaged: {error!r}. Save or fetch the model again.") from error
+
+
+def _parts(folder: Path) -> list[Path]:
+    """Return the folder, and the subfolders that belong to the model."""
+    names = {_TEMPLATES, *_listed_parts(folder)}
+    inner = [path for path in sorted(folder.iterdir()) if path.name in names and path.is_dir()]
+    nested = (path for part in inner for path in [part, *sorted(part.rglob("*"))] if path.is_dir())
+    return [folder, *(path for path in nested if not any(each[0] == "." for each in path.relative_to(folder).parts))]
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for single in _WEIGHTS:
+        if (folder / single).is_file():
+            return [folder / single]
+        if (index := folder / f"{single}.index.json").is_file():
+            try:
+                return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                raise DeltaError(f"{index} is damaged: {error!r}. Save or fetch the model again.") from error
+    stems = ("model", "diffusion_pytorch_model")
+    variants = sorted(path for stem in stems for path in folder.glob(f"{stem}.*.safetensors"))
+    return variants if len({path.suffixes[0].partition("-")[0] for path in variants}) == 1 else []  # such as fp16
 
 
 def _download(name: str) -> Path:
-    side_files = [f"*{suffix}" for suffix in _SIDE_FILES]
     try:
-        for weights in ([_SAFE, "model-*.safetensors"], [_PICKLED, "pytorch_model-*.bin"]):
-            folder = Path(snapshot_download(name, allow_patterns=[*weights, *side_files]))
-            if any(any(folder.glob(pattern)) for pattern in weights):
-                break
+        folder = Path(snapshot_download(name, allow_patterns=[f"*{suffix}" for suffix in _SIDE_FILES]))
+        parts = [part for part in _parts(folder) if (part / "config.json").is_file()] or [folder]
+        for single in _WEIGHTS:
+            prefixes = [part.relative_to(folder) for part in parts if not _has_weights(part)]
+            patterns = [
+                (prefix / each).as_posix() for prefix in prefixes for each in (single, single.replace(".", "-*."))
+            ]
+            if patterns:
+                snapshot_download(name, allow_patterns=patterns)
     except Exception as error:  # the hub's errors have no one base class
         raise DeltaError(f"{name} is no folder, and the hub did not supply it: {error}") from error
     return folder
+
+
+def _has_weights(folder: Path) -> bool:
+    return bool(files := _weight_files(folder)) and all(map(Path.is_file, files))
 
 
 def _folder(name: str) -> Path:
@@ -37,32 +96,17 @@ def _folder(name: str) -> Path:
     return _download(name)
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    """Return a folder's weight files, in the format that Transformers would prefer."""
-    for single in (_SAFE, _PICKLED):
-        if (folder / single).is_file():
-            return [folder / single]
-        if (index := folder / f"{single}.index.json").is_file():
-            try:
-                return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-            except (ValueError, KeyError, TypeError, AttributeError) as error:
-                raise DeltaError(f"{index} is damaged: {error!r}. Save or fetch the model again.") from error
+def _no_weights(folder: Path) -> DeltaError:
     remedy = "Save it with save_pretrained()."
     if (folder / "adapter_config.json").is_file():
         remedy = "It is a peft adapter, which can be shared as it is. For a delta, save its merge_and_unload()."
+    elif (folder / CHANGES_FILE).is_file():
+        remedy = "It holds only a run's changes. Write the model with `memopt apply`, and give that."
     elif inner := [path for path in folder.glob("checkpoint-*") if path.is_dir()]:
         remedy = f"Give one of its checkpoints, such as {max(inner, key=lambda path: (len(path.name), path.name))}."
-    raise DeltaError(f"{folder} has no {_SAFE} or {_PICKLED}, whole or sharded. {remedy}")
-
-
-def _unpickled(path: Path) -> dict[str, Tensor]:
-    try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (RuntimeError, OSError, pickle.UnpicklingError) as error:
-        raise DeltaError(f"Cannot read {path} safely as weights. Save the model as safetensors.") from error
-    if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
-        raise DeltaError(f"{path} holds more than tensors by name. Save the model with save_pretrained().")
-    return tensors
+    elif inner := [path for path in sorted(folder.glob("*/")) if _has_weights(path)]:
+        remedy = f"Give the subfolder that has the model, such as {inner[0]}."
+    return DeltaError(f"{folder} has none of {', '.join(_WEIGHTS)}, whole or sharded. {remedy}")
 
 
 def is_side_file(path: Path) -> bool:
@@ -73,23 +117,32 @@ class Checkpoint:
     def __init__(self, name: PathLike) -> None:
         self.name = os.fspath(name)
         self.folder = _folder(self.name)
+        self.parts = _parts(self.folder)
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.metadata: dict[str, dict[str, str]] = {}  # by safetensors file
-        self._paths: dict[str, Path] = {}
-        for path in _weight_files(self.folder):
-            if path.suffix == ".safetensors":
-                with opened(path) as file:
-                    shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}
-                    self.metadata[path.name] = file.metadata() or {}
-            else:
-                shapes = {key: tuple(tensor.shape) for key, tensor in _unpickled(path).items()}
-                self.metadata[_SAFE] = {"format": "pt"}
-            self.shapes |= shapes
-            self._paths |= dict.fromkeys(shapes, path)
+        self.metadata: dict[str, dict[str, str]] = {}  # by the file that `apply` writes
+        self._places: dict[str, tuple[TensorFile, str]] = {}  # each tensor's file, and its name there
+        for part in self.parts:
+            for path in _weight_files(part):
+                file = TensorFile(path) if path.suffix == ".safetensors" else PickledFile(path)
+                self.metadata[self._written_as(path)] = file.metadata
+                prefix = "" if part == self.folder else f"{self.relative(part)}/"
+                self.shapes |= {prefix + key: shape for key, shape in file.shapes.items()}
+                self._places |= {prefix + key: (file, key) for key in file.shapes}
+        if not self.metadata:
+            raise _no_weights(self.folder)
+
+    def relative(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def _written_as(self, path: Path) -> str:
+        pickled = next((single for single in _WEIGHTS if path.name.startswith(single.removesuffix(".bin"))), "")
+        return self.relative(
+            path if path.suffix == ".safetensors" else path.with_name(_WEIGHTS.get(pickled, "model.safetensors"))
+        )
 
     def read(self, name: str) -> Tensor:
-        path = self._paths[name]
-        return read_tensor(path, name) if path.suffix == ".safetensors" else _unpickled(path)[name].detach().clone()
+        file, key = self._places[name]
+        return file.read(key)
 
     def config_text(self) -> str | None:
         path = self.folder / "config.json"
@@ -97,14 +150,15 @@ class Checkpoint:
 
     def file_of(self, name: str) -> str:
         """Return the file that `apply` writes this tensor to, which is never a pickle."""
-        path = self._paths[name]
-        return path.name if path.suffix == ".safetensors" else _SAFE
+        return self._written_as(self._places[name][0].path)
 
     def other_files(self) -> tuple[list[Path], list[str]]:
         """Return the files that go with the weights, and the names of the rest, such as an optimizer's state."""
-        weights = set(self._paths.values())
-        if len(self.metadata) == 1 and _SAFE in self.metadata:  # an index would be stale
-            weights |= {self.folder / f"{single}.index.json" for single in (_SAFE, _PICKLED)}
-        others = [path for path in sorted(self.folder.iterdir()) if path not in weights and path.name[0] != "."]
-        carried = [path for path in others if is_side_file(path)]
-        return carried, [path.name for path in others if path not in carried]
+        known = {*self.parts, *(file.path for file, _ in self._places.values())}
+        for file in map(PurePosixPath, self.metadata):
+            if file.name in _WEIGHTS:  # an index would be stale
+                known |= {self.folder / file.with_name(f"{single}.index.json") for single in _WEIGHTS}
+        others = [
+            path for part in self.parts for path in sorted(part.iterdir()) if path not in known and path.name[0] != "."
+        ]
+        return list(filter(is_side_file, others)), [self.relative(path) for path in others if not is_side_file(path)]

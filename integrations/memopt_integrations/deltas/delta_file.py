@@ -1,17 +1,25 @@
 """A delta on disk: one safetensors file, with the changes' parts, a manifest and the model's small files."""
 
+import functools
 import json
+import math
 import zlib
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from memopt_integrations.deltas.files import DeltaError, PathLike, Spool, opened, raw_bytes, read_tensor
-from memopt_integrations.deltas.forms import Change, digest, fitted
+from memopt_core.binding import format_bytes
+from memopt_integrations.deltas.files import DeltaError, PathLike, Spool, TensorFile, raw_bytes
+from memopt_integrations.deltas.forms import Change, digest, fits, fitted
 
-_MARK, _VERSION = "memopt_delta", "1"
+_MARK = "memopt_delta"
+_FLAT, _LATEST = "1", "2"  # the second has subfolders, or a run's changes; it is written only for those
+_LARGEST_MANIFEST = 1 << 28  # bytes, which is over half a million tensors
 _PARTS = {"same": (), "whole": ("values",), "columns": ("indices", "values"), "entries": ("gaps", "values")}
 
 
@@ -19,6 +27,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+@functools.cache
 def _dtype(name: str) -> torch.dtype:
     return {dtype_name(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}[name]
 
@@ -39,10 +48,15 @@ class Record:
     dim: int = 0
     stored_as: str = ""  # the name on its parts, which tied tensors share
     parts_digest: str = ""
+    rest: int | None = None  # for a run's changes, in place of the digests: the checksum of all other entries
 
     @property
     def dtype(self) -> torch.dtype:
         return _dtype(self.dtype_name)
+
+    def is_plausible(self, stored: int) -> bool:
+        """Whether the base's entries and the `stored` ones account for the shape, but for some that may be zeros."""
+        return math.prod(self.shape) <= max(1 << 24, 16 * (math.prod(self.kept) * (self.source is not None) + stored))
 
     def can_start_from(self, base: Tensor) -> bool:
         return base.dim() == len(self.kept) and all(
@@ -80,39 +94,92 @@ class DeltaWriter:
         return change.nbytes
 
     def finish(
-        self, base: str, base_config: str | None, metadata: dict[str, dict[str, str]], files: list[Path]
+        self, base: str, base_config: str | None, metadata: dict[str, dict[str, str]], files: dict[str, Path]
     ) -> None:
         records = {name: asdict(record) for name, record in self._records.items()}
-        names = [path.name for path in files]
-        manifest = {"base": base, "metadata": metadata, "files": names, "tensors": records, "base_config": base_config}
+        for fields in (each for each in records.values() if each["rest"] is None):
+            del fields["rest"]
+        is_flat = not any("/" in name for name in (*files, *metadata)) and not any(
+            "rest" in each for each in records.values()
+        )
+        manifest = {
+            "base": base,
+            "metadata": metadata,
+            "files": [*files],
+            "tensors": records,
+            "base_config": base_config,
+        }
         self._spool.add("manifest", _packed(json.dumps(manifest).encode()))
-        for path in files:
-            self._spool.add(f"file/{path.name}", _packed(path.read_bytes()))
-        self._spool.write(self._path, {_MARK: _VERSION})
+        for name, path in files.items():
+            self._spool.add(f"file/{name}", _packed(path.read_bytes()))
+        self._spool.write(self._path, {_MARK: _FLAT if is_flat else _LATEST})
+
+
+def _is_list_of(kind: type, values: Any) -> bool:
+    return isinstance(values, list) and all(type(value) is kind for value in values)
 
 
 class Delta:
+    """A delta's file. Its manifest is checked before anything is allocated or written for it."""
+
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser()
         if (self.path / "adapter_config.json").is_file():
             raise DeltaError(f"{path} is a peft adapter. Load it with peft.PeftModel.from_pretrained().")
         if not self.path.is_file():
             raise DeltaError(f"There is no file {path}. Give the one that `memopt diff` wrote.")
-        with opened(self.path) as file:
-            version = (file.metadata() or {}).get(_MARK)
-        if version is None:
+        self._file = TensorFile(self.path)
+        if (version := self._file.metadata.get(_MARK)) is None:
             raise DeltaError(f"{path} is damaged, or is no delta. Give the file that `memopt diff` wrote.")
-        if version != _VERSION:
-            raise DeltaError(f"{path} has format {version}, and this memopt reads {_VERSION}. Upgrade memopt.")
-        manifest = json.loads(self.unpacked("manifest"))
-        self.base: str = manifest["base"]
-        self.base_config: str | None = manifest["base_config"]
-        self.metadata: dict[str, dict[str, str]] = manifest["metadata"]
-        self.files: list[str] = manifest["files"]
-        self.records = {name: Record(**fields) for name, fields in manifest["tensors"].items()}
+        if version not in (_FLAT, _LATEST):
+            raise DeltaError(f"{path} has format {version}, and this memopt reads up to {_LATEST}. Upgrade memopt.")
+        text = self.unpacked("manifest")
+        try:
+            manifest = json.loads(text)
+            self.base: str = manifest["base"]
+            self.base_config: str | None = manifest["base_config"]
+            self.metadata: dict[str, dict[str, str]] = {key: dict(each) for key, each in manifest["metadata"].items()}
+            self.files: list[str] = manifest["files"]
+            self.records = {name: Record(**fields) for name, fields in manifest["tensors"].items()}
+            problem = self._problem()
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise self.damaged(f"its manifest cannot be read ({error!r})") from error
+        if problem:
+            raise self.damaged(problem)
+
+    def _problem(self) -> str | None:
+        if not _is_list_of(str, self.files) or not isinstance(self.base_config, str | None):
+            return "its manifest cannot be read"
         for name in (*self.files, *self.metadata):
-            if Path(name).name != name or name.startswith("."):
-                raise self.damaged(f"it names a file outside its folder, {name}")
+            if PureWindowsPath(name).drive or any(part[:1] in ("", ".") or "\\" in part for part in name.split("/")):
+                return f"it names a file outside its folder, {name}"
+        for name, record in self.records.items():
+            if not self._is_sound(record):
+                return f"it does not hold what it says of {name}, of the shape {record.shape}"
+        return None
+
+    def _is_sound(self, record: Record) -> bool:
+        shape, kept = record.shape, record.kept
+        if not (_is_list_of(int, shape) and _is_list_of(int, kept) and min([0, *shape, *kept]) == 0):
+            return False
+        _ = record.dtype, record.rounded_to and _dtype(record.rounded_to)
+        stored = {part: self._file.shapes[f"{record.stored_as}:{part}"] for part in _PARTS[record.form]}
+        if record.rest is not None:  # the model supplies the shape
+            return True
+        if record.source is None:
+            return record.file in self.metadata and record.form == "whole" and list(stored["values"]) == shape
+        is_inside = len(kept) == len(shape) and all(part <= size for part, size in zip(kept, shape, strict=True))
+        is_named = isinstance(record.source, str) and record.dtype_name in dict(record.start_digests)
+        return (
+            is_inside
+            and is_named
+            and record.file in self.metadata
+            and record.is_plausible(math.prod(stored.get("values", (0,))))
+        )
+
+    @property
+    def is_from_a_run(self) -> bool:
+        return any(record.rest is not None for record in self.records.values())
 
     def damaged(self, cause: str) -> DeltaError:
         return DeltaError(f"{self.path} is damaged: {cause}. Fetch it again, or make it again with `memopt diff`.")
@@ -120,15 +187,28 @@ class Delta:
     def wrong_base(self, what: str, cause: str) -> DeltaError:
         return DeltaError(f"{what} is not this delta's base: {cause}. The delta was made from {self.base}.")
 
+    def unpack(self, name: str) -> Iterator[bytes]:
+        """Yield a packed file in pieces, since it may be a thousand times as large."""
+        unpacker, packed = zlib.decompressobj(), raw_bytes(self._file.read(name))
+        with suppress(zlib.error):  # zlib keeps a checksum
+            for start in range(0, len(packed), 1 << 14):
+                yield unpacker.decompress(packed[start : start + (1 << 14)])
+        if not unpacker.eof:
+            raise self.damaged(f"{name} cannot be unpacked")
+
     def unpacked(self, name: str) -> bytes:
-        try:
-            return zlib.decompress(raw_bytes(read_tensor(self.path, name)))
-        except zlib.error as error:  # zlib keeps a checksum
-            raise self.damaged(f"{name} cannot be unpacked") from error
+        whole = bytearray()
+        for piece in self.unpack(name):
+            whole += piece
+            if len(whole) > _LARGEST_MANIFEST:
+                raise self.damaged(f"{name} is larger than {format_bytes(_LARGEST_MANIFEST)}")
+        return bytes(whole)
 
     def change(self, name: str) -> Change:
         record = self.records[name]
-        parts = {part: read_tensor(self.path, f"{record.stored_as}:{part}") for part in _PARTS[record.form]}
+        parts = {part: self._file.read(f"{record.stored_as}:{part}") for part in _PARTS[record.form]}
         if digest(*parts.values()) != record.parts_digest:
             raise self.damaged(f"the checksum of {name} is wrong")
-        return Change(record.form, parts, record.dim)
+        if not fits(change := Change(record.form, parts, record.dim), record.shape, record.dtype):
+            raise self.damaged(f"the change of {name} does not fit its shape")
+        return change

@@ -1,13 +1,19 @@
 """Writing without overwriting, and safetensors files a tensor at a time."""
 
+import functools
 import json
 import math
 import os
+import pickle
+import signal
 import struct
+import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,6 +22,9 @@ from torch import Tensor
 
 PathLike = str | os.PathLike[str]
 Outline = tuple[torch.dtype, tuple[int, ...]]
+
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_RESIDENT_PER_TENSOR = 1 << 16  # bytes, which take about as long to read as a tensor's line in the header
 
 
 class DeltaError(ValueError):
@@ -29,43 +38,97 @@ def _refuse_existing(path: Path, is_folder: bool) -> None:
 
 
 @contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Turn the signals that would end the process at once into `SystemExit`, so that it cleans up first."""
+    with ExitStack() as stack:
+        for number in _ENDING_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) is signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.signal(number, lambda number, _: sys.exit(128 + number)))
+        yield
+
+
+@contextmanager
 def staged(output: PathLike, is_folder: bool) -> Iterator[Path]:
     """Yield a temporary path, which becomes `output` only if all goes well. Its parent is free for scratch files."""
     final = Path(output).expanduser().absolute()
     _refuse_existing(final, is_folder)
     try:
         final.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".memopt-", dir=final.parent) as scratch:
+        with _exiting_on_signals(), tempfile.TemporaryDirectory(prefix=".memopt-", dir=final.parent) as scratch:
             draft = Path(scratch, "draft")
             if is_folder:
                 draft.mkdir()
             yield draft
             _refuse_existing(final, is_folder)
             draft.rename(final)
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise DeltaError(f"Cannot write {output}: {error}") from error
 
 
-@contextmanager
-def opened(path: Path) -> Iterator[safe_open]:
-    """Open a safetensors file. Do so for each tensor: the pages of a file that stays mapped would stay resident."""
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise DeltaError(f"{path} is damaged, or is no safetensors file: {error}. Fetch it again.") from error
+class TensorFile:
+    """A safetensors file, read a tensor at a time.
 
+    The pages of a mapped file stay resident, and opening it reads the whole header. So it is opened again whenever it
+    has supplied a number of bytes that grows with its tensors, which keeps the memory small and the time linear.
+    """
 
-def read_tensor(path: Path, name: str) -> Tensor:
-    with opened(path) as file:
-        tensor: Tensor = file.get_tensor(name)
+    def __init__(self, path: Path) -> None:
+        self.path, self._supplied = path, 0
+        self._mapped = self._guarded(self._open, path)
+        self.shapes, self.metadata = self._guarded(self._outline)
+
+    def _open(self, path: Path) -> Any:
+        return safe_open(path, "pt")
+
+    def _outline(self) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:
+        file = self._mapped
+        return {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}, file.metadata() or {}
+
+    def _tensor(self, name: str) -> Any:
+        return self._mapped.get_tensor(name)
+
+    def _guarded(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except (SafetensorError, OSError, RuntimeError) as error:
+            raise DeltaError(f"{self.path} is damaged, or is no safetensors file: {error}. Fetch it again.") from error
+
+    def read(self, name: str) -> Tensor:
+        """Return a tensor that the caller may change."""
+        if self._mapped is None:
+            self._mapped, self._supplied = self._guarded(self._open, self.path), 0
+        tensor: Tensor = self._guarded(self._tensor, name)
+        self._supplied += tensor.nbytes
+        if self._supplied < _RESIDENT_PER_TENSOR * len(self.shapes):
+            return tensor.clone()
+        self._mapped = None
         return tensor
+
+
+class PickledFile(TensorFile):
+    """The same for what `torch.save` wrote, of which only tensors are unpickled."""
+
+    def _open(self, path: Path) -> Any:
+        try:
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+            raise DeltaError(f"Cannot read {path} safely as weights. Save the model as safetensors.") from error
+        if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
+            raise DeltaError(f"{path} holds more than tensors by name. Save the model with save_pretrained().")
+        return tensors
+
+    def _outline(self) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:
+        return {key: tuple(tensor.shape) for key, tensor in self._mapped.items()}, {"format": "pt"}
+
+    def _tensor(self, name: str) -> Any:
+        return self._mapped[name].detach().clone()
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
+@functools.cache
 def _code(dtype: torch.dtype) -> str:
     return str(json.loads(save({"probe": torch.empty(0, dtype=dtype)})[8:])["probe"]["dtype"])
 
@@ -75,7 +138,7 @@ def write_tensors(
 ) -> None:
     """Write a safetensors file one tensor at a time. `save_file` would need them all in memory at once."""
     names = sorted(outlines, key=lambda name: (-outlines[name][0].itemsize, name))  # so that each is aligned
-    header: dict[str, object] = {"__metadata__": dict(metadata)}
+    header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
     end = 0
     for name in names:
         dtype, shape = outlines[name]
@@ -103,4 +166,4 @@ class Spool:
         save_file({name: tensor.contiguous()}, self._paths[name])
 
     def write(self, path: Path, metadata: Mapping[str, str]) -> None:
-        write_tensors(path, self._outlines, lambda name: read_tensor(self._paths[name], name), metadata)
+        write_tensors(path, self._outlines, lambda name: TensorFile(self._paths[name]).read(name), metadata)

@@ -1,6 +1,7 @@
 """The change from one tensor to another, in its smallest form. New values are stored, since sums would round."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -81,9 +82,29 @@ def _entries(changed: Tensor, new: Tensor, count: int, to_beat: int) -> Change |
 
 def encode(old: Tensor, new: Tensor) -> Change:
     """Return the smallest encoding of the change from `old` to `new`, which have one shape and dtype."""
-    changed = (bits(old) != bits(new)).contiguous()
-    if not (count := int(changed.count_nonzero())):
+    return encode_marked(bits(old) != bits(new), new)
+
+
+def _columns(new: Tensor, dim: int, indices: Tensor, count: int) -> Change:
+    values = bits(new).index_select(dim, indices.to(new.device)).view(new.dtype)
+    return Change("columns", {"indices": indices.int(), "values": values}, dim, count)
+
+
+def encode_marked(marks: Tensor, new: Tensor) -> Change:
+    """Return the smallest encoding of these entries of `new`. The marks are booleans that broadcast to it."""
+    if marks.shape != new.shape and marks.any():  # without a mask of the tensor's size, where that can be done
+        count, spread = (
+            int(marks.sum()) * new.numel() // marks.numel(),
+            [dim for dim, size in enumerate(marks.shape) if size > 1],
+        )
+        if count == new.numel():
+            return Change("whole", {"values": new}, differing=count)
+        if len(spread) == 1:
+            return _columns(new, spread[0], marks.flatten().nonzero().view(-1), count)
+    if not marks.any():
         return Change("same", {})
+    changed, new = marks.expand(new.shape).contiguous(), new.to(marks.device)
+    count = int(changed.count_nonzero())
     lines = [lines_with(changed, dim) for dim in range(new.dim())]
     sizes = [len(indices) * (new.nbytes // length + 4) for indices, length in zip(lines, new.shape, strict=True)]
     smallest = min([new.nbytes, *sizes])
@@ -92,8 +113,41 @@ def encode(old: Tensor, new: Tensor) -> Change:
     if smallest == new.nbytes:
         return Change("whole", {"values": new}, differing=count)
     dim = sizes.index(smallest)
-    values = bits(new).index_select(dim, lines[dim]).view(new.dtype)
-    return Change("columns", {"indices": lines[dim].int(), "values": values}, dim, count)
+    return _columns(new, dim, lines[dim], count)
+
+
+def marks_of(change: Change, shape: Sequence[int]) -> Tensor:
+    """Return the entries that a change writes, as booleans that broadcast to the shape."""
+    if change.form == "columns":
+        marks = torch.zeros([size if dim == change.dim else 1 for dim, size in enumerate(shape)], dtype=torch.bool)
+        return marks.index_fill_(change.dim, change.parts["indices"].long(), True)
+    if change.form == "entries":
+        marks = torch.zeros(tuple(shape), dtype=torch.bool)
+        for positions in _positions(change.parts["gaps"]):
+            marks.view(-1)[positions] = True
+        return marks
+    return torch.tensor(change.form == "whole")
+
+
+def fits(change: Change, shape: Sequence[int], dtype: torch.dtype) -> bool:
+    """Return whether a change from a file can be written into a tensor of this shape and dtype."""
+    if change.form == "same":
+        return True
+    values, where = change.parts["values"], change.parts.get("indices", change.parts.get("gaps"))
+    if where is None or values.dtype != dtype:
+        return (list(values.shape), values.dtype) == (list(shape), dtype)
+    if (
+        where.dim() != 1
+        or not len(where)
+        or where.dtype not in (torch.uint8, torch.int16, torch.int32)
+        or where.min() < 0
+    ):
+        return False
+    if change.form == "entries":
+        count = int((where != torch.iinfo(where.dtype).max).sum())
+        return values.shape == (count,) and int(where.sum()) + count <= math.prod(shape)
+    wanted = [len(where) if dim == change.dim else size for dim, size in enumerate(shape)]
+    return change.dim in range(len(shape)) and list(values.shape) == wanted and int(where.max()) < shape[change.dim]
 
 
 def patch_(tensor: Tensor, change: Change) -> Tensor:

@@ -12,7 +12,8 @@ from memopt_integrations.deltas.delta_file import Delta, dtype_name
 from memopt_integrations.deltas.files import DeltaError, PathLike
 from memopt_integrations.deltas.forms import Change, digest, encode, patch_
 from memopt_integrations.deltas.names import Locator
-from memopt_integrations.deltas.settings import changed_settings, is_label, is_vocabulary_size
+from memopt_integrations.deltas.settings import changed_settings, is_free, is_vocabulary_size
+from memopt_integrations.deltas.tracking import changes_in
 
 _REBUILD = "Write the tuned model with `memopt apply`, and load that."
 _OTHER_WAY = "Or write the tuned model with `memopt apply`, and load that."
@@ -84,7 +85,9 @@ def _check_settings(model: nn.Module, delta: Delta) -> None:
         return
     base, tuned = (own.from_dict(json.loads(text)) for text in (delta.base_config, delta.unpacked("file/config.json")))
     lacking = changed_settings(base, tuned).keys() & (wanted := changed_settings(own, tuned)).keys()
-    listed = [f"{key}={wanted[key]!r}" for key in sorted(lacking) if not (is_label(key) or is_vocabulary_size(key))]
+    listed = [
+        f"{key}={wanted[key]!r}" for key in sorted(lacking) if not (is_free(key, model) or is_vocabulary_size(key))
+    ]
     if listed:
         raise DeltaError(f"The tuned config.json differs. Load the base with {', '.join(listed)}. {_OTHER_WAY}")
 
@@ -143,7 +146,9 @@ def apply_delta(model: nn.Module, delta: PathLike) -> AppliedDelta:
     """
     if model in _UNDOS:
         raise DeltaError("This model already has a delta on it. Call remove_delta(model) first.")
-    changes, tensors = Delta(delta), _tensors_of(model)
+    changes, tensors = Delta(changes_in(delta) or delta), _tensors_of(model)
+    if changes.is_from_a_run:
+        raise DeltaError(f"{delta} is a run's checkpoint. Call load_changes(), or make a delta with `memopt diff`.")
     places = _match_tensors(model, changes)
     _check_settings(model, changes)
     undos: list[_Undo] = []

@@ -1,7 +1,6 @@
 """Merging what was trained over a quantised base into the unquantised checkpoint."""
 
 import copy
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,9 @@ from transformers.pytorch_utils import Conv1D
 from memopt_core.binding import Adapter
 from memopt_integrations._meta.model import build_on_meta, read_config
 from memopt_integrations._meta.tensors import suppress_logs
-from memopt_integrations.deltas.checkpoint import Checkpoint, is_side_file
+from memopt_integrations.deltas.checkpoint import Checkpoint
 from memopt_integrations.deltas.files import DeltaError, PathLike, staged
-
-_NOT_COPIED = ("config.json", "adapter_config.json", "trainer_state.json")
+from memopt_integrations.deltas.rebuilding import copy_side_files
 
 
 def _tuned_config(adapter: Adapter, base: Any) -> Any:
@@ -64,8 +62,5 @@ def merge(base: PathLike, adapter: PathLike, output: PathLike, *, trust_remote_c
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
             weight[:, columns] = changes.merged(name, weight)
         model.save_pretrained(draft)
-        own = [path for path in Path(changes.folder).iterdir() if is_side_file(path)]
-        for path in [*before.other_files()[0], *own]:  # the tokenizer that was trained with wins
-            if path.name not in _NOT_COPIED and not path.name.endswith(".index.json"):
-                shutil.copyfile(path, draft / path.name)
+        copy_side_files(before, Path(changes.folder), draft)
     return Path(output)

@@ -1,5 +1,6 @@
 """One tensor's names: in the base's files, in the tuned model's, and in memory."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,17 +12,22 @@ def _modern(name: str) -> str:
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
+def _unprefixed(name: str) -> str:
+    subfolder, slash, key = name.rpartition("/")
+    return subfolder + slash + key.partition(".")[2]
+
+
 def matcher(names: list[str]) -> Callable[[str], str | None]:
     """Return a function that finds a name among `names`, despite a prefix (`transformer.`) or BERT's old spelling."""
     whole = {_modern(name): name for name in names}
     unprefixed: dict[str, list[str]] = {}
     for modern, name in whole.items():
-        unprefixed.setdefault(modern.partition(".")[2], []).append(name)
+        unprefixed.setdefault(_unprefixed(modern), []).append(name)
 
     def find(name: str) -> str | None:
         name = _modern(name)
         longer = unprefixed.get(name, [])
-        return whole.get(name) or whole.get(name.partition(".")[2]) or (longer[0] if len(longer) == 1 else None)
+        return whole.get(name) or whole.get(_unprefixed(name)) or (longer[0] if len(longer) == 1 else None)
 
     return find
 
@@ -56,6 +62,11 @@ class Locator:
         """Return whether loading fuses, splits or transposes this tensor, as it does experts."""
         renamed = self._renamed(key)
         return any(converter.rename_source_key(renamed)[1] for converter in self._converters)
+
+    def is_fused(self, place: str) -> bool:
+        """Return whether loading makes this tensor of the model's from others."""
+        targets = (target for converter in self._converters for target in converter.target_patterns)
+        return any(re.search(target, place) for target in targets)
 
     def is_renamed(self, key: str) -> bool:
         return self.place(key) != self._find(key)

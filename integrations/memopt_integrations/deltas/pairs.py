@@ -1,27 +1,60 @@
 """Which tensor of the base each tuned one started from."""
 
+from collections import defaultdict
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
+from memopt_core import OptionError
+from memopt_integrations._meta.model import meta_model
+from memopt_integrations._meta.tensors import suppress_logs
 from memopt_integrations.deltas.checkpoint import Checkpoint
 from memopt_integrations.deltas.files import DeltaError
 from memopt_integrations.deltas.forms import bits
-from memopt_integrations.deltas.names import matcher
+from memopt_integrations.deltas.names import Locator, matcher
 
 HALVES = (torch.bfloat16, torch.float16)
 
 
-def sources(base: Checkpoint, tuned: Checkpoint) -> dict[str, str]:
-    find = matcher(list(base.shapes))
-    found = {name: source for name in tuned.shapes if (source := find(name))}
-    if not found:
-        raise DeltaError(f"{base.name} and {tuned.name} have no tensor's name in common. Give the model's own base.")
-    for name in tuned.shapes.keys() - found.keys():
+def _locator(tuned: Checkpoint, trust_remote_code: bool) -> Locator | None:
+    with suppress(OptionError), suppress_logs():  # it is no model of Transformers', and is never renamed
+        return Locator(meta_model(str(tuned.folder), torch.float32, trust_remote_code))
+    return None
+
+
+class Pairs:
+    """The base's name for each tuned tensor that it has."""
+
+    def __init__(self, base: Checkpoint, tuned: Checkpoint, trust_remote_code: bool = False) -> None:
+        find = matcher(list(base.shapes))
+        self.namesakes = {name: source for name in tuned.shapes if (source := find(name))}
+        self.rearranged: set[str] = set()  # those that one of the two holds fused, and the other apart
+        unused = base.shapes.keys() - set(self.namesakes.values())
+        if unused and len(self.namesakes) < len(tuned.shapes) and (locator := _locator(tuned, trust_remote_code)):
+            self._pair_as_loaded(locator, unused, tuned.shapes.keys() - self.namesakes.keys())
+        if not self.namesakes:
+            inner = [part for part in base.parts[1:] if part.name == tuned.folder.name] or [
+                part for part in tuned.parts[1:] if part.name == base.folder.name
+            ]
+            remedy = f"Give {inner[0]} in place of the folder above it." if inner else "Give the model's own base."
+            raise DeltaError(f"{base.name} and {tuned.name} have no tensor's name in common. {remedy}")
+        by_shape = defaultdict(list)
+        for name, shape in base.shapes.items():
+            by_shape[shape].append(name)
         # A head that the base ties to its embedding is missing from its files.
-        alike = [other for other, shape in base.shapes.items() if len(shape) == 2 and shape == tuned.shapes[name]]
-        if len(alike) == 1:
-            found[name] = alike[0]
-    return found
+        alike = {name: by_shape[shape] for name, shape in tuned.shapes.items() if len(shape) == 2}
+        self.sources = {name: others[0] for name, others in alike.items() if len(others) == 1} | self.namesakes
+
+    def _pair_as_loaded(self, locator: Locator, in_base: set[str], in_tuned: set[str]) -> None:
+        """Pair the tensors that have one name in memory, whichever of its names each file uses."""
+        by_place = {locator.place(name): name for name in sorted(in_base)}
+        is_fused = any(map(locator.is_rearranged, in_base | in_tuned))
+        for name in in_tuned:
+            if (place := locator.place(name)) is not None and place in by_place:
+                self.namesakes[name] = by_place[place]
+            elif is_fused and (locator.is_rearranged(name) or (place and locator.is_fused(place))):
+                self.rearranged.add(name)
 
 
 def are_comparable(old: Tensor, new: Tensor) -> bool:

@@ -14,13 +14,16 @@ from transformers.pytorch_utils import Conv1D
 from memopt_integrations._meta.model import meta_model, read_config
 from memopt_integrations.deltas.checkpoint import Checkpoint
 from memopt_integrations.deltas.files import DeltaError, PathLike, Spool, staged
-from memopt_integrations.deltas.peft_layers import Extent, lora_config, lora_tensors, shira_tensors
+from memopt_integrations.deltas.peft_layers import Extent, lora_config, lora_factors, shira_tensors
 from memopt_integrations.deltas.peft_models import Models
-from memopt_integrations.deltas.peft_plan import Plan, Planner, called_layers
+from memopt_integrations.deltas.peft_plan import Plan, Planner
+from memopt_integrations.deltas.peft_trace import OTHER_WAY, Trace
+from memopt_integrations.deltas.rebuilding import tuned_model
 from memopt_integrations.deltas.report import NEW, Report, cause_of_size
 from memopt_integrations.deltas.settings import changed_settings, is_label, is_vocabulary_size
 
 _PREFIX = "base_model.model."
+_VLLM_DEFAULT, _VLLM_MOST = 16, 512  # its max_lora_rank
 _PICKING = "LoRA's one-hot factors, which only pick the columns. memopt's own format is smaller"
 _RESIZED = "resized tensors, which peft holds whole. memopt's own format is smaller"
 _TIED = "a whole copy of tied weights, to which merging would add the change twice. --no-merge leaves it out"
@@ -53,9 +56,11 @@ def _find_changes(models: Models, report: Report) -> tuple[dict[str, int], dict[
         is_resized = old is not None and models.is_resized(key)
         if old is not None:
             differs = old != new
-            count, causes[name] = int(differs.count_nonzero()), _RESIZED if is_resized else cause_of_size(old, new)
+            count = int(differs.count_nonzero())
             if new.dim() == 2 and name.endswith(".weight") and not is_resized:
                 extents[name] = Extent.of(differs, new.nbytes)
+            by_columns = name in extents and 2 * extents[name].rank < min(new.shape)
+            causes[name] = _RESIZED if is_resized else cause_of_size(old, new, by_columns)
         if count or is_resized:
             changed[name] = new.nbytes
         if key not in seen:
@@ -66,13 +71,13 @@ def _find_changes(models: Models, report: Report) -> tuple[dict[str, int], dict[
     return changed, extents, causes
 
 
-def _config(model: nn.Module, base: str, plan: Plan, extents: dict[str, Extent], has_biases: bool) -> dict[str, Any]:
+def _config(model: nn.Module, base: str, plan: Plan, has_biases: bool) -> dict[str, Any]:
     kind = type(model)
-    if plan.shira_rank:
-        own = {"peft_type": "SHIRA", "r": plan.shira_rank}
+    if plan.is_shira:
+        own = {"peft_type": "SHIRA", "r": plan.rank}
     else:
         has_conv1d = any(type(model.get_submodule(layer)) is Conv1D for layer in plan.wrapped)
-        own = lora_config({layer: extents[f"{layer}.weight"].rank for layer in plan.wrapped}, has_conv1d, has_biases)
+        own = lora_config(plan.rank, has_conv1d, has_biases)
     return own | {
         "base_model_name_or_path": base,
         # peft's other task types add their own guesses to `modules_to_save`.
@@ -84,76 +89,131 @@ def _config(model: nn.Module, base: str, plan: Plan, extents: dict[str, Extent],
     }
 
 
-def _limits(plan: Plan, has_biases: bool, is_checked: bool, shares_weights: bool, are_renamed: bool) -> list[str]:
+def _serving_notes(plan: Plan, others: list[str]) -> list[str]:
+    if plan.is_shira:
+        return ["It is a SHiRA adapter, which peft loads and LoRA servers do not. --rank approximates it by LoRA."]
     notes = {
-        "It is a SHiRA adapter, which peft loads and LoRA servers do not.": plan.shira_rank,
-        f"{len(plan.whole)} layers are held whole, in modules_to_save. A server that reads only LoRA matrices "
-        "refuses them: for one, train only the linear layers' weights.": plan.whole and not plan.shira_rank,
-        "It replaces the base's biases, which stay replaced when the adapter is disabled.": has_biases,
-        "Do not merge it: its tied layers would get their change twice.": shares_weights,
-        f"Transformers renames this model's layers, and the adapter has their names in {version('transformers')}. "
-        "Load it with that version.": are_renamed,
-        "The model could not be traced, so a layer that bypasses peft's wrapper would go unnoticed. "
-        "Compare its outputs with the tuned model's.": not is_checked,
+        f"{len(others)} tensors are no LoRA matrices, such as {min(others, default='')}. LoRA servers skip them or "
+        "refuse the adapter, so they cannot give the tuned model. For one, train with layers=linear.": others,
+        f"Its rank, {plan.rank}, is above vLLM's limit of {_VLLM_MOST}. Lower it with --rank.": plan.rank > _VLLM_MOST,
+        f"Its rank is {plan.rank}, so vLLM needs a --max-lora-rank of at least that.": _VLLM_DEFAULT
+        < plan.rank
+        <= _VLLM_MOST,
     }
     return [note for note, applies in notes.items() if applies]
 
 
+def _limits(in_place: list[str], shares_weights: bool, are_renamed: bool) -> list[str]:
+    notes = {
+        f"Loading it overwrites {len(in_place)} of the base's tensors, such as {min(in_place, default='')}. They stay "
+        "replaced when the adapter is disabled.": in_place,
+        "Do not merge it: its tied layers would get their change twice.": shares_weights,
+        f"Transformers renames this model's layers, and the adapter has their names in {version('transformers')}. "
+        "Load it with that version.": are_renamed,
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+class _Tensors:
+    """The adapter's tensors, on their way to its file, with the report's account of them."""
+
+    def __init__(self, scratch: Path, report: Report) -> None:
+        self.spool, self._report = Spool(scratch), report
+
+    def add(self, name: str, form: str | None, cause: str, tensors: dict[str, Tensor]) -> None:
+        """Add these in the place of the model's tensor `name`."""
+        for part, tensor in tensors.items():
+            self.spool.add(_PREFIX + name[: name.rfind(".") + 1] + part, tensor)
+            self._report.causes[cause] += tensor.nbytes
+        self._report.forms.update([form] if form else [])
+
+
+def _add_wrapped(tensors: _Tensors, model: nn.Module, models: Models, plan: Plan, causes: dict[str, str]) -> list[str]:
+    """Add the wrapped layers' changes, and return a note if any was truncated."""
+    kept, total, shares = 0.0, 0.0, {}
+    for layer in plan.wrapped:
+        change = models.change(name := f"{layer}.weight")
+        if plan.is_shira:
+            tensors.add(name, "SHiRA", causes[name], shira_tensors(change, plan.rank))
+            continue
+        factors = lora_factors(model.get_submodule(layer), change, plan.rank)
+        tensors.add(name, "LoRA", causes[name], factors.values)
+        tensors.add(name, None, _PICKING if factors.kept == factors.total else causes[name], factors.picking)
+        kept, total = kept + factors.kept, total + factors.total
+        if factors.kept < factors.total:
+            shares[layer] = factors.kept / factors.total
+    if not shares:
+        return []
+    worst = min(shares, key=shares.__getitem__)
+    return [
+        f"Truncating {len(shares)} layers to rank {plan.rank} keeps {kept / total:.1%} of the change, by its sum of "
+        f"squares, and {shares[worst]:.1%} in {worst}. Its outputs differ from the tuned model's: evaluate it."
+    ]
+
+
 def export_peft(
-    base: PathLike, tuned: PathLike, output: PathLike, *, merges: bool = True, trust_remote_code: bool = False
+    base: PathLike,
+    tuned: PathLike,
+    output: PathLike,
+    *,
+    merges: bool = True,
+    rank: int | None = None,
+    trust_remote_code: bool = False,
 ) -> Report:
     """Write a fine-tune as an adapter that peft loads, and return a `Report`.
 
     Args:
-        base, tuned: The model before and after training, each a folder or a name on the hub.
+        base, tuned: The model before and after training, each a folder or a name on the hub. The second may be a
+            checkpoint that `save=changes` wrote.
         output: The folder to write, which must be new or empty.
         merges: Whether the adapter may be merged. If not, it is smaller where embeddings are tied.
+        rank: The most that the rank may be. A wider change is truncated by its SVD. By default the adapter is exact.
         trust_remote_code: Run the model's own code, if it has any.
     """
+    if rank is not None and (type(rank) is not int or rank < 1):
+        raise DeltaError(f"rank must be a whole number, at least 1; got {rank!r}.")
     report = Report(Path(output))
     with staged(output, is_folder=True) as draft:
-        before, after, spool = Checkpoint(base), Checkpoint(tuned), Spool(draft.parent)
+        before, tensors = Checkpoint(base), _Tensors(draft.parent, report)
+        after = tuned_model(before, tuned, draft.parent, trust_remote_code)
+        if (after.folder / "model_index.json").is_file() or "_diffusers_version" in (after.config_text() or ""):
+            raise DeltaError(f"{after.name} is a diffusers model, and only Transformers' can be exported. {OTHER_WAY}")
         model = meta_model(str(after.folder), torch.float32, trust_remote_code)
-        models, called = Models(before, after, model), called_layers(model)
+        models = Models(before, after, model, trust_remote_code)
         report.notes += _loading_notes(models, model, trust_remote_code)
+        trace = Trace(model)
         changed, extents, causes = _find_changes(models, report)
-        planner = Planner(model, changed, extents, called)
-        plan = planner.best(merges)
-
-        def add(name: str, form: str | None, cause: str, tensors: dict[str, Tensor]) -> None:
-            for part, tensor in tensors.items():
-                spool.add(f"{_PREFIX}{name.rpartition('.')[0]}.{part}", tensor)
-                report.causes[cause] += tensor.nbytes
-            report.forms.update([form] if form else [])
-
-        weights = [f"{layer}.weight" for layer in plan.wrapped]
-        for layer, name in zip(plan.wrapped, weights, strict=True):
-            if plan.shira_rank:
-                add(name, "SHiRA", causes[name], shira_tensors(models.change(name), plan.shira_rank))
-            else:
-                picking, values = lora_tensors(model.get_submodule(layer), models.change(name))
-                add(name, "LoRA", causes[name], values)
-                add(name, None, _PICKING, picking)
+        planner = Planner(model, changed, extents, trace.wrappable, merges)
+        plan = planner.best(rank)
+        report.notes += _add_wrapped(tensors, model, models, plan, causes)
         biases = [name for layer in plan.wrapped if (name := f"{layer}.bias") in changed]
         for name in biases:
-            add(name, "whole", causes[name], {"base_layer.bias": after.read(models.keys[name])})
-        wrapped_keys = {models.keys[name] for name in weights}
-        for name in planner.held_whole(plan):
+            tensors.add(name, "whole", causes[name], {"base_layer.bias": after.read(models.keys[name])})
+        wrapped_keys = {models.keys[f"{layer}.weight"] for layer in plan.wrapped}
+        copied, in_place = (
+            [name for name in planner.held_whole(plan) if name in models.keys],
+            planner.written_in_place(plan),
+        )
+        for name in (*copied, *in_place):
             key, extent = models.keys[name], extents.get(name)
             is_sparse = extent is not None and extent.differing < 0.02 * extent.shape[0] * extent.shape[1]
-            cause = _TIED if key in wrapped_keys and not plan.shira_rank else _SCATTERED if is_sparse else causes[name]
-            add(name, "whole", cause, {name.rpartition(".")[2]: after.read(key)})
-        spool.write(draft / "adapter_model.safetensors", {"format": "pt"})
-        config = _config(model, before.name, plan, extents, bool(biases))
-        (draft / "adapter_config.json").write_text(json.dumps(config, indent=2))
+            cause = _TIED if key in wrapped_keys and not plan.is_shira else _SCATTERED if is_sparse else causes[name]
+            tensors.add(name, "whole", cause, {name.rpartition(".")[2]: after.read(key)})
+        tensors.spool.write(draft / "adapter_model.safetensors", {"format": "pt"})
+        (draft / "adapter_config.json").write_text(
+            json.dumps(_config(model, before.name, plan, bool(biases)), indent=2)
+        )
+        trace.try_adapter(draft)
         carried, left_out = after.other_files()
         for path in carried:  # with a config.json, Transformers would look for a whole model here
-            if path.name not in ("config.json", "adapter_config.json") and not path.name.endswith(".index.json"):
-                shutil.copyfile(path, draft / path.name)
-        report.nbytes = sum(path.stat().st_size for path in draft.iterdir())
-    report.notes += _limits(
-        plan, bool(biases), called is not None, len(wrapped_keys) < len(weights), models.are_renamed
-    )
+            if (name := after.relative(path)) not in ("config.json", "adapter_config.json") and not name.endswith(
+                ".index.json"
+            ):
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, draft / name)
+        report.nbytes = sum(path.stat().st_size for path in draft.rglob("*") if path.is_file())
+    report.notes += _serving_notes(plan, [*copied, *in_place, *biases])
+    report.notes += _limits([*in_place, *biases], len(wrapped_keys) < len(plan.wrapped), models.are_renamed)
     if left_out:
         report.notes.append(f"Not in the adapter: {', '.join(left_out)}.")
     return report

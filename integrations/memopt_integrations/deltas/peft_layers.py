@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from memopt_integrations.deltas.forms import lines_with
@@ -26,9 +27,8 @@ class Extent(NamedTuple):
         rank = min(len(lines_with(changed, dim)) for dim in (0, 1))
         return cls(tuple(changed.shape), nbytes, int(changed.count_nonzero()), max(1, rank))
 
-    @property
-    def lora_bytes(self) -> int:
-        return 4 * self.rank * sum(self.shape)
+    def lora_bytes(self, rank: int) -> int:
+        return 4 * rank * sum(self.shape)
 
     @property
     def shira_rank(self) -> int:
@@ -38,31 +38,57 @@ class Extent(NamedTuple):
         return _SHIRA_ENTRY_BYTES * rank * sum(self.shape)
 
 
-def lora_tensors(layer: nn.Module, change: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Factor a change into a one-hot matrix that picks its columns (or rows, if fewer) and one with their values."""
+class Factors(NamedTuple):
+    """A change as LoRA's two matrices, by their names."""
+
+    picking: dict[str, Tensor]
+    values: dict[str, Tensor]
+    kept: float  # the sum of the squares of their product
+    total: float  # and that of the change
+
+
+def _leading_directions(matrix: Tensor, count: int) -> Tensor:
+    """Return the leading right singular vectors, as rows. The smaller Gram matrix gives them far sooner than an SVD."""
+    is_tall = len(matrix) >= matrix.shape[1]
+    vectors = torch.linalg.eigh((matrix.T @ matrix if is_tall else matrix @ matrix.T).double())[1][:, -count:]
+    vectors = vectors.to(matrix.dtype)
+    directions: Tensor = (vectors if is_tall else torch.linalg.qr(matrix.T @ vectors)[0]).T
+    return directions
+
+
+def lora_factors(layer: nn.Module, change: Tensor, rank: int) -> Factors:
+    """Factor a change into a one-hot matrix that picks its columns (or rows, if fewer) and one with their values.
+
+    If there are more than `rank`, the factors are those of its truncated SVD. If fewer, they are padded with zeros.
+    """
     change = change if type(layer) is nn.Linear else change.T  # outputs by inputs
     changed = change != 0
     rows, columns = lines_with(changed, 0), lines_with(changed, 1)
     by_rows = len(rows) < len(columns)
     change, picked = (change.T, rows) if by_rows else (change, columns)
-    picked = picked if len(picked) else picked.new_zeros(1)
-    one_hot, values = change.new_zeros(len(picked), change.shape[1]).scatter_(1, picked[:, None], 1), change[:, picked]
+    values, picking = change[:, picked], change.new_zeros(rank, change.shape[1])
+    total = float(values.square().sum())
+    if len(picked) > rank:
+        picking[:, picked] = directions = _leading_directions(values, rank)
+        values = values @ directions.T
+    else:
+        picking.scatter_(1, picked[:, None], 1)
+        values = pad(values, (0, rank - len(picked)))
     first, second = (
         f"lora_embedding_{side}" if type(layer) is nn.Embedding else f"lora_{side}.weight" for side in "AB"
     )
-    return ({second: one_hot.T}, {first: values.T}) if by_rows else ({first: one_hot}, {second: values})
+    sides = ({second: picking.T}, {first: values.T}) if by_rows else ({first: picking}, {second: values})
+    return Factors(*sides, float(values.square().sum()) if len(picked) > rank else total, total)
 
 
-def lora_config(ranks: dict[str, int], has_conv1d: bool, has_biases: bool) -> dict[str, Any]:
-    """Return peft's LoRA settings. Alpha equals the rank, per layer and overall, so the scale is 1 either way."""
-    most = max(ranks.values())
-    pattern = {f"^{name}": rank for name, rank in ranks.items() if rank != most}
+def lora_config(rank: int, has_conv1d: bool, has_biases: bool) -> dict[str, Any]:
+    """Return peft's LoRA settings. Readers agree on the scale only where all layers have one rank and one alpha."""
     return {
         "peft_type": "LORA",
-        "r": most,
-        "lora_alpha": most,
-        "rank_pattern": pattern,
-        "alpha_pattern": pattern,
+        "r": rank,
+        "lora_alpha": rank,
+        "rank_pattern": {},
+        "alpha_pattern": {},
         "fan_in_fan_out": has_conv1d,
         "bias": "lora_only" if has_biases else "none",
     }
@@ -73,5 +99,4 @@ def shira_tensors(change: Tensor, rank: int) -> dict[str, Tensor]:
     indices = change.nonzero().T
     padding = (0, rank * sum(change.shape) - indices.shape[1])
     values = change[indices[0], indices[1]]
-    pad = torch.nn.functional.pad
     return {"shira_weight": pad(values, padding), "shira_indices": pad(indices.int(), padding)}

@@ -8,21 +8,24 @@ from torch import Tensor, nn
 from memopt_integrations.deltas.checkpoint import Checkpoint
 from memopt_integrations.deltas.files import DeltaError
 from memopt_integrations.deltas.forms import fitted
-from memopt_integrations.deltas.names import Locator, matcher
-from memopt_integrations.deltas.pairs import are_comparable, sources, trained_in
+from memopt_integrations.deltas.names import Locator
+from memopt_integrations.deltas.pairs import Pairs, are_comparable, trained_in
+from memopt_integrations.deltas.peft_trace import OTHER_WAY
 
 
 class Models:
-    def __init__(self, base: Checkpoint, tuned: Checkpoint, model: nn.Module) -> None:
-        self.base, self.tuned, self._sources = base, tuned, sources(base, tuned)
-        self._find_in_base = matcher(list(base.shapes))
+    def __init__(self, base: Checkpoint, tuned: Checkpoint, model: nn.Module, trust_remote_code: bool) -> None:
+        self.base, self.tuned = base, tuned
+        self._sources = Pairs(base, tuned, trust_remote_code).namesakes
         tensors, locator = model.state_dict(keep_vars=True), Locator(model)
         places = {key: locator.place(key) for key in tuned.shapes}
+        if inner := [key for key in tuned.shapes if "/" in key]:
+            raise DeltaError(f"An adapter cannot hold {inner[0]}, which is in a subfolder. {OTHER_WAY}")
         if unknown := [key for key, place in places.items() if not place and self._differs(key)]:
             more = f" and {len(unknown) - 3} more" if len(unknown) > 3 else ""
             raise DeltaError(
                 f"peft cannot hold {', '.join(unknown[:3])}{more}: Transformers fuses or drops them as it loads "
-                f"{type(model).__name__}. Write memopt's own format, without --format peft."
+                f"{type(model).__name__}. {OTHER_WAY}"
             )
         own = {place: key for key, place in places.items() if place}
         shared = {tensors[place]: key for place, key in own.items()}
@@ -32,7 +35,7 @@ class Models:
     def pair(self, key: str) -> tuple[Tensor | None, Tensor]:
         """Return the tensor as training found it, in the tuned shape (None if it is new), and the tuned tensor."""
         new = self.tuned.read(key)
-        if not self._find_in_base(key) or not are_comparable(old := self.base.read(self._sources[key]), new):
+        if key not in self._sources or not are_comparable(old := self.base.read(self._sources[key]), new):
             return None, new
         old = fitted(old, list(map(min, old.shape, new.shape)), new.shape, new.dtype)
         return (old.copy_(old.to(half)) if (half := trained_in(old, new)) else old), new
@@ -52,7 +55,7 @@ class Models:
 
     def dtype_to_load(self) -> torch.dtype | None:
         """Return the dtype that the base was trained in, if its files have another. The largest tensor decides."""
-        alike = [key for key in self._sources if self._find_in_base(key) and not self.is_resized(key)]
+        alike = [key for key in self._sources if not self.is_resized(key)]
         if not alike:
             return None
         key = max(alike, key=lambda key: math.prod(self.tuned.shapes[key]))

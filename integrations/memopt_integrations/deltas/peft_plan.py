@@ -1,16 +1,18 @@
-"""Which layers an adapter wraps and which it holds whole, so that no change is left out."""
+"""How an adapter holds each change, so that none is left out.
 
+A layer is wrapped by LoRA or SHiRA, or else copied whole, in peft's `modules_to_save`. A tensor for which neither would
+be right goes in under its own name, and peft then writes it into the base.
+"""
+
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
-from memopt_integrations._meta.tensors import FakeMemoryMode, suppress_logs
 from memopt_integrations.deltas.files import DeltaError
 from memopt_integrations.deltas.peft_layers import ADAPTABLE, Extent
-
-_OTHER_WAY = "Write memopt's own format, without --format peft."
+from memopt_integrations.deltas.peft_trace import OTHER_WAY
 
 
 @dataclass
@@ -18,92 +20,107 @@ class Plan:
     wrapped: list[str]
     whole: list[str]  # peft's `modules_to_save`
     nbytes: int
-    shira_rank: int = 0  # or else LoRA
-
-
-def called_layers(model: nn.Module) -> set[str] | None:
-    """Return the layers that a forward pass calls, or None if it fails. The rest would bypass peft's wrapper."""
-    mode, called = FakeMemoryMode(), set()
-    fake: Any = mode.copy_of(model).eval()
-    for name, module in fake.named_modules():
-        module.register_forward_pre_hook(lambda *_, name=name: called.add(name))
-    config, ids = fake.config, torch.ones(1, 8, dtype=torch.long)
-    try:
-        with suppress_logs(), mode, torch.no_grad():
-            if fake.main_input_name == "pixel_values":
-                fake(torch.zeros(1, config.num_channels, config.image_size, config.image_size))
-            else:
-                fake(input_ids=ids, **({"decoder_input_ids": ids} if config.is_encoder_decoder else {}))
-    except Exception:  # it takes other inputs, or reads its activations' values
-        return None
-    return called
+    rank: int  # of every wrapped layer
+    is_shira: bool = False
 
 
 def _owner(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _is_inside(name: str, modules: set[str]) -> bool:
-    return any(name.startswith(f"{module}.") for module in modules)
+def _is_in_mamba(model: Any, layer: str) -> bool:
+    """peft refuses to wrap the output of a Mamba mixer, which its fused kernel reads directly."""
+    return layer.endswith("out_proj") and hasattr(model.get_submodule(_owner(layer)), "conv1d")
 
 
 class Planner:
     def __init__(
-        self, model: nn.Module, changed: dict[str, int], extents: dict[str, Extent], called: set[str] | None
+        self, model: Any, changed: dict[str, int], extents: dict[str, Extent], wrappable: set[str], merges: bool
     ) -> None:
         """`changed` has each changed tensor's bytes, and `extents` each matrix that the base has in its shape."""
-        self._tensors, self._changed = model.state_dict(keep_vars=True), changed
-        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._tensors: dict[str, Tensor] = model.state_dict(keep_vars=True)
+        self._modules, self._merges = dict(model.named_modules(remove_duplicate=False)), merges
+        self._by_ending = defaultdict(list)  # peft matches `modules_to_save` by their ends
+        for name in self._modules:
+            for start in range(len(name)):
+                if name[start:] in self._modules:
+                    self._by_ending[name[start:]].append(name)
+        names_of = defaultdict(list)
+        for name, tensor in self._tensors.items():
+            names_of[tensor].append(name)
+        ties = [names for names in names_of.values() if len(names) > 1]
+        # Merging unties whatever peft has touched. Only a head that is tied to its embedding is sure to survive that.
+        is_safe = not merges or (list(map(len, ties)) == [2] and not model.config.is_encoder_decoder)
+        is_shared = len(set(self._modules.values())) < len(self._modules)
+        self._untouchable = {_owner(name) for names in ties for name in names} if is_shared or not is_safe else set()
         self._extents = {
-            _owner(name): extent
-            for name, extent in extents.items()
-            if type(self._modules[_owner(name)]) in ADAPTABLE and (called is None or _owner(name) in called)
+            layer: extent
+            for layer, extent in zip(map(_owner, extents), extents.values(), strict=True)
+            if type(self._modules[layer]) in ADAPTABLE and layer in wrappable and layer not in self._untouchable
+            if not _is_in_mamba(model, layer)
         }
-        if stranded := [name for name in changed if not _owner(name)]:
-            raise DeltaError(f"peft cannot hold {', '.join(stranded)}, which belong to no layer. {_OTHER_WAY}")
+        stuck = {self._tensors[name]: name for name in changed if not self._can_copy(_owner(name))}
+        self._in_place = [name for name in stuck.values() if _owner(name) not in self._extents]
+        in_place = {self._tensors[name] for name in self._in_place}
+        self._extents = {key: each for key, each in self._extents.items() if self._modules[key].weight not in in_place}
+        self._changed = {name: size for name, size in changed.items() if self._tensors[name] not in in_place}
 
-    def _whole(self, wrapped: list[str], wraps_biases: bool) -> set[str]:
-        covered = {f"{layer}.{part}" for layer in wrapped for part in ("weight", "bias")[: 1 + wraps_biases]}
-        whole = {_owner(name) for name in self._changed.keys() - covered}
-        whole = {name for name in self._modules if name.endswith(tuple(whole))}  # peft matches them by their ends
-        return {name for name in whole if not _is_inside(name, whole)}
+    def _can_copy(self, layer: str) -> bool:
+        def is_plain(name: str) -> bool:
+            module = self._modules[name]
+            is_leaf = not any(True for _ in module.children()) and not isinstance(
+                module, nn.ParameterList | nn.ParameterDict
+            )
+            return is_leaf and name not in self._untouchable
 
-    def _plan(self, sizes: dict[str, int], merges: bool, shira_rank: int = 0) -> Plan | None:
+        return bool(layer) and all(map(is_plain, self._by_ending[layer]))
+
+    def _plan(self, sizes: dict[str, int], rank: int, is_shira: bool = False) -> Plan | None:
         wrapped = list(sizes)
-        if merges:  # two layers that share a weight would each add their change to it
+        if self._merges:  # two layers that share a weight would each add their change to it
             wrapped = list({self._tensors[f"{layer}.weight"]: layer for layer in wrapped}.values())
-        whole = self._whole(wrapped, wraps_biases=not shira_rank)
-        wrapped = [layer for layer in wrapped if not _is_inside(f"{layer}.", whole)]
-        held = sum(size for name, size in self._changed.items() if _is_inside(name, whole))
-        return (
-            Plan(wrapped, sorted(whole), held + sum(map(sizes.__getitem__, wrapped)), shira_rank) if wrapped else None
-        )
+        covered = {f"{layer}.{part}" for layer in wrapped for part in ("weight", "bias")[: 2 - is_shira]}
+        copied = {_owner(name) for name in self._changed.keys() - covered}
+        whole = {name for layer in copied if self._can_copy(layer) for name in self._by_ending[layer]}
+        wrapped = [layer for layer in wrapped if layer not in whole]
+        held = sum(size for name, size in self._changed.items() if _owner(name) in whole or _owner(name) in copied)
+        nbytes = held + sum(map(sizes.__getitem__, wrapped))
+        return Plan(wrapped, sorted(whole), nbytes, rank, is_shira) if wrapped else None
 
-    def _shira(self, touched: dict[str, Extent], merges: bool) -> Plan | None:
+    def _shira(self, touched: dict[str, Extent]) -> Plan | None:
         linear = {layer: each for layer, each in touched.items() if type(self._modules[layer]) is nn.Linear}
         ranks = [each.shira_rank for each in linear.values() if each.shira_bytes(each.shira_rank) < each.nbytes]
         if not (rank := max(ranks, default=0)):
             return None
         sizes = {layer: each.shira_bytes(rank) for layer, each in linear.items() if each.shira_rank <= rank}
-        return self._plan({layer: size for layer, size in sizes.items() if size < linear[layer].nbytes}, merges, rank)
+        return self._plan({layer: size for layer, size in sizes.items() if size < linear[layer].nbytes}, rank, True)
 
-    def best(self, merges: bool) -> Plan:
+    def best(self, most_rank: int | None) -> Plan:
+        """Return the smallest exact plan, or with `most_rank` the one that has LoRA wherever it can."""
         touched = {
             layer: extent
             for layer, extent in self._extents.items()
             if extent.differing or f"{layer}.bias" in self._changed
         }
         # A small matrix's factors may outweigh it, but a server would refuse it whole. So the others' rank decides.
-        rank = max((each.rank for each in touched.values() if each.lora_bytes < each.nbytes), default=0)
-        thin = {layer: each.lora_bytes for layer, each in touched.items() if each.rank <= rank}
-        lora, shira = self._plan(thin, merges), self._shira(touched, merges)
+        ranks = [each.rank for each in touched.values() if most_rank or each.lora_bytes(each.rank) < each.nbytes]
+        widest = max(ranks, default=0)
+        rank = min(widest, most_rank or widest)
+        lora = self._plan({key: each.lora_bytes(rank) for key, each in touched.items() if each.rank <= widest}, rank)
+        shira = None if most_rank else self._shira(touched)
         if shira and (lora is None or 2 * shira.nbytes < lora.nbytes):  # more tools read LoRA
             return shira
-        for layer, extent in sorted(self._extents.items(), key=lambda item: item[1].lora_bytes):
-            lora = lora or self._plan({layer: extent.lora_bytes}, merges)  # peft insists on wrapping something
+        for layer, extent in sorted(self._extents.items(), key=lambda item: item[1].lora_bytes(item[1].rank)):
+            lora = lora or self._plan({layer: extent.lora_bytes(extent.rank)}, extent.rank)  # peft must wrap something
         if lora is None:
-            raise DeltaError(f"This model has no linear layer or embedding that peft could wrap. {_OTHER_WAY}")
+            raise DeltaError(f"This model has no linear layer or embedding that peft could wrap. {OTHER_WAY}")
         return lora
 
     def held_whole(self, plan: Plan) -> list[str]:
-        return [name for name in self._tensors if _is_inside(name, set(plan.whole))]
+        whole = set(plan.whole)
+        return [name for name in self._tensors if _owner(name) in whole]
+
+    def written_in_place(self, plan: Plan) -> list[str]:
+        """Return the changed tensors of the layers that are neither wrapped nor copied."""
+        taken = {*plan.wrapped, *plan.whole}
+        return [*self._in_place, *(name for name in self._changed if _owner(name) not in taken)]

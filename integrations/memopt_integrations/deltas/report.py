@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torch import Tensor
+from torch.nn import functional
 
 from memopt_core.binding import format_bytes
 from memopt_integrations.deltas.forms import bits
@@ -13,27 +14,36 @@ _LARGE = 0.08  # of the model
 _SAMPLE = 1 << 16
 
 NEW = "tensors that the base lacks, or has in another shape"
+REARRANGED = (
+    "tensors that Transformers fuses and renames as it loads them, and that only one of the two was saved with. Save "
+    "the tuned model with save_pretrained() and its default save_original_format"
+)
+_UNRELATED = "tensors that do not resemble the base's. Check that it is the one that was trained"
 _DECAY = (
-    "weight decay, which shrank weights that were not trained. Set weight_decay=0, or NanoAdam's "
+    "weights of which over three in four shrank, as under weight decay. Set weight_decay=0, or NanoAdam's "
     "decay_selected_only=true"
 )
-_DENSE = "tensors in which nearly every weight changed: they were trained densely, or come from another base"
-_SELECTIONS = (
-    "many selections, or a high density: each selection adds its weights. Lower the density or the rank, "
-    "or lengthen mask_interval or interval if the method moves its selection"
+_DENSE = "tensors in which nearly every weight changed, as in dense training"
+_COLUMNS = "whole columns. Their number follows density or rank, and with column_adam it grows at every interval"
+_SCATTERED = (
+    "tensors in which over 2% of the weights changed here and there. With NanoAdam that takes many selections or a "
+    "high k_init, so lengthen mask_interval; small dense updates in half precision look the same"
 )
 _FEW = "the few weights that changed in the other tensors"
 
 
-def cause_of_size(old: Tensor, new: Tensor) -> str:
-    """Guess from a sample why a change is large. Training moves weights both ways, and decay only towards zero."""
+def cause_of_size(old: Tensor, new: Tensor, by_columns: bool) -> str:
+    """Say what a sample shows of a change. Training moves weights both ways, and decay only towards zero."""
     stride = (old.numel() // _SAMPLE) | 1
     old, new = old.reshape(-1)[::stride], new.reshape(-1)[::stride]
     changed = bits(old) != bits(new)
-    share, ratios = changed.float().mean(), new.float()[changed] / old.float()[changed]
-    if share > 0.02 and len(ratios) >= 100 and ((ratios > 0.5) & (ratios < 1)).float().mean() > 0.75:
+    share, before, after = changed.float().mean(), old.float()[changed], new.float()[changed]
+    is_telling, ratios = share > 0.02 and len(before) >= 100, after / before
+    if is_telling and share > 0.9 and before.any() and functional.cosine_similarity(before, after, 0).abs() < 0.3:
+        return _UNRELATED
+    if is_telling and ((ratios > 0.5) & (ratios < 1)).float().mean() > 0.75:
         return _DECAY
-    return _DENSE if share > 0.9 else _SELECTIONS if share > 0.02 else _FEW
+    return _DENSE if share > 0.9 else _COLUMNS if by_columns else _SCATTERED if share > 0.02 else _FEW
 
 
 @dataclass

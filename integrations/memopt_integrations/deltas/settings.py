@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 _NO_EFFECT = {
     *("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "gradient_checkpointing"),
     *("label2id", "problem_type", "finetuning_task", "task_specific_params", "initializer_range"),
@@ -32,3 +34,20 @@ def is_vocabulary_size(key: str) -> bool:
 def is_label(key: str) -> bool:
     """Return whether a setting only names a class or a special token, and so is free to choose at loading."""
     return key.endswith(("id2label", "_token_id"))
+
+
+def _counts_positions_from_padding(module: nn.Module) -> bool:
+    names = [type(module).__name__, *dict(module.named_children())]
+    return getattr(module, "padding_idx", None) is not None and any("position" in name.lower() for name in names)
+
+
+def is_free(key: str, model: Any) -> bool:
+    """Return whether a setting has no effect on this model's outputs.
+
+    Classifiers pool at special tokens, and decoders shift by them. Only a plain language model leaves them to
+    `generate()`.
+    """
+    if not key.endswith(("bos_token_id", "eos_token_id", "pad_token_id")):
+        return key.endswith("id2label")
+    is_plain = model.can_generate() and not model.config.is_encoder_decoder
+    return bool(is_plain) and not any(map(_counts_positions_from_padding, model.modules()))

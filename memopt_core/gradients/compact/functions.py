@@ -31,7 +31,7 @@ def may_route() -> bool:
     """Whether this is an eager forward pass that autograd records, and that nothing traces or transforms."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return False
-    return not (functorch_is_active() or torch.jit.is_tracing())
+    return not (functorch_is_active() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
 
 
 def has_users_hooks(weight: Tensor, node: Any = None) -> bool:

@@ -176,7 +176,7 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
         return self._watched[param]
 
     def choose(self, param: Tensor) -> SelectionT:
-        if not self._is_sharded:
+        if param in self._watched and not self._is_sharded:
             self._refuse_unsynchronised()
         known = self._upcoming.get(param)
         if known is not None and known.fits(param) and known.is_intact():

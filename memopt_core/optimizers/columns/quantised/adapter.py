@@ -57,13 +57,20 @@ def _config(model: Any, layers: list[str], rank: int, whole: list[str]) -> dict[
     }
 
 
-def resized_embeddings(model: Any) -> list[nn.Module]:
-    """Return the embeddings and the head, if they have other tokens than the base's files."""
+def former_vocabulary_size(model: Any) -> int | None:
+    """Return the number of tokens in the base's files, if the model has been resized since it was loaded."""
     with suppress(AttributeError, OSError, ValueError):  # a model with no vocabulary, or no files
         saved = type(model.config).from_pretrained(model.name_or_path, local_files_only=True)
-        if saved.get_text_config().vocab_size != model.config.get_text_config().vocab_size:
-            return [each for each in (model.get_input_embeddings(), model.get_output_embeddings()) if each is not None]
-    return []
+        if (size := saved.get_text_config().vocab_size) != model.config.get_text_config().vocab_size:
+            return int(size)
+    return None
+
+
+def resized_embeddings(model: Any) -> list[nn.Module]:
+    """Return the embeddings and the head, if they have other tokens than the base's files."""
+    if former_vocabulary_size(model) is None:
+        return []
+    return [each for each in (model.get_input_embeddings(), model.get_output_embeddings()) if each is not None]
 
 
 def save_adapter(model: nn.Module, folder: Folder) -> None:

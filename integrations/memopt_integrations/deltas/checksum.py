@@ -1,0 +1,31 @@
+"""A checksum of the entries that training has left alone, which the tuned model and its base have in common.
+
+It is a weighted sum of their fp32 bits, so it runs on the tensor's own device and survives an upcast.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+_CPU_CHUNK, _GPU_CHUNK = 1 << 17, 1 << 22
+_ODD = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
+
+
+def _sum(values: Tensor, marks: Tensor, origin: int) -> Tensor:
+    chunk, per_row = _CPU_CHUNK if values.is_cpu else _GPU_CHUNK, math.prod(values.shape[1:])
+    total = torch.zeros((), dtype=torch.int64, device=values.device)
+    if values.numel() > chunk:
+        rows = chunk // per_row
+        for start in range(0, len(values), rows or 1):
+            part = slice(start, start + rows) if rows else start
+            total += _sum(values[part], marks[part], origin + start * per_row)
+        return total
+    factors = torch.arange(origin + 1, origin + 1 + values.numel(), device=values.device).mul_(_ODD[0])
+    factors = factors.bitwise_xor_(factors >> 31).mul_(_ODD[1]).bitwise_or_(1).view(values.shape)
+    return factors.mul_(values.float().view(torch.int32)).masked_fill_(marks, 0).sum()
+
+
+def checksum_of_rest(values: Tensor, marks: Tensor) -> int:
+    """Return the checksum of the entries that are not marked. The marks are booleans that broadcast to the values."""
+    return 0 if marks.all() else int(_sum(values, marks.to(values.device).expand(values.shape), 0))

@@ -1,0 +1,143 @@
+"""Running a model of zeros, to see which layers peft may wrap and whether it then still runs.
+
+Its weights all lie in memory that was never written, which costs nothing however large the model is.
+"""
+
+import copy
+from collections import Counter
+from contextlib import ExitStack
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from memopt_core._compat import DispatchMode, tree_leaves
+from memopt_core.binding import Overrides
+from memopt_integrations._meta.inputs import likely_inputs
+from memopt_integrations._meta.tensors import suppress_logs
+from memopt_integrations.deltas.files import DeltaError
+from memopt_integrations.deltas.peft_layers import ADAPTABLE
+
+OTHER_WAY = "Write memopt's own format, without --format peft."
+_NOT_ON_WRAPPERS = {"num_embeddings", "embedding_dim", "padding_idx", "nf", "nx"}
+
+
+def _of_zeros(model: nn.Module) -> Any:
+    loose = [each for module in model.modules() for each in vars(module).values() if isinstance(each, Tensor)]
+    tensors = [each for each in (*model.parameters(), *model.buffers(), *loose) if each.is_meta]
+    zeros = torch.from_numpy(np.zeros(max(each.nbytes for each in tensors) + 16, dtype=np.uint8))
+    copies = {}
+    for each in tensors:
+        values = zeros[: each.nbytes].view(each.dtype).view(each.shape)
+        is_param = isinstance(each, nn.Parameter)
+        copies[id(each)] = nn.Parameter(values, each.requires_grad) if is_param else values
+    return copy.deepcopy(model, copies).eval()
+
+
+class _DirectReads(DispatchMode):
+    """Notes each parameter that is used while none of its own layers is running, and each layer that is inspected."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._running, self._names = Counter[int](), {id(param): name for name, param in model.named_parameters()}
+        self.names: set[str] = set()
+
+    def count(self, module: nn.Module, change: int) -> None:
+        self._running.update({id(param): change for param in module.parameters(recurse=False)})
+
+    def watch(self, layer: Any, overrides: Overrides) -> None:
+        """Take a read of an attribute that peft's wrapper lacks for a use of the layer's weight."""
+        kind: Any = type(layer)
+        key = id(layer.weight)
+
+        def attribute(layer: nn.Module, name: str) -> Any:
+            if name in _NOT_ON_WRAPPERS and not self._running[key]:
+                self.names.add(self._names[key])
+            return kind.__getattribute__(layer, name)
+
+        layer.__class__ = type(kind.__name__, (kind,), {"__getattribute__": attribute})
+        overrides.on_removal(lambda: setattr(layer, "__class__", kind))
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        used = (key for key in map(id, tree_leaves((args, kwargs))) if key in self._names)
+        self.names.update(self._names[key] for key in used if not self._running[key])
+        return operation(*args, **kwargs or {})
+
+
+class Trace:
+    """The layers whose weights only their own `forward` uses. Any other's change would bypass a LoRA wrapper."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = _of_zeros(model)
+        self._passes: list[tuple[str, dict[str, Tensor]]] = []  # those that ran, each with its module
+        self._called: set[nn.Module] = set()
+        reads, modules = _DirectReads(self._model), dict(self._model.named_modules())
+        with ExitStack() as hooks, Overrides() as classes:
+            for module in modules.values():
+                if type(module) in ADAPTABLE:
+                    reads.watch(module, classes)
+                hooks.enter_context(module.register_forward_pre_hook(lambda each, _: reads.count(each, 1)))
+                hooks.enter_context(
+                    module.register_forward_hook(lambda each, *_: reads.count(each, -1), always_call=True)
+                )
+            for name, module in modules.items():  # the whole model, and then any tower that it has not called
+                if isinstance(module, PreTrainedModel) and self._called.isdisjoint(module.modules()):
+                    with reads:
+                        error = self._try_inputs(name, module)
+                    if error and not name:
+                        raise DeltaError(
+                            f"{type(model).__name__} does not run on text, an image or a sound alone ({error}), so "
+                            f"nothing shows which of its layers peft may wrap. {OTHER_WAY}"
+                        )
+        direct = set(map(self._model.get_parameter, reads.names))
+        self.wrappable = {
+            name
+            for name, module in modules.items()
+            if module in self._called and direct.isdisjoint(module.parameters(recurse=False))
+        }
+
+    def _try_inputs(self, name: str, module: nn.Module) -> str | None:
+        """Run the first inputs that the module takes, or return why none ran."""
+        failure = "it takes none of them"
+        for inputs in likely_inputs(module):
+            called: set[nn.Module] = set()
+            with ExitStack() as hooks:
+                for each in module.modules():
+                    hooks.enter_context(each.register_forward_pre_hook(lambda each, _, seen=called: seen.add(each)))
+                if (failure := _failure(module, inputs)) == "":
+                    self._passes.append((name, inputs))
+                    self._called |= called
+                    return None
+        return failure
+
+    def try_adapter(self, folder: Path) -> None:
+        """If peft is installed, refuse an adapter that it cannot set up on this model, or that stops it running."""
+        if not find_spec("peft"):
+            return
+        peft: Any = import_module("peft")
+        with suppress_logs(), torch.random.fork_rng(devices=[]):
+            try:
+                peft.get_peft_model(self._model, peft.PeftConfig.from_pretrained(folder)).eval()
+                failures = [_failure(self._model.get_submodule(name), inputs) for name, inputs in self._passes]
+            except Exception as error:  # peft has no one type for what it refuses
+                failures = [_described(error)]
+        if any(failures):
+            raise DeltaError(f"peft cannot run this adapter ({max(failures)}). {OTHER_WAY}")
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def _failure(module: nn.Module, inputs: dict[str, Tensor]) -> str:
+    try:
+        with suppress_logs(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            module(**inputs)
+    except Exception as error:  # whatever a model makes of inputs that it does not take
+        return _described(error)
+    return ""

@@ -1,0 +1,199 @@
+"""What a run has changed in a model, known without a copy of the base and without reading it.
+
+The optimizer marks entries before it first trains them, and a checksum covers the rest. If anything else edits a
+tensor, the checksum shows that, and the tensor is saved whole.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from memopt_core.binding import former_vocabulary_size, whole_values, write_whole_values
+from memopt_integrations.deltas.checkpoint import CHANGES_FILE
+from memopt_integrations.deltas.checksum import checksum_of_rest
+from memopt_integrations.deltas.delta_file import Delta, DeltaWriter, Record, dtype_name
+from memopt_integrations.deltas.files import DeltaError, PathLike
+from memopt_integrations.deltas.forms import Change, encode_marked, marks_of, patch_
+
+_LOADED = "_is_hf_initialized"  # Transformers 5 marks the parameters that it has read from files
+_TRACKERS: "weakref.WeakKeyDictionary[nn.Module, ChangeTracker]" = weakref.WeakKeyDictionary()
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Return what `state_dict()` holds, with one name for a tied tensor."""
+    names: dict[Tensor, str] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor):
+            names.setdefault(tensor, name.replace("_orig_mod.", ""))
+    return {name: tensor for tensor, name in names.items()}
+
+
+def _not_from_files(model: nn.Module) -> dict[Tensor, Tensor]:
+    """Mark what loading the base again may not give: new layers, and the rows of added tokens."""
+    params: list[Tensor] = list(model.parameters())
+    marks: dict[Tensor, Tensor] = {}
+    for module in (each for each in model.modules() if hasattr(type(each), "get_input_embeddings")):
+        if (size := former_vocabulary_size(module)) is not None:
+            tokens = module.config.get_text_config().vocab_size  # type: ignore[union-attr, operator]
+            for param in (each for each in module.parameters() if each.shape[:1] == (tokens,)):
+                marks[param] = (torch.arange(tokens) >= size).view(-1, *[1] * (param.dim() - 1))
+    knows_files = any(hasattr(param, _LOADED) for param in params)
+    return {param: torch.tensor(True) for param in params if knows_files and not hasattr(param, _LOADED)} | marks
+
+
+@dataclass
+class _Tracked:
+    shape: torch.Size
+    rest: int = 0  # the checksum of the entries without a mark
+    originals: list[Change] = field(default_factory=list)  # what the marked entries held, if that is kept
+
+    @property
+    def marks(self) -> Tensor:
+        flags = np.unpackbits(self._packed, count=self._marks_shape.numel())
+        return torch.from_numpy(flags).view(torch.bool).view(self._marks_shape)
+
+    @marks.setter
+    def marks(self, marks: Tensor) -> None:
+        self._packed, self._marks_shape = np.packbits(marks.numpy().ravel()), marks.shape
+
+    def mark(self, values: Tensor, marks: Tensor) -> None:
+        """Take these entries for all that may change, and the other values for the base's."""
+        self.marks, self.rest = marks, checksum_of_rest(values, marks)
+
+    def keep(self, values: Tensor, marks: Tensor) -> None:
+        change = encode_marked(marks, values)
+        self.originals.append(
+            change._replace(parts={key: part.to("cpu", copy=True) for key, part in change.parts.items()})
+        )
+
+    def checked_marks(self, values: Tensor) -> Tensor:
+        """Return the marks, after extending them to the whole tensor if any other entry has changed."""
+        if values.shape != self.shape or checksum_of_rest(values, self.marks) != self.rest:
+            self.shape, self.marks, self.rest = values.shape, torch.tensor(True), 0
+        return self.marks
+
+    def reverted(self, values: Tensor) -> Tensor:
+        if values.shape == self.shape and self.originals:
+            values = values.clone(memory_format=torch.contiguous_format)
+            for change in reversed(self.originals):
+                _patch(values, change)
+        return values
+
+
+def _patch(values: Tensor, change: Change) -> Tensor:
+    parts = {key: part.to(values.dtype) if key == "values" else part for key, part in change.parts.items()}
+    return patch_(values, change._replace(parts=parts))
+
+
+class ChangeTracker:
+    """Follows one model. Under FSDP2 every rank must make every call, and tensors are gathered one at a time."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model: Any = weakref.proxy(model)
+        self._tracked: dict[str, _Tracked] = {}
+        new = _not_from_files(model)
+        self._new = {name: new[tensor] for name, tensor in tensors_of(model).items() if tensor in new}
+        self._names: dict[int, str] = {}
+        self.keeps_originals = False  # which loading an earlier checkpoint needs, once the selection has moved
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "ChangeTracker":
+        """Return the model's tracker. The first call must come before FSDP2 replaces its parameters."""
+        if model not in _TRACKERS:
+            _TRACKERS[model] = cls(model)
+        return _TRACKERS[model]
+
+    def start(self) -> None:
+        """Take the present weights for the base, unless an earlier run or a load has set one."""
+        tensors, is_first = tensors_of(self._model), not self._tracked
+        if offloaded := [name for name, tensor in tensors.items() if tensor.is_meta]:
+            raise DeltaError(f"{offloaded[0]} is offloaded, so its changes cannot be followed")
+        self._names = {id(tensor): name for name, tensor in tensors.items()}
+        for name in (name for name in tensors if name not in self._tracked):
+            tensor = tensors[name]
+            is_weight = is_first and isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+            self._tracked[name] = _Tracked(tensor.shape)
+            self._tracked[name].mark(whole_values(tensor), self._new.get(name, torch.tensor(not is_weight)))
+
+    def note(self, param: Tensor, marks: Tensor) -> None:
+        """Mark entries that are about to change."""
+        tracked = self._tracked.get(self._names.get(id(param), ""))
+        if tracked is None or not (marks & ~tracked.marks).any():
+            return
+        values = whole_values(param)
+        earlier = tracked.checked_marks(values)
+        if self.keeps_originals:
+            tracked.keep(values, marks & ~earlier if earlier.any() else marks)
+        tracked.mark(values, earlier | marks)
+
+    def save(self, path: Path | None) -> None:
+        """Write the changes. Ranks that only supply their shards give no path. Its folder takes scratch files."""
+        self.start()
+        writer = None if path is None else DeltaWriter(path)
+        for name, tensor in tensors_of(self._model).items():
+            tracked, values = self._tracked[name], whole_values(tensor)
+            marks = tracked.checked_marks(values)
+            if writer is not None:
+                record = Record(CHANGES_FILE, dtype_name(values.dtype), list(values.shape), "", rest=tracked.rest)
+                change = encode_marked(marks, values)
+                if marks.any() and not torch.equal(
+                    *torch.broadcast_tensors(marks, written := marks_of(change, values.shape))
+                ):
+                    record.rest = checksum_of_rest(values, written)  # a larger form was smaller on disk
+                writer.add(name, record, change)
+        if writer is not None:
+            writer.finish(getattr(self._model, "name_or_path", "") or "a model without a name", None, {}, {})
+
+    def _as_base(self, name: str, tensor: Tensor) -> Tensor:
+        values = whole_values(tensor)
+        return self._tracked[name].reverted(values) if name in self._tracked else values
+
+    def check(self, delta: Delta) -> None:
+        """Refuse changes that were made to another model."""
+        tensors = tensors_of(self._model)
+        if unknown := tensors.keys() ^ delta.records.keys():
+            raise delta.wrong_base("This model", f"only one of the two has {min(unknown)}")
+        for name, tensor in tensors.items():
+            record = delta.records[name]
+            if list(tensor.shape) != record.shape:
+                raise delta.wrong_base(
+                    "This model", f"its {name} has the shape {list(tensor.shape)}, not {record.shape}"
+                )
+            if tensor.is_meta:
+                raise DeltaError(f"{name} is offloaded. Load the changes before that.")
+            if checksum_of_rest(self._as_base(name, tensor), marks_of(delta.change(name), record.shape)) != record.rest:
+                raise delta.wrong_base("This model", f"its {name}, in {dtype_name(tensor.dtype)}, has other values")
+
+    def load(self, delta: Delta) -> None:
+        """Give the model the weights that it had when these changes were saved. After an error, it is as it was."""
+        self.check(delta)
+        for name, tensor in tensors_of(self._model).items():
+            values, change, tracked = self._as_base(name, tensor), delta.change(name), _Tracked(tensor.shape)
+            tracked.mark(values, marks := marks_of(change, tensor.shape))
+            if self.keeps_originals:
+                tracked.keep(values, marks)
+            write_whole_values(tensor, _patch(values.contiguous(), change))
+            self._tracked[name] = tracked
+
+
+def changes_in(checkpoint: PathLike) -> Path | None:
+    """Return the file of a checkpoint that `save=changes` wrote, given it or its folder. Return None for any other."""
+    path = Path(checkpoint).expanduser()
+    path = path / CHANGES_FILE if path.is_dir() else path
+    return path if path.name == CHANGES_FILE and path.is_file() and Delta(path).is_from_a_run else None
+
+
+def load_changes(model: nn.Module, checkpoint: PathLike) -> None:
+    """Give a loaded base the weights of a checkpoint that `save=changes` wrote, in place.
+
+    Args:
+        model: The base, loaded as it was for training. After an error, it is as it was.
+        checkpoint: The checkpoint's folder.
+    """
+    if (path := changes_in(checkpoint)) is None:
+        raise DeltaError(f"{checkpoint} has no {CHANGES_FILE}. Give a checkpoint that save=changes wrote.")
+    ChangeTracker.of(model).load(Delta(path))

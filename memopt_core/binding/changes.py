@@ -1,0 +1,73 @@
+"""Which weights an optimizer is about to change, for a checkpoint that holds only those. Shards count as one tensor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memopt_core.distributed.shards import local, shard_of
+from memopt_core.gradients.block_entries import BlockEntries
+from memopt_core.gradients.columns import Columns
+from memopt_core.gradients.compact.store import is_narrowed
+from memopt_core.gradients.hooks import RemovableHandle
+from memopt_core.gradients.selection import Selection
+from memopt_core.optimizers.columns.layout import axis_of
+from memopt_core.options import OptionError
+from memopt_core.state.member import Member
+
+
+def _joined(piece: Tensor, param: Tensor) -> Tensor:
+    shard = shard_of(param)
+    return piece if shard is None else shard.joined(piece.movedim(0, -1), len(param)).movedim(-1, 0).contiguous()
+
+
+def whole_values(param: Tensor) -> Tensor:
+    """Return a tensor's values, gathered if it is sharded. Every rank must call this."""
+    return _joined(local(param).detach(), param)
+
+
+def write_whole_values(param: Tensor, values: Tensor) -> None:
+    shard = shard_of(param)
+    local(param).detach().copy_(values if shard is None else shard.cut(values, 0))
+
+
+def _marks(member: Member[Any], selection: Selection | None) -> Tensor:
+    param = member.param
+    if isinstance(selection, Columns) and param.dim():
+        axis = axis_of(member)
+        marks = torch.zeros([size if dim == axis else 1 for dim, size in enumerate(param.shape)], dtype=torch.bool)
+        return marks.index_fill_(axis, selection.layout.columns.long().cpu(), True)
+    if isinstance(selection, BlockEntries):
+        marks = torch.zeros_like(member.weights, dtype=torch.uint8, memory_format=torch.contiguous_format)
+        marks.view(-1)[selection.blocks.positions()] = 1
+        return _joined(marks, param).cpu().bool()
+    return torch.tensor(True)
+
+
+def before_new_entries_change(optimizer: Any, note: Callable[[Tensor, Tensor], None]) -> RemovableHandle:
+    """Call `note(param, marks)` before each step that may train other entries of a parameter than its last.
+
+    The marks are booleans on the CPU, which broadcast to the parameter. The optimizer must take `compact_grads`.
+    """
+    if any(
+        group["weight_decay"] and "k_init" in group and not group.get("decay_selected_only")
+        for group in optimizer.param_groups
+    ):
+        raise OptionError(
+            f"{optimizer.method}'s weight decay changes every weight. Add decay_selected_only=true, or set "
+            "weight_decay=0."
+        )
+    latest: dict[Tensor, Selection | None] = {}
+
+    def before_step(*_: Any) -> None:
+        for member in optimizer.members():
+            if (param := member.param).grad is None:
+                continue
+            selection = optimizer.store.choose(param) if is_narrowed(member) else None
+            if param not in latest or (selection is not None and not selection.is_same(latest[param])):
+                note(param, _marks(member, selection))
+            latest[param] = selection
+
+    handle: RemovableHandle = optimizer.register_step_pre_hook(before_step)
+    return handle
