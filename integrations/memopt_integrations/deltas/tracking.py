@@ -7,6 +7,7 @@ tensor, the checksum shows that, and the tensor is saved whole.
 import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
