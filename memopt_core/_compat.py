@@ -134,8 +134,8 @@ def before_data_assignment(check: Callable[[Tensor, Tensor], None]) -> Any:
 
 
 def is_asked_by_tracer() -> bool:
-    """Whether the caller was called by the code that makes a fake copy of each parameter and its `.grad`."""
-    return bool(sys._getframe(2).f_globals.get("__name__") == "torch._subclasses.meta_utils")
+    """Whether the caller was called by the code that copies each parameter and its `.grad` for tracing."""
+    return sys._getframe(2).f_globals.get("__name__") in ("torch._subclasses.meta_utils", "torch._dynamo.utils")
 
 
 def allow_in_foreach(kind: type[Tensor]) -> None:

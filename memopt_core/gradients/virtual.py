@@ -170,7 +170,10 @@ class VirtualGradient(Tensor):
     def _refuse_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise self.refusal("has no dense memory to point to or to share")
 
-    data_ptr = const_data_ptr = storage = share_memory_ = __dlpack__ = apply_ = map_ = map2_ = _refuse_memory
+    const_data_ptr = storage = share_memory_ = __dlpack__ = apply_ = map_ = map2_ = _refuse_memory
+
+    def data_ptr(self) -> int:
+        return 0 if _compat.is_asked_by_tracer() else self._refuse_memory()
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return super().untyped_storage() if _compat.is_asked_by_tracer() else self._refuse_memory()

@@ -1,7 +1,9 @@
 """Each private name of torch's that memopt uses, and that it uses no other."""
 
+import contextlib
 import re
 import sys
+import warnings
 
 import pytest
 import torch
@@ -135,6 +137,54 @@ def test_hooks_and_the_engine():
     product.sum().backward()
     assert seen == [None, False, True, "end"]
     assert whole == [False, False, True]
+
+
+def test_hooks_can_be_listed_and_renamed():
+    param, module = leaf(), torch.nn.Identity()
+    handle = _compat.with_key(param.register_post_accumulate_grad_hook(print), "ours")
+    assert _compat.accumulation_hooks(param) == {"ours": print}
+    handle.remove()
+    assert not _compat.accumulation_hooks(param)
+    node = (param * 2).grad_fn
+    assert not _compat.has_hooks(node)
+    node.register_prehook(print)
+    assert _compat.has_hooks(node)
+    module.register_forward_hook(print), module.register_forward_hook(repr, prepend=True)
+    assert _compat.is_first_forward_hook(module, repr) and not _compat.is_first_forward_hook(module, print)
+
+
+def test_the_end_of_nested_passes():
+    outer, inner, events = leaf(), leaf(), []
+    outer.register_hook(lambda _: events.append("outer"))
+    inner.register_hook(lambda _: _compat.after_outermost_backward(lambda: events.append("end")))
+    inner.register_hook(lambda _: events.append(_compat.is_in_backward()))
+    checkpoint(lambda values: values * inner, outer * 2, use_reentrant=True).sum().backward()
+    assert events == [True, "outer", "end"] and not _compat.is_in_backward()
+
+
+def test_references_to_a_gradient():
+    param = leaf()
+    param.grad = torch.ones(2)
+    assert not _compat.gradient_is_shared(param)
+    view = param.grad[:1]
+    assert _compat.gradient_is_shared(param)
+    assert _compat.storage_id(view) == _compat.storage_id(param.grad) != _compat.storage_id(param)
+
+
+def test_what_is_seen_of_assignments_and_tracing():
+    class Passing(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            raise NotImplementedError
+
+    seen, source = [], _compat.tensor_without_storage(Passing, torch.ones(2), torch.device("cpu"), False)
+    with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
+        warnings.simplefilter("ignore")
+        _kept = _compat.before_data_assignment(lambda target, given: seen.append(given))
+        torch.ones(2).data = source
+    assert seen and not _compat.is_asked_by_tracer()
+    marked = _compat.runs_while_compiling(lambda: None)
+    assert vars(marked) == vars(torch.compiler.assume_constant_result(lambda: None))
 
 
 def test_autograd_comes_back_inside_an_operator():
