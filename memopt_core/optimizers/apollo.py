@@ -11,6 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from memopt_core._compat import foreach_copy_
 from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.kernels.interface import compute_dtype
@@ -89,10 +90,9 @@ def _update_batch(batch: Batch, projections: _Projections) -> None:
     scale = options.scale or batch.geometry.basis_side / options.rank
     factors = above / (below + 1e-8) * math.sqrt(scale)
     norm = (factors.square() * squares.clamp(max=torch.finfo(squares.dtype).max)).sum(1).sqrt_()
-    previous = torch.cat([member.state["limited_norm"] for member in batch.members])
+    previous = torch.cat(limited := [member.state["limited_norm"] for member in batch.members])
     shrink = _shrink_factor(norm, previous, math.sqrt(scale * options.rank * batch.geometry.other_side))
-    for member, limited in zip(batch.members, (norm * shrink).split(batch.geometry.matrices), strict=True):
-        member.state["limited_norm"].copy_(limited)
+    foreach_copy_(limited, (norm * shrink).split(batch.geometry.matrices))
     batch.add_scaled_gradients((factors * (shrink[:, None] * -options.lr)).expand_as(squares))
 
 

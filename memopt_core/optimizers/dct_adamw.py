@@ -25,10 +25,7 @@ from memopt_core.state.member import Member, Role
 from memopt_core.state.part import Members, Owner, Part
 from memopt_core.transforms import Table
 
-# The longest side that `auto` transforms by a matrix. docs/low-rank.md gives the grounds.
-_MATRIX_UP_TO = {"cpu": 128}
-_MATRIX_UP_TO_ELSEWHERE = 512
-
+_MATRIX_UP_TO = 128  # the longest side that `auto` transforms by a matrix, on a CPU
 
 TableKey = tuple[Table, int, torch.dtype, torch.device]
 
@@ -50,8 +47,8 @@ class DCTAdamWOptions(LowRankOptions):
 
 def _table_keys(member: Member[DCTAdamWOptions]) -> list[TableKey]:
     options, side, device = member.options, layout.geometry_of(member).basis_side, member.param.device
-    planned = "cuda" if torch.cuda.is_available() else "cpu"  # where a model on the meta device is headed
-    small = side <= _MATRIX_UP_TO.get(planned if device.type == "meta" else device.type, _MATRIX_UP_TO_ELSEWHERE)
+    is_on_cpu = not torch.cuda.is_available() if device.type == "meta" else device.type == "cpu"  # or headed there
+    small = side <= _MATRIX_UP_TO and is_on_cpu and member.group.get("backend") != "triton"
     by_matrix = options.sim_type == "matmul" or (options.sim_type == "auto" and small)
     kinds = tables_for(options.proj != "dct", by_matrix)
     return [(kind, side, compute_dtype(member.param.dtype), device) for kind in kinds]
@@ -96,14 +93,15 @@ def _update_batch(batch: Batch) -> None:
         norms = batch.summed_over_lines(transform.l1_norms) if norms is None else norms
         ranking = norms.argsort(descending=True, stable=True)
         previous, indices = indices, ranking[:, : options.rank]
-        stays, source = (indices[:, :, None] == previous[:, None, :]).max(-1, keepdim=True)
-        exp_avg, exp_avg_sq = (old.gather(1, source.expand_as(old)).mul_(stays) for old in (exp_avg, exp_avg_sq))
+        stays, source = (indices[:, :, None] == previous[:, None, :]).max(-1)
+        rows = (source + options.rank * torch.arange(len(source), device=source.device)[:, None]).view(-1)
+        moved = (old.flatten(0, 1).index_select(0, rows).view_as(old) for old in (exp_avg, exp_avg_sq))
+        exp_avg, exp_avg_sq = (moment.mul_(stays[..., None]) for moment in moved)
         batch.save(indices=indices)
-    basis = transform.vectors(indices)
-    projected = batch.down(basis)
+    descent = batch.descent(transform.vectors(indices), exp_avg, exp_avg_sq)
     if options.error_feedback:
-        batch.set_errors(-basis, projected)
-    batch.adam_update(basis, exp_avg, exp_avg_sq, projected)
+        descent = descent._replace(error_basis=-descent.basis, offsets=torch.zeros_like(exp_avg))
+    batch.descend(descent)
 
 
 class DCTAdamW(MemoptOptimizer[DCTAdamWOptions]):

@@ -85,13 +85,13 @@ def _update_batch(batch: Batch) -> None:
         ratio = correction2 / correction1**2
         variance = exp_avg_sq.addcmul_(old_exp_avg, old_exp_avg, value=-ratio)
         exp_avg_sq = (change.square() @ variance).addcmul_(exp_avg, exp_avg, value=ratio).abs_()
-    projected = batch.down(basis)
-    if options.error_feedback:
+    descent = batch.descent(basis, exp_avg, exp_avg_sq)
+    if options.error_feedback:  # what the projection drops of the gradient, and of the first moment
         memory = beta1 / (1 - beta1)
-        dropped = torch.cat([torch.add(projected, exp_avg, alpha=memory), old_exp_avg], 1)
-        batch.set_errors(torch.cat([-basis, memory * old_basis], 1), dropped)
+        vectors, offsets = torch.cat([-basis, memory * old_basis], 1), torch.cat([memory * exp_avg, old_exp_avg], 1)
+        descent = descent._replace(error_basis=vectors, offsets=offsets)
     batch.save(basis=basis)
-    batch.adam_update(basis, exp_avg, exp_avg_sq, projected)
+    batch.descend(descent)
 
 
 class LDAdamW(MemoptOptimizer[LDAdamWOptions]):

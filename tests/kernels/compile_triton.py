@@ -19,10 +19,13 @@ from memopt_core.kernels.interface import Curvature, SparseMoments, compute_dtyp
 from memopt_core.kernels.jobs import AdamJob, AdamStep
 from memopt_core.kernels.layout import BlockLayout, ColumnLayout
 from memopt_core.kernels.matrices import MatrixSum
+from memopt_core.kernels.sweeps import Descent, Targets
 from memopt_core.kernels.window import Window
 
 backend, architecture, warp_size, *dtypes = sys.argv[1:]
 TARGET = GPUTarget(backend, int(architecture) if architecture.isdigit() else architecture, int(warp_size))
+SHARED_BYTES = {"cuda": 99 * 1024, "hip": 64 * 1024}  # what the smallest supported cards give one program
+MULTIPLYING = ("_project", "_add_lowrank", "_stretch", "_descend")
 compiled = set()
 torch.version.hip = "6" if backend == "hip" else None
 
@@ -37,9 +40,10 @@ def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **constants):
     binary = triton.compile(source, target=TARGET, options={"num_warps": num_warps})
     assert binary.asm["cubin" if backend == "cuda" else "hsaco"]
     compiled.add(kernel)
+    assert binary.metadata.shared <= SHARED_BYTES[backend], f"{kernel.fn.__name__} needs {binary.metadata.shared} bytes"
     if backend == "cuda" and constants.get("REAL") == triton.language.float32 and arguments[0].numel() > 1:
         code, name = binary.asm["ptx"], kernel.fn.__name__
-        assert "mma" in code or name not in ("_project", "_add_lowrank"), f"{name} misses the tensor cores"
+        assert "mma" in code or name not in MULTIPLYING, f"{name} misses the tensor cores"
         assert ".v4." in code or not constants.get("ALIGNED"), f"{name} loads one entry at a time"
 
 
@@ -73,6 +77,11 @@ def launch_all(dtype, rows, columns, block_size):
     for by_row in (True, False):
         kernels.project(codes, thin, by_row, with_squares=True)
         kernels.add_scaled(matrix, codes, thin.view(-1), by_row, 0.99, 5)
+    for is_left, summed in ((True, quantised), (False, codes._replace(stored=matrix))):
+        stack, targets = thin[None, :16], Targets([matrix], [5], 0.99)
+        kernels.stretch_many([summed], stack, 0.1, stack, is_left)
+        kernels.descend_many(targets, [summed], Descent(stack, stack, stack, 1, step, *[stack] * 2 * is_left), is_left)
+    kernels.dct_l1_norms(MatrixSum(torch.ones(4096, 2, dtype=dtype), None), True)
     kernels.add_rounded(weights, weights, 5)
     starts = torch.zeros(2, 2, dtype=torch.int64) if dtype == torch.bfloat16 else None
     window = Window(moments.exp_avg, selection.offsets, rows, selection.layout, starts)

@@ -5,7 +5,9 @@ import scipy.fft
 import torch
 
 from memopt_core.kernels import kernels_for, reference
+from memopt_core.kernels.jobs import AdamStep
 from memopt_core.kernels.matrices import MatrixSum, runs_in
+from memopt_core.kernels.sweeps import Descent, Targets
 from support import compiled_backends, every_backend, randn
 
 CASES = pytest.mark.parametrize(
@@ -65,13 +67,94 @@ def test_a_scaled_update(backend, device, shape, rank, dtype, storage, by_row):
     assert ((weights.cpu() - expected).abs() <= expected.abs() * torch.finfo(dtype).eps + 1e-5).all()
 
 
-@pytest.mark.parametrize("size", [8, 16, 160, 768, 840, 88])
+@compiled_backends
+@pytest.mark.parametrize("size", [8, 16, 160, 768, 840, 536])
 @pytest.mark.parametrize("over_rows", [True, False])
-def test_the_fused_cosine_norms(size, over_rows):
-    matrix, grad, held = matrix_sum((size, 301) if over_rows else (301, size), torch.float32, "int8")
-    norms = kernels_for("cpu", torch.device("cpu")).dct_l1_norms(matrix, over_rows)
+def test_the_fused_cosine_norms(backend, device, size, over_rows):
+    lines = 301 if backend == "cpu" else 3
+    matrix, grad, held = matrix_sum((size, lines) if over_rows else (lines, size), torch.float32, "int8", device)
+    norms = kernels_for(backend, torch.device(device)).dct_l1_norms(matrix, over_rows)
     expected = abs(scipy.fft.dct((grad + held).numpy(), axis=1 - over_rows, norm="ortho")).sum(int(over_rows))
-    assert norms is None if size % 11 == 0 else norms.numpy() == pytest.approx(expected, rel=1e-5)
+    assert norms is None if size % 67 == 0 else norms.cpu().numpy() == pytest.approx(expected, rel=1e-4)
+
+
+SWEEPS = pytest.mark.parametrize(
+    ("side", "lines", "rank", "dtype", "storage"),
+    [
+        (37, 700, 5, torch.float32, "int8"),
+        (150, 40, 17, torch.float32, "int8 twice"),
+        (21, 130, 3, torch.bfloat16, "int8"),
+        (9, 5, 4, torch.float64, "full"),
+    ],
+)
+SIDES = pytest.mark.parametrize("is_left", [True, False])
+
+
+def two_sums(side, lines, dtype, storage, is_left, device):
+    """Return two sums, and their values with the basis's side first."""
+    made = [matrix_sum((side, lines) if is_left else (lines, side), dtype, storage, device) for _ in range(2)]
+    (first, grad, held), (second, _, _) = made
+    second.grad.neg_()
+    wholes = torch.stack([held + grad, held - grad])
+    return [first, second], wholes if is_left else wholes.mT
+
+
+@compiled_backends
+@SWEEPS
+@SIDES
+@pytest.mark.parametrize("size", [1, 1e30, 1e-30])
+def test_both_products_of_a_power_iteration(backend, device, side, lines, rank, dtype, storage, is_left, size):
+    sums, wholes = two_sums(side, lines, dtype, storage, is_left, device)
+    real = sums[0].dtype
+    basis, memory = randn(2, rank, side, dtype=real) * size, randn(2, rank, lines, seed=1, dtype=real) * size
+    kernels = kernels_for(backend, torch.device(device))
+    found = kernels.stretch_many(sums, basis.to(device), 0.3, memory.to(device), is_left)
+    coefficients, shares, peaks = (each.cpu().double() for each in found)
+    expected = 0.3 * basis.double() @ wholes + memory
+    torch.testing.assert_close(coefficients / size, expected / size, rtol=0, atol=1e-4)
+    torch.testing.assert_close((shares * peaks).sum(1) / size, expected @ wholes.mT / size, rtol=1e-5, atol=2e-3)
+    assert 0.01 < shares.abs().max() < 1e4
+
+
+@compiled_backends
+@SWEEPS
+@SIDES
+@pytest.mark.parametrize("terms", [0, 2])
+def test_a_merged_step(backend, device, side, lines, rank, dtype, storage, is_left, terms):
+    sums, wholes = two_sums(side, lines, dtype, storage, is_left, device)
+    sizes = [(rank, side), (rank, lines), (rank, lines), (terms * rank, side), (terms * rank, lines)]
+    thin = [randn(2, *size, seed=seed, dtype=sums[0].dtype) for seed, size in enumerate(sizes)]
+    thin[2].abs_()
+    basis, exp_avg, exp_avg_sq, error_basis, offsets = (each.double().clone() for each in thin)
+    thin, weights = [each.to(device) for each in thin], randn(2, *sums[0].like.shape, seed=9, dtype=dtype).to(device)
+    projected, oriented = basis @ wholes, (lambda stack: stack if is_left else stack.mT)
+    exp_avg, exp_avg_sq = 0.9 * exp_avg + 0.1 * projected, 0.99 * exp_avg_sq + 0.01 * projected**2
+    update = exp_avg / (1 - 0.9**3) / ((exp_avg_sq / (1 - 0.99**3)).sqrt() + 1e-3)
+    expected = weights.cpu().double() / 2 - 0.1 * oriented(basis.mT @ update)
+    before = sums[1].stored.clone()
+
+    descent = Descent(*thin[:3], 3, AdamStep(0.1, 0.9, 0.99, 1e-3, 1.0, 0), *thin[3 : 3 + terms])
+    kernels_for(backend, torch.device(device)).descend_many(
+        Targets(weights.unbind(), [7, 8], 0.5), sums, descent, is_left
+    )
+    torch.testing.assert_close(
+        thin[1:3], [exp_avg, exp_avg_sq], rtol=1e-5, atol=1e-4, check_dtype=False, check_device=False
+    )
+    assert ((weights.cpu() - expected).abs() <= expected.abs() * torch.finfo(dtype).eps + 1e-4).all()
+    if not terms:
+        assert torch.equal(sums[1].stored, before)
+        return
+    offsets[:, :rank] += projected
+    for matrix, error in zip(sums, oriented(wholes + error_basis.mT @ offsets), strict=True):
+        held = reference.read_sum(matrix._replace(grad=None), slice(None), slice(None)).cpu()
+        assert ((held - error).abs() <= error.abs().amax(1, keepdim=True) / 127 * ("int8" in storage) + 1e-4).all()
+
+
+@compiled_backends
+def test_unlike_matrices_never_share_a_launch(backend, device):
+    sums = [matrix_sum(shape, torch.float32, "full", device)[0] for shape in ((4, 5), (4, 6))]
+    with pytest.raises(ValueError, match="alike"):
+        kernels_for(backend, torch.device(device)).project_many(sums, torch.ones(2, 1, 4, device=device), True, False)
 
 
 def updated(kernels, matrix, rank):

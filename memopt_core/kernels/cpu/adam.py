@@ -53,7 +53,7 @@ def bounded(value: Any, limit: Any) -> Any:
 
 
 @inline
-def _advance_moments(
+def advance_moments(
     grad: Any, exp_avg: Array, exp_avg_sq: Array, index: int, corrections: Any, adam: Any, noise: Any
 ) -> Any:
     """Update one entry's moments and return Adam's direction."""
@@ -81,7 +81,7 @@ def _dense_range(
     corrections = scalars[8], scalars[9]
     for index in range(first, last):
         noise = noise_bits(key ^ MOMENT_STREAM, index)
-        direction = _advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
+        direction = advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
         store(weights, index, load(weights, index) * decay - lr * direction, noise_bits(key, index))
 
 
@@ -122,7 +122,7 @@ def _update_gathered(
         age = real(np.int32(ages[index] & MAX_AGE)) + elapsed
         corrections = _correction(age * log_beta1, real), _correction(age * log_beta2, real)
         noise = noise_bits(key ^ MOMENT_STREAM, positions[index])
-        direction = _advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
+        direction = advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
         store(updated, index, load(weights, index) * decay - lr * direction, noise_bits(key, positions[index]))
 
 
@@ -174,7 +174,7 @@ def _update_columns(
     corrections = scalars[8], scalars[9]
     for index in range(len(exp_avg)):
         noise = noise_bits(key ^ MOMENT_STREAM, positions[index])
-        direction = _advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
+        direction = advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
         store(weights, index, load(weights, index) * decay - lr * direction, noise_bits(key, positions[index]))
 
 

@@ -1,6 +1,7 @@
 """The L1 norms of a matrix's DCT coefficients in one pass: each strip is read, transformed and summed in cache."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -134,3 +135,8 @@ def dct_l1_norms(matrix: MatrixSum, over_rows: bool) -> Tensor | None:
     strips, works = (out.new_empty(threads, size * across) for across in (RUN + LANES if over_rows else ENTRY, ENTRY))
     launch(_norms, height * width, out, over_rows, lines, *flat_parts(matrix), width, strips, works, *plan)
     return out.sum(0)
+
+
+def dct_l1_norms_many(sums: Sequence[MatrixSum], over_rows: bool) -> Tensor | None:
+    found = [norms for matrix in sums if (norms := dct_l1_norms(matrix, over_rows)) is not None]
+    return torch.stack(found) if found else None

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import carray, types
 from numba.core import cgutils
@@ -44,18 +45,38 @@ def bits_of_float(typing_context: Any, value: Any) -> Any:
 
 
 @intrinsic
-def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
-    """Start fetching `array[index]` into the L2 cache. An index out of range is harmless."""
+def prefetch_at(typing_context: Any, address: Any) -> Any:
+    """Start fetching a cache line into the L2 cache. An address out of range is harmless."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = builder.bitcast(element_pointer(context, builder, array, *arguments), cgutils.voidptr_t)
         function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
         function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
         read, locality, data = _I32(0), _I32(2), _I32(1)
-        builder.call(function, [pointer, read, locality, data])
+        builder.call(function, [builder.inttoptr(arguments[0], cgutils.voidptr_t), read, locality, data])
         return context.get_dummy_value()
 
-    return types.void(array, types.intp), generate
+    return types.void(types.intp), generate
+
+
+@inline
+def prefetch(array: Any, index: int) -> None:
+    prefetch_at(np.intp(array.ctypes.data) + index * array.itemsize)
+
+
+def _marking(*attributes: str) -> Any:
+    """Build an intrinsic that gives LLVM these attributes of the function that calls it."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        for attribute in attributes:
+            builder.function.attributes.add(attribute)
+        return context.get_dummy_value()
+
+    return intrinsic(lambda typing_context: (types.void(), generate))
+
+
+# Numba optimises and assembles a function again in each of its callers, so the size of the code sets the time to compile.
+never_inlined = _marking("noinline")
+never_inlined_or_unrolled = _marking("noinline", "optsize")
 
 
 @intrinsic

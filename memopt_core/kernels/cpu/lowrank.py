@@ -1,9 +1,6 @@
-"""Thin products with a gradient plus its error, and updates of an error or a weight.
+"""Reading a gradient plus its error, and updating an error or a weight. BLAS would need the sum in memory."""
 
-BLAS is slow on products this thin, and would need the sum in memory. Here each tile of the sum is formed in
-cache and multiplied there. An output's terms are added in one order, whatever the number of threads.
-"""
-
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,156 +9,57 @@ from numba import prange
 from torch import Tensor
 
 from memopt_core.kernels.cpu.formats import load
-from memopt_core.kernels.cpu.intrinsics import prefetch
-from memopt_core.kernels.cpu.runtime import Array, inline, launch, parallel, part_range, uncounted
-from memopt_core.kernels.cpu.tiles import flat_parts, read_row, sum_of_squares, write_row
-from memopt_core.kernels.cpu.vectors import LANES, TALL_PATCH, WIDE_PATCH, patch_product
-from memopt_core.kernels.matrices import RUN, MatrixSum, runs_in
+from memopt_core.kernels.cpu.runtime import Array, launch, parallel, part_range, serial, uncounted
+from memopt_core.kernels.cpu.thin import (
+    ROWS,
+    TILE,
+    add_wide,
+    aligned_zeros,
+    ceil,
+    operand,
+    read_tile,
+    tile_ahead,
+    write_tile,
+)
+from memopt_core.kernels.cpu.tiles import flat_parts, read_row, write_row
+from memopt_core.kernels.cpu.vectors import LANES
+from memopt_core.kernels.matrices import RUN, MatrixSum
+from memopt_core.kernels.sweeps import Targets
 
-_DEPTH = 64  # terms summed between two rounds of prefetching
-_ROWS = 32
-_COLUMNS = 1024
-_STRIDE = _COLUMNS + 3 * LANES  # a power of two would put every row in the same cache set
-
-_OVER_ROWS, _OVER_COLUMNS, _UPDATE = range(3)
-
-_wide_product, _tall_product = patch_product(*WIDE_PATCH), patch_product(*TALL_PATCH)
-_PATCH_ROWS = TALL_PATCH[0]
-
-
-@inline
-def _ceil(size: int, unit: int) -> int:
-    return (size + unit - 1) // unit
+_COLUMNS = 1024  # of a row that are scaled at once
 
 
-@uncounted
-def _multiply_add(out: Any, left: Any, right: Any, sizes: Any, matrix: Any, upcoming: Any, tall: bool) -> None:
-    """Add `left·right` to `out`. Each is (array, start, row stride), and `left` has its stride along the depth too.
-
-    Between patches it fetches the `upcoming` tile, so that memory and arithmetic work at the same time.
-    """
-    (height, width, depth), (grad, stored, _, stride, _), (origin, rows_to_fetch, tile_width) = sizes, matrix, upcoming
-    rows, vectors = TALL_PATCH if tall else WIDE_PATCH
-    patches = _ceil(height, rows) * _ceil(width, vectors * LANES) * _ceil(depth, _DEPTH)
-    spans_per_patch, fetched = rows_to_fetch * _ceil(tile_width, 64) // max(patches, 1) + 1, 0
-    for step in range(0, depth, _DEPTH):
-        for column in range(0, width, vectors * LANES):
-            for row in range(0, height, rows):
-                for _ in range(spans_per_patch if rows_to_fetch > 0 else 0):
-                    for entry in range(0, 64 if len(grad) else 0, 64 // grad.itemsize):
-                        prefetch(grad, origin + fetched + entry)
-                    for entry in range(0, 64 if len(stored) else 0, 64 // stored.itemsize):
-                        prefetch(stored, origin + fetched + entry)
-                    fetched += 64
-                    if fetched >= tile_width:
-                        origin, rows_to_fetch, fetched = origin + stride, rows_to_fetch - 1, 0
-                at, terms = out[1] + row * out[2] + column, min(_DEPTH, depth - step)
-                first, second = left[1] + row * left[2] + step * left[3], right[1] + step * right[2] + column
-                if tall:
-                    _tall_product(out[0], at, out[2], left[0], first, _STRIDE, 1, right[0], second, right[2], terms)
-                else:
-                    _wide_product(out[0], at, out[2], left[0], first, 1, left[3], right[0], second, right[2], terms)
-
-
-@uncounted
-def _add_squares(squares: Array, tile: Array, over_rows: bool, row: int, column: int, height: int, width: int) -> None:
-    for index in range(height):
-        line = tile[index * _STRIDE : index * _STRIDE + width]
-        if over_rows:
-            for place in range(width):
-                squares[np.uintp(column + place)] += line[np.uintp(place)] * line[np.uintp(place)]
-        else:
-            squares[row + index] += sum_of_squares(line)
-
-
-@uncounted
-def _sweep(
-    rows: Any, columns: Any, mode: int, matrix: Any, thin: Any, tile: Array, factor: Any, noise: Any
-) -> None:  # fmt: skip
-    """Project or update a region of the matrix, tile by tile, as `mode` says.
-
-    `first` has a row for each term of the product. The thin arrays are padded, so a patch may run over an edge.
-    """
-    first, second, squares, flat = thin
-    flat_first, flat_second = flat
-    first_stride, second_stride = first.shape[1], second.shape[1]
-    band = _ROWS if mode == _OVER_ROWS else TALL_PATCH[0] if mode == _OVER_COLUMNS else WIDE_PATCH[0]
-    for column in range(columns[0], columns[1], _COLUMNS):
-        width = min(_COLUMNS, columns[1] - column)
-        for row in range(rows[0], rows[1], band):
-            height = min(band, rows[1] - row)
-            for index in range(height):
-                read_row(tile, index * _STRIDE, matrix, row + index, column, width, factor)
-            if mode == _OVER_ROWS:
-                out, right = (flat_second, column, second_stride), (tile, 0, _STRIDE)
-                left, sizes = (flat_first, row * first_stride, 1, first_stride), (first_stride, width, height)
-            elif mode == _OVER_COLUMNS:
-                out = flat_second, row * second_stride, second_stride
-                right = flat_first, column * first_stride, first_stride
-                left, sizes = (tile, 0, _STRIDE, 1), (height, first_stride, width)
-            else:
-                out, right = (tile, 0, _STRIDE), (flat_second, column, second_stride)
-                left, sizes = (flat_first, row, 1, first_stride), (height, width, len(first))
-            upcoming = (row + band) * matrix[3] + column, min(band, rows[1] - row - band), width
-            _multiply_add(out, left, right, sizes, matrix, upcoming, mode == _OVER_COLUMNS)
-            if len(squares):
-                _add_squares(squares, tile, mode == _OVER_ROWS, row, column, height, width)
-            for index in range(height if mode == _UPDATE else 0):
-                write_row(tile, index * _STRIDE, matrix, row + index, column, width, noise)
+@serial
+def _add_to_bands(bands: Any, matrix: Any, height: int, left: Array, right: Array, factor: Any, noise: Any) -> None:
+    lefts, rights, (rank, stride) = left.reshape(left.size), right.reshape(right.size), right.shape
+    tile, width = operand(aligned_zeros(np.intp(TILE), lefts), 0, RUN), matrix[3]
+    for row in range(bands[0] * ROWS, bands[1] * ROWS, ROWS):
+        for column in range(0, width, RUN):
+            read_tile(tile, matrix, height, row, column, factor)
+            ahead = tile_ahead(matrix, row, column + RUN if column + RUN < width else ROWS * width, ROWS)
+            add_wide(tile, operand(lefts, row * rank, rank), 1, operand(rights, column, stride), ROWS, rank, ahead)
+            write_tile(tile, matrix, height, row, column, noise)
 
 
 @parallel
-def _run(
+def _add_lowrank(
     parts: int,
-    mode: int,
     grad: Array, stored: Array, scales: Array, grad_scales: Array, height: int, width: int,
-    first: Array, second: Array, squares: Array, tiles: Array,
+    left: Array, right: Array,
     factor: float, key: int, first_row: int,
 ) -> None:  # fmt: skip
-    real_factor = tiles.dtype.type(factor)
+    real_factor = left.dtype.type(factor)
     for part in prange(parts):
-        top, bottom, start, stop = 0, height, 0, width
-        if mode == _OVER_ROWS:
-            start, stop = part_range(part, parts, _ceil(width, RUN))
-            start, stop = start * RUN, min(stop * RUN, width)
-        else:
-            top, bottom = part_range(part, parts, _ceil(height, _PATCH_ROWS))
-            top, bottom = top * _PATCH_ROWS, min(bottom * _PATCH_ROWS, height)
-        flat = first.reshape(first.size), second.reshape(second.size)
-        matrix, thin = (grad, stored, scales, width, grad_scales), (first, second, squares, flat)
-        _sweep((top, bottom), (start, stop), mode, matrix, thin, tiles[part], real_factor, (key, first_row))
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
-def _padded(thin: Tensor, height: int, width: int) -> Tensor:
-    return torch.constant_pad_nd(thin, (0, width - thin.shape[1], 0, height - len(thin))).contiguous()
-
-
-def _launch(mode: int, matrix: MatrixSum, thin: tuple[Tensor, ...], factor: float = 1.0, key: int = 0) -> None:
-    tiles = thin[0].new_zeros(torch.get_num_threads(), _ROWS * _STRIDE)
-    arguments = (*flat_parts(matrix), *matrix.like.shape, *thin, tiles, float(factor), key, matrix.first_row)
-    launch(_run, matrix.like.numel(), mode, *arguments, writes=matrix.written if mode == _UPDATE else ())
-
-
-def _stride_for(width: int) -> int:
-    return runs_in(width) * RUN + LANES
-
-
-def project(matrix: MatrixSum, thin: Tensor, over_rows: bool, with_squares: bool = False) -> Tensor:
-    (rank, summed), kept = thin.shape, matrix.like.shape[over_rows]
-    ranks, squares = _round_up(rank, WIDE_PATCH[0] if over_rows else LANES), thin.new_zeros(kept * with_squares)
-    out = thin.new_zeros((ranks, _stride_for(kept)) if over_rows else (_round_up(kept, _PATCH_ROWS), ranks))
-    _launch(_OVER_ROWS if over_rows else _OVER_COLUMNS, matrix, (_padded(thin.T, summed, ranks), out, squares))
-    product = out[:rank, :kept] if over_rows else out[:kept, :rank].T
-    return torch.cat([product, squares[None]]) if with_squares else product
+        bands, matrix = part_range(part, parts, ceil(height, ROWS)), (grad, stored, scales, width, grad_scales)
+        _add_to_bands(bands, matrix, height, left, right, real_factor, (key, first_row))
 
 
 def add_lowrank(matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
-    left, right = (_padded(thin, len(thin), _stride_for(thin.shape[1])) for thin in (left, right))
-    _launch(_UPDATE, matrix, (left, right, left.new_empty(0)), factor, key)
+    height, width = matrix.like.shape
+    left = torch.constant_pad_nd(left.T, (0, 0, 0, -height % ROWS)).contiguous()
+    right = torch.constant_pad_nd(right, (0, -width % RUN + LANES)).contiguous()
+    arguments = *flat_parts(matrix), height, width, left, right, float(factor), key, matrix.first_row
+    launch(_add_lowrank, height * width, *arguments, writes=matrix.written)
 
 
 @uncounted
@@ -200,9 +98,14 @@ def _add_scaled(
 
 
 def add_scaled(weights: Tensor, matrix: MatrixSum, factors: Tensor, by_row: bool, decay: float, key: int) -> None:
-    lines = factors.new_empty(torch.get_num_threads(), _STRIDE)
+    lines = factors.new_empty(torch.get_num_threads(), _COLUMNS)
     arguments = (*flat_parts(matrix), *weights.shape, factors.contiguous(), by_row, lines, float(decay), key)
     launch(_add_scaled, weights.numel(), weights.view(-1), *arguments, matrix.first_row, writes=(weights,))
+
+
+def add_scaled_many(targets: Targets, sums: Sequence[MatrixSum], factors: Tensor, by_row: bool) -> None:
+    for weights, matrix, line, key in zip(targets.weights, sums, factors, targets.keys, strict=True):
+        add_scaled(weights, matrix, line, by_row, targets.decay, key)
 
 
 @parallel

@@ -52,6 +52,7 @@ helper = functools.partial(numba.njit, error_model="numpy", no_cpython_wrapper=T
 inline = helper(forceinline=True)
 fused = helper(forceinline=True, fastmath={"contract"})  # may use multiply-add
 serial = helper()
+spliced = helper(inline="always")  # copied into its caller, which saves compiling all that it calls once more
 # For a function that allocates nothing. Counting references to its arrays costs an atomic operation for each.
 uncounted = helper(_nrt=False)
 

@@ -8,7 +8,7 @@ from numba import float32, int32, types, uint32
 from numba.extending import overload
 
 from memopt_core.kernels.cpu.formats import INLINED, load, noise_bits, store
-from memopt_core.kernels.cpu.intrinsics import bits_of_float, float_from_bits
+from memopt_core.kernels.cpu.intrinsics import bits_of_float, float_from_bits, never_inlined
 from memopt_core.kernels.cpu.runtime import Array, as_array, empty_array, helper, inline, uncounted
 from memopt_core.kernels.matrices import INT8_LIMIT, RUN, RUN_NOISE_STEP, SMALLEST_SCALE, MatrixSum
 
@@ -46,6 +46,7 @@ def _read_run(out: Array, start: int, matrix: Any, origin: int, count: int, scal
 @uncounted
 def read_row(out: Array, start: int, matrix: Any, row: int, column: int, count: int, factor: Any) -> None:
     """Read part of a row into `out`. `matrix` is (grad, stored, scales, width, grad_scales), flat, empty if absent."""
+    never_inlined()
     _, _, scales, width, grad_scales = matrix
     one, origin, first = out.dtype.type(1), row * width + column, 0
     if len(scales) == 0 and len(grad_scales) == 0:
@@ -60,6 +61,17 @@ def read_row(out: Array, start: int, matrix: Any, row: int, column: int, count: 
         else:
             _read_run(out, start + first, matrix, origin + first, length, scale, grad_scale)
         first += length
+
+
+@uncounted
+def read_runs(out: Any, matrix: Any, row: int, rows: int, column: int, factor: Any) -> None:
+    """Read the run that starts at this column in each of these rows. `out` is (array, start, row stride)."""
+    never_inlined()
+    (_, _, scales, width, grad_scales), one, run = matrix, out[0].dtype.type(1), column // RUN
+    for index in range(rows):
+        start, at = out[1] + index * out[2], row + index
+        scale, grad_scale = _scale_at(scales, at, width, run, factor), _scale_at(grad_scales, at, width, run, one)
+        _read_run(out[0], start, matrix, at * width + column, min(RUN, width - column), scale, grad_scale)
 
 
 @helper(fastmath={"reassoc"})

@@ -27,11 +27,16 @@ def type_of(tensor: Tensor) -> Any:
     return getattr(tl, str(tensor.dtype).removeprefix("torch."))
 
 
-def device_table(integers: NDArray[Any], reals: NDArray[Any], tiles: NDArray[Any], device: torch.device) -> Tensor:
-    """Return each job's first tile, and then each job's row of int64 and float64, without waiting for the device."""
-    rows = np.hstack([integers, reals.view(np.int64)]).ravel()
-    table = torch.from_numpy(np.concatenate([tiles.cumsum() - tiles, rows]))
+def on_device(integers: NDArray[Any], device: torch.device) -> Tensor:
+    """Copy a table without waiting for the device."""
+    table = torch.from_numpy(integers)
     return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
+
+
+def device_table(integers: NDArray[Any], reals: NDArray[Any], tiles: NDArray[Any], device: torch.device) -> Tensor:
+    """Return each job's first tile, and then each job's row of int64 and float64."""
+    rows = np.hstack([integers, reals.view(np.int64)]).ravel()
+    return on_device(np.concatenate([tiles.cumsum() - tiles, rows]), device)
 
 
 def launch_jobs(kernel: Any, jobs: Sequence[AdamJob], size: int, aligned: int = 0, **keywords: Any) -> None:

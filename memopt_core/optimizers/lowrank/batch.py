@@ -7,18 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memopt_core._compat import foreach_copy_
 from memopt_core.engine.adam import adam_step
-from memopt_core.gradients.freed.codes import QuantisedGradient
+from memopt_core.gradients.freed.codes import Codes, QuantisedGradient
 from memopt_core.gradients.virtual import VirtualGradient
 from memopt_core.kernels import Kernels
 from memopt_core.kernels.matrices import MatrixSum, runs_in
 from memopt_core.kernels.noise import ERROR_STREAM
+from memopt_core.kernels.sweeps import Descent
 from memopt_core.optimizers.lowrank.geometry import Geometry
 from memopt_core.state import flat
 from memopt_core.state.member import Member
 
 _CPU_BAND_ENTRIES = 1 << 18
 _GPU_BAND_ENTRIES = 1 << 23
+
+
+def unit_scaled(stack: Tensor) -> Tensor:
+    """Scale each matrix in place to a largest magnitude of 1, so that a product cannot overflow or vanish."""
+    extremes = torch.maximum(stack.amax((-2, -1), keepdim=True), -stack.amin((-2, -1), keepdim=True))
+    return stack.div_(extremes.clamp_(min=torch.finfo(stack.dtype).tiny))
+
+
+def codes_of(member: Member[Any], geometry: Geometry) -> Codes | None:
+    """Return the member's int8 gradient, if a kernel can read it as it is."""
+    codes: Codes | None = QuantisedGradient.contents_of(member.grad)
+    return codes if codes is not None and codes.codes.shape[1] == geometry.columns else None
 
 
 class Batch:
@@ -54,8 +68,7 @@ class Batch:
 
     def _gradients_with_errors(self, member: Member[Any]) -> list[MatrixSum]:
         grad, error = member.grad, member.state.get("error")
-        codes = QuantisedGradient.contents_of(grad)
-        if codes is not None and codes.codes.shape[1] == self.geometry.columns:
+        if (codes := codes_of(member, self.geometry)) is not None:
             own = codes.as_matrix()
         else:
             own = MatrixSum(
@@ -68,8 +81,8 @@ class Batch:
 
     def save(self, **stacks: Tensor) -> None:
         for name, stack in stacks.items():
-            for member, part in zip(self.members, stack.split(self.geometry.matrices), strict=True):
-                member.state[name].copy_(self._own_part(part))
+            parts = self._own_part(stack).split(self.geometry.matrices)
+            foreach_copy_([member.state[name] for member in self.members], parts)
 
     def _project(self, thin: Tensor, over_rows: bool, with_squares: bool = False) -> Tensor:
         pairs = zip(self.sums, thin, strict=True)
@@ -87,6 +100,11 @@ class Batch:
     def up(self, coefficients: Tensor) -> Tensor:
         """Multiply from the other side, back to the basis's: `(A·Yᵀ)ᵀ`."""
         return self._project(coefficients, not self.geometry.left)
+
+    def stretch(self, basis: Tensor, weight: float, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `Y = weight·PᵀA + memory`, scaled to a largest magnitude of 1, and `up(Y)`."""
+        coefficients = unit_scaled(torch.add(memory, self.down(basis), alpha=weight))
+        return coefficients, self.up(coefficients)
 
     def captured_norm(self, basis: Tensor) -> Tensor:
         """Return this process's part of the norm of `Pᵀg`. From here on, the batch leaves its errors out."""
@@ -121,11 +139,7 @@ class Batch:
 
     def dct_l1_norms(self) -> Tensor | None:
         """Return the L1 norm of each DCT coefficient, or None if the back end has no kernel for it."""
-        if self.geometry.split:
-            return None
-        norms = [self.kernels.dct_l1_norms(matrix, self.geometry.left) for matrix in self.sums]
-        found = [norm for norm in norms if norm is not None]
-        return torch.stack(found) if found else None
+        return None
 
     def _add(self, matrix: MatrixSum, basis: Tensor, coefficients: Tensor, factor: float, key: int) -> None:
         left, right = (basis, coefficients) if self.geometry.left else (coefficients, basis)
@@ -133,11 +147,6 @@ class Batch:
 
     def _add_rows(self, matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
         self.kernels.add_lowrank(matrix, left, right, factor, key)
-
-    def set_errors(self, basis: Tensor, coefficients: Tensor) -> None:
-        """Store the new error, `e ← A + basis·coefficients`."""
-        for matrix, *thin, key in zip(self.sums, basis, coefficients, self.keys, strict=True):
-            self._add(matrix, thin[0], thin[1], 1.0, key ^ ERROR_STREAM)
 
     def _weights(self) -> Iterator[MatrixSum]:
         """Yield the weight matrices to change in place. Exhaust the iterator, which writes any copies back."""
@@ -153,9 +162,19 @@ class Batch:
         self.save(exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
         return update
 
-    def adam_update(self, basis: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, projected: Tensor) -> None:
-        """Take an Adam step in the subspace, and add it to the weights along `basis`."""
-        update = self.adam(exp_avg, exp_avg_sq, projected, self.options.lr)
+    def descent(self, basis: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor) -> Descent:
+        """Describe this step within the subspace of `basis`, without error feedback."""
+        return Descent(basis, exp_avg.contiguous(), exp_avg_sq.contiguous(), self.step, adam_step(self.members[0]))
+
+    def descend(self, descent: Descent) -> None:
+        """Take that step, and save its moments and errors."""
+        basis, exp_avg, exp_avg_sq, _, adam, error_basis, offsets = descent
+        projected = self.down(basis)
+        if error_basis is not None and offsets is not None:
+            offsets[:, : basis.shape[1]] += projected
+            for matrix, vectors, coefficients, key in zip(self.sums, error_basis, offsets, self.keys, strict=True):
+                self._add(matrix, vectors, coefficients, 1.0, key ^ ERROR_STREAM)
+        update = self.adam(exp_avg, exp_avg_sq, projected, adam.lr)
         for weights, vectors, coefficients, key in zip(self._weights(), basis, update, self.keys, strict=True):
             self._add(weights, vectors, coefficients, self.members[0].decay, key)
 

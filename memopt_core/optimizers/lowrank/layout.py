@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from memopt_core.engine.adam import MOMENTS
+from memopt_core.kernels import is_reference
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.matrices import runs_in
-from memopt_core.optimizers.lowrank.batch import Batch
+from memopt_core.optimizers.lowrank.batch import Batch, codes_of
+from memopt_core.optimizers.lowrank.fused_batch import FusedBatch
 from memopt_core.optimizers.lowrank.geometry import Geometry, as_matrices
 from memopt_core.optimizers.lowrank.options import SubspaceOptions
 from memopt_core.optimizers.lowrank.sharded_batch import ShardedBatch
@@ -20,7 +22,8 @@ from memopt_core.state import Buffer, Declaration
 from memopt_core.state.member import Member, Role
 from memopt_core.state.part import Members
 
-_BATCH_ENTRIES = 1 << 20  # in one stacked thin tensor
+_CPU_BATCH_ENTRIES = 1 << 20  # in one stacked thin tensor
+_GPU_BATCH_ENTRIES = 1 << 24
 
 
 def geometry_of(member: Member[Any]) -> Geometry:
@@ -72,9 +75,12 @@ def batches(bucket: Members) -> Iterator[Batch]:
     alike = defaultdict(list)
     for member in bucket:
         if (geometry := geometry_of(member)).matrices:
-            alike[geometry].append(member)
-    for geometry, similar in alike.items():
-        entries = geometry.matrices * similar[0].options.rank * max(geometry.rows, geometry.columns)
-        size, kind = math.ceil(_BATCH_ENTRIES / entries), ShardedBatch if geometry.split else Batch
+            form = codes_of(member, geometry) is None, member.grad is member.state.get("error"), member.grad.dtype
+            alike[geometry, form].append(member)
+    for (geometry, _), similar in alike.items():
+        first = similar[0]
+        kind = ShardedBatch if geometry.split else Batch if is_reference(first.kernels) else FusedBatch
+        entries = geometry.matrices * first.options.rank * max(geometry.rows, geometry.columns)
+        size = math.ceil((_CPU_BATCH_ENTRIES if first.param.is_cpu else _GPU_BATCH_ENTRIES) / entries)
         for start in range(0, len(similar), size):
-            yield kind(similar[start : start + size], geometry, similar[0].kernels)
+            yield kind(similar[start : start + size], geometry, first.kernels)

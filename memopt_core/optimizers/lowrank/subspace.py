@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from memopt_core.optimizers.lowrank.batch import Batch
+from memopt_core.optimizers.lowrank.batch import Batch, unit_scaled
 
 _OVERSAMPLING = 8
 
@@ -25,10 +25,12 @@ class Blend:
             return product
         return product.baddbmm_(vectors @ self.basis.mT, self.memory, beta=self.weight)
 
-    def up(self, coefficients: Tensor) -> Tensor:
-        product = self.batch.up(coefficients)
+    def stretch(self, vectors: Tensor) -> Tensor:
+        """Return a multiple of `vectors·B·Bᵀ`."""
         if self.basis is None or self.memory is None:
-            return product
+            nothing = vectors.new_zeros(*vectors.shape[:2], self.batch.geometry.other_side)
+            return self.batch.stretch(vectors, 1.0, nothing)[1]
+        coefficients, product = self.batch.stretch(vectors, self.weight, vectors @ self.basis.mT @ self.memory)
         return product.baddbmm_(coefficients @ self.memory.mT, self.basis, beta=self.weight)
 
     def whole(self, index: int) -> Tensor:
@@ -36,12 +38,6 @@ class Blend:
         if self.basis is None or self.memory is None:
             return matrix
         return matrix.addmm_(self.basis[index].T, self.memory[index], beta=self.weight)
-
-
-def _unit_scaled(stack: Tensor) -> Tensor:
-    """Scale each matrix in place to a largest magnitude of 1, so that a product cannot overflow or vanish."""
-    extremes = torch.maximum(stack.amax((-2, -1), keepdim=True), -stack.amin((-2, -1), keepdim=True))
-    return stack.div_(extremes.clamp_(min=torch.finfo(stack.dtype).tiny))
 
 
 def _random_vectors(batch: Batch, count: int) -> Tensor:
@@ -67,7 +63,7 @@ def cholesky_qr(rows: Tensor) -> Tensor:
 
 def power_iteration(blend: Blend, basis: Tensor) -> Tensor:
     """Take one step of block power iteration: the Q of `QR(B·Bᵀ·P)`."""
-    stretched = _unit_scaled(blend.up(_unit_scaled(blend.down(basis))))
+    stretched = unit_scaled(blend.stretch(basis))
     # Invisible beside any signal. Without one, QR would pick axes that the gradient may never touch.
     stretched.add_(_random_vectors(blend.batch, basis.shape[1]), alpha=1e-12)
     orthonormal: Tensor = cholesky_qr(stretched) if stretched.is_cuda else torch.linalg.qr(stretched.mT).Q.mT
@@ -75,7 +71,7 @@ def power_iteration(blend: Blend, basis: Tensor) -> Tensor:
 
 
 def _left_singular_vectors(matrices: Tensor, rank: int) -> Tensor:
-    finite = _unit_scaled(matrices).nan_to_num_()  # the SVD would raise; the NaN still reaches the weights
+    finite = unit_scaled(matrices).nan_to_num_()  # the SVD would raise; the NaN still reaches the weights
     vectors: Tensor = torch.linalg.svd(finite, full_matrices=False).U[..., :rank].mT
     return vectors.contiguous()
 
