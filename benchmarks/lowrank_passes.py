@@ -29,7 +29,9 @@ FFT_FLOPS = 25  # for each weight, of a real transform of length 1,024
 def peaks() -> tuple[float, float]:
     """Return the FLOPs and the bytes in a second."""
     square, out, (first, second) = torch.randn(2048, 2048), torch.empty(2048, 2048), torch.zeros(2, 2**26)
-    seconds = interleaved({"mm": lambda: torch.mm(square, square, out=out), "add": lambda: first.add_(second)}, 9, "cpu")
+    seconds = interleaved(
+        {"mm": lambda: torch.mm(square, square, out=out), "add": lambda: first.add_(second)}, 9, "cpu"
+    )
     return 2 * 2048**3 / min(seconds["mm"]), 3 * first.nbytes / min(seconds["add"])
 
 
@@ -60,7 +62,9 @@ def main() -> None:
         for _ in range(2 + args.rounds):
             spent.clear()
             whole = interleaved({"fused AdamW": adamw.step, "step": optimizer.step}, 1, "cpu", warm_up=0)
-            rounds.append(spent | {"outside": whole["step"][0] - sum(spent.values())} | {k: v[0] for k, v in whole.items()})
+            rounds.append(
+                spent | {"outside": whole["step"][0] - sum(spent.values())} | {k: v[0] for k, v in whole.items()}
+            )
         for name in rounds[-1]:
             line = f"{case:10} {name:18} {statistics.median(each[name] for each in rounds[2:]) * 1e3:6.0f} ms"
             if name in PASSES[case]:

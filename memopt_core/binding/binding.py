@@ -15,7 +15,6 @@ from memopt_core.binding.worker_files import loading_own_state, save_worker
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.gradients.clipping import clip_factor, scale_
 from memopt_core.gradients.compact.chunked import routed_backward
-from memopt_core.gradients.compact.store import is_narrowed
 from memopt_core.gradients.freed.hooked import FreeingStore
 from memopt_core.gradients.hooked import HookedStore
 from memopt_core.options import OptionError
@@ -87,7 +86,7 @@ class Binding:
 
     def _use_compact_grads(self, ddp: Any, requested: bool | None, obstacle: str | None, shards: bool) -> None:
         store = self.optimizer.store
-        sparse = [each.param for each in self.optimizer.members() if is_narrowed(each) and each.param.requires_grad]
+        sparse = [each.param for each in self.optimizer.members() if store.watches(each) and each.param.requires_grad]
         obstacle = obstacle or store.compact_obstacle(shards)
         obstacle = obstacle or (None if ddp is None or ddp_setup.leaves_alone(ddp, sparse) else _WRAPPED_FIRST)
         refuse_if_requested(requested, obstacle)

@@ -58,6 +58,8 @@ def before_new_entries_change(optimizer: Any, note: Callable[[Tensor, Tensor], N
             f"{optimizer.method}'s weight decay changes every weight. Add decay_selected_only=true, or set "
             "weight_decay=0."
         )
+    if optimizer.defaults.get("grad_storage") == "release":
+        raise OptionError("grad_storage='release' changes weights before the step can note them. Use 'int8'.")
     latest: dict[Tensor, Selection | None] = {}
 
     def before_step(*_: Any) -> None:

@@ -105,6 +105,9 @@ class Selector(Protocol[SelectionT_co]):
     def count(self, member: Member[Any]) -> int:
         """Return how many entries are selected, for a parameter that may be on the meta device."""
 
+    def is_whole(self, member: Member[Any]) -> bool:
+        """Whether every entry is always selected, so that autograd's own gradient is the cheapest."""
+
     def kept_inputs(self, member: Member[Any], side: int) -> int | None:
         """Return how many features of that factor its selections need, if not all."""
 

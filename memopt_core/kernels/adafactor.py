@@ -24,15 +24,20 @@ CLIP = 2.0  # the largest RMS of a row of the update
 SQUARES, COLUMN_MOMENTS, ROW_MOMENTS, APPLY = STAGES = range(4)
 
 # The places in a row of integers: the addresses of the job's tensors, those of its scratch space, and its sizes.
-WEIGHTS, GRAD, ROW_VAR, COL_VAR, COLUMNS, SCALE = range(6)
-ROW_MEANS, COLUMN_MEANS, MEAN_AND_MEDIAN = range(6, 9)  # the first is the gradient's, and later the update's
-MATRICES, ROWS, BANDS, CHOSEN, WIDTH, INNER, FIRST_COLUMN, ORIGIN, IS_DENSE_GRAD, KEY = range(9, 19)
-INTEGERS = 19
+WEIGHTS, GRAD, ROW_VAR, COL_VAR, COLUMNS, SCALE, GRAD_SCALES = range(7)
+ROW_MEANS, COLUMN_MEANS, MEAN_AND_MEDIAN = range(7, 10)  # the first is the gradient's, and later the update's
+MATRICES, ROWS, BANDS, CHOSEN, WIDTH, INNER, FIRST_COLUMN, ORIGIN, IS_DENSE_GRAD, KEY, IS_CUT = range(10, 21)
+INTEGERS = 21
 # The places in a row of reals. The last two are the reciprocals of a whole matrix's sides.
 BETA, REST, CORRECTION, EPS, LIMIT, LR, DECAY, PER_ROW, PER_COLUMN = range(9)
 REALS = 9
 
 SumOverShards = Callable[[Tensor], Tensor]
+
+
+def code_width(chosen: int, inner: int) -> int:
+    """Return the length of a row of int8 codes."""
+    return chosen if inner == 1 else inner
 
 
 class Matrices(NamedTuple):
@@ -61,6 +66,7 @@ class AdafactorJob(NamedTuple):
     eps: float
     decay: float
     noise_key: int
+    grad_scales: Tensor | None = None  # for a compact gradient of int8 codes, in rows of `code_width`
 
 
 class FusedAdafactor(Protocol):
@@ -78,7 +84,8 @@ def _integers_of(job: AdafactorJob) -> tuple[int, ...]:
     if tuple(map(Tensor.numel, tensors)) != sizes or matrices * rows != where.outer * where.inner:
         raise ValueError(f"Tensors of {list(map(Tensor.numel, tensors))} entries do not fit {job.matrices}.")
     sides = matrices, rows, -(-most_rows // BAND), chosen, where.width, where.inner, where.first_column, where.origin
-    return *map(Tensor.data_ptr, tensors), 0, 0, 0, *sides, not job.is_compact, job.noise_key
+    addresses = *map(Tensor.data_ptr, tensors), 0 if job.grad_scales is None else job.grad_scales.data_ptr()
+    return *addresses, 0, 0, 0, *sides, not job.is_compact, job.noise_key, where.is_cut
 
 
 def _reals_of(job: AdafactorJob) -> tuple[float, ...]:
@@ -94,7 +101,7 @@ class Table:
         self.reals = np.array([_reals_of(job) for job in jobs], np.float64)
         self.written = tuple(tensor for job in jobs for tensor in (job.weights, job.row_var, job.col_var))
         matrices, rows, bands, chosen = self.integers[:, MATRICES : CHOSEN + 1].T
-        self.tiles, is_cut = matrices * bands, np.array([job.where.is_cut for job in jobs])
+        self.tiles, is_cut = matrices * bands, self.integers[:, IS_CUT]
         # What is summed over shards comes first. A row is spread over them only if they are cut across the columns.
         sizes = np.stack([self.tiles * chosen, matrices * rows * is_cut, matrices * rows, 2 * matrices])
         first, starts = jobs[0].weights, sizes.cumsum().reshape(sizes.shape) - sizes

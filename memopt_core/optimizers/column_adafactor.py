@@ -13,6 +13,7 @@ from torch import Tensor
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.compact.store import SelectedStore
+from memopt_core.gradients.freed.hooked import FixedStorage
 from memopt_core.kernels import is_reference
 from memopt_core.kernels.adafactor import CLIP, TINY
 from memopt_core.kernels.layout import selected_count
@@ -52,6 +53,9 @@ class ColumnAdafactorOptions(ColumnOptions):
         "`linear`, the default on a quantised model, trains only linear layers and new heads",
         per_group=False,
         fixed=True,
+    )
+    grad_storage: Literal["dense", "int8", "release"] = option(
+        "dense", "How the columns' gradients wait for the step", per_group=False, saved=False
     )
 
     @classmethod
@@ -95,7 +99,7 @@ class ColumnAdafactor(MemoptOptimizer[ColumnAdafactorOptions]):
 
     method = "column_adafactor"
     schema = ColumnAdafactorOptions
-    parts = column_parts(_SELECTION, CappedScale, DeltaTarget, LinearOnly, LayerKinds)
+    parts = column_parts(_SELECTION, FixedStorage, CappedScale, DeltaTarget, LinearOnly, LayerKinds)
     store: SelectedStore[Columns]
     group_switch = "sparse"
 
@@ -107,6 +111,8 @@ class ColumnAdafactor(MemoptOptimizer[ColumnAdafactorOptions]):
         return declare_factors(member) | CappedScale.declare(member) | _SELECTION.declare(member)
 
     def update(self, bucket: Sequence[Member[ColumnAdafactorOptions]]) -> None:
+        if bucket[0].steps_taken == 1:
+            CappedScale.set_for(bucket)
         for member in bucket:
             grad = self.store.selected(member)
             _SELECTION.advance(member, grad.selection)

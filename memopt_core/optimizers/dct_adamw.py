@@ -11,6 +11,7 @@ from torch import Tensor
 from memopt_core import transforms
 from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
+from memopt_core.gradients.freed.hooked import FixedStorage
 from memopt_core.gradients.in_error import InErrorStore
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.optimizers.lowrank import layout
@@ -18,7 +19,7 @@ from memopt_core.optimizers.lowrank.batch import Batch
 from memopt_core.optimizers.lowrank.fixed_basis import FixedBasis, tables_for
 from memopt_core.optimizers.lowrank.observers import LowRankFigures
 from memopt_core.optimizers.lowrank.options import LowRankOptions
-from memopt_core.optimizers.lowrank.stores import FixedStorage, store_for
+from memopt_core.optimizers.lowrank.stores import store_for
 from memopt_core.options import OptionError, option
 from memopt_core.state import Buffer, Declaration
 from memopt_core.state.member import Member, Role

@@ -105,12 +105,15 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
             cls.entry, merge_with_parent(getattr(cls, "__dataclass")(), trainer.cfg.optimizer)
         )
         frees = options.get("grad_storage", "dense") != "dense"
-        if not (frees or cls.entry.capabilities.compact) or options.get("compact_grads") is False or _obstacle(trainer):
+        is_compact = cls.entry.capabilities.compact and options.get("compact_grads") is not False
+        if not (frees or is_compact) or _obstacle(trainer):
             return []
         params = [*trainer.get_model().parameters(), *trainer.get_criterion().parameters()]
         with quietly():
             optimizer: Any = cls._create(trainer, [param for param in params if param.requires_grad], options)
-        sparse = [member.param for member in optimizer.members() if member.compressed]
+        sparse = [
+            member.param for member in optimizer.members() if member.compressed and optimizer.store.watches(member)
+        ]
         return sparse if frees or not optimizer.store.compact_obstacle() else []
 
     def _build_for(self, trainer: Any, params: list[Tensor], options: dict[str, Any]) -> None:

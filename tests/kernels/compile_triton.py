@@ -64,6 +64,8 @@ def launch_all(dtype, rows, columns, block_size):
     factors = torch.ones(rows, dtype=real), *torch.ones(2, 1, dtype=real)
     shapes, scalars = (first_column, Matrices(1, rows, rows, rows)), (1, 0.1, 0.999, 1e-8, 0.99, 5)
     kernels.adafactor_many([AdafactorJob(weights, factors[0], True, *factors, *shapes, *scalars)])
+    codes = factors[0].to(torch.int8)
+    kernels.adafactor_many([AdafactorJob(weights, codes, True, *factors, *shapes, *scalars, torch.ones(rows))])
     matrix, ids = weights.view(rows, columns), torch.arange(rows + 1)
     kernels.sampled_row_sums(compact, matrix, ids, ids, selection)
     thin, quantised = matrix.to(real), MatrixSum(matrix, matrix.to(torch.int8), torch.ones(rows, 1))

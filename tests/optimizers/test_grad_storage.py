@@ -9,18 +9,27 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import Trainer, TrainingArguments
+from transformers.pytorch_utils import Conv1D
 
 import memopt_integrations.hf  # noqa: F401
 import models
 from memopt_core import REGISTRY, OptionError, create_optimizer, wrap_ddp
 from memopt_core.distributed.averaging import rank, world_size
+from memopt_core.gradients.freed.codes import QuantisedGradient
 from memopt_integrations.accelerate import MemoptCallback
 from support import assert_identical, every_backend, randn, through_disk
 from workers import refusal, results_of
 
 NAMES = [name for name, entry in REGISTRY.items() if entry.takes("grad_storage")]
-every_method = pytest.mark.parametrize("name", NAMES)
+COLUMNS = {
+    "column_adafactor": {"density": 0.25, "compact_grads": True},
+    "column_adafactor, not routed": {"density": 0.25},
+    "column_adafactor, whole": {"density": 1, "compact_grads": True},
+}
+every_method = pytest.mark.parametrize("name", list(dict.fromkeys([*NAMES, *COLUMNS])))
+each_store = pytest.mark.parametrize("name", ["apollo", "column_adafactor", "column_adafactor, whole"])
 
 
 def llama():
@@ -29,8 +38,8 @@ def llama():
 
 def start(name, storage, model=None, **options):
     model = llama() if model is None else model
-    settings = {"rank": 4, "compress_heads": True, "weight_decay": 0.1, "log_every": 1} | options
-    return model, create_optimizer(name, model, 0.01, grad_storage=storage, **settings)
+    settings = COLUMNS.get(name, {"rank": 4, "compress_heads": True}) | {"weight_decay": 0.1, "log_every": 1} | options
+    return model, create_optimizer(name.partition(",")[0], model, 0.01, grad_storage=storage, **settings)
 
 
 def trained(model, optimizer, steps=range(3), passes=1, before_step=lambda: None, set_to_none=True):
@@ -60,8 +69,9 @@ def test_release_equals_the_dense_run(name, reentrant):
     torch.testing.assert_close(run("release"), run("dense"), rtol=1e-4, atol=1e-5)
 
 
+@each_store
 @pytest.mark.parametrize("storage", ["int8", "release"])
-def test_no_two_dense_gradients_are_alive_at_once(storage):
+def test_no_two_dense_gradients_are_alive_at_once(name, storage):
     model, seen, alive = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(4))), [], []
 
     def count(grad):
@@ -70,7 +80,7 @@ def test_no_two_dense_gradients_are_alive_at_once(storage):
     for param in model.parameters():
         param.register_hook(count)
         param.register_post_accumulate_grad_hook(lambda param: seen.append(weakref.ref(param.grad.untyped_storage())))
-    _, _optimizer = start("apollo", storage, model)
+    _, _optimizer = start(name, storage, model)
     model(randn(2, 16)).sum().backward()
     assert alive == [0, 0, 0, 0]
 
@@ -104,15 +114,86 @@ def test_an_int8_step_applies_what_grad_shows(name, dtype):
     torch.testing.assert_close(trained(model, optimizer, range(2), 2, step_twin), twin.state_dict(), rtol=0, atol=2e-3)
 
 
-def test_int8_under_loss_scaling_skips_an_overflow():
-    (model, optimizer), scaler = start("apollo", "int8"), torch.amp.GradScaler("cpu", init_scale=1024)
+@every_backend
+@pytest.mark.parametrize("density", [0.6, 1])
+def test_column_kernels_read_int8_in_every_layout(backend, device, density):
+    def layers():
+        return nn.ModuleList([nn.Linear(260, 5), Conv1D(140, 9), nn.Conv2d(20, 3, 2)]).to(device)
+
+    (model, optimizer), (twin, dense) = (
+        start("column_adafactor", kind, models.seeded(layers), density=density, backend=kernels)
+        for kind, kernels in (("int8", backend), ("dense", "torch"))
+    )
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        ours.backward(randn(*ours.shape).exp().to(device))
+        theirs.grad = ours.grad.clone()
+    optimizer.step(), dense.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("storage", ["dense", "int8", "release"])
+@pytest.mark.parametrize("density", [0.25, 1])
+def test_columns_cost_their_own_products_and_hold_what_they_declare(storage, density):
+    model = nn.Sequential(nn.Linear(512, 256, bias=False), nn.Linear(256, 512, bias=False))
+    _, optimizer = start("column_adafactor", storage, model, density=density)
+    with FlopCounterMode(display=False) as counter:
+        model(torch.ones(1, 512, requires_grad=True)).sum().backward()
+    assert counter.get_total_flops() == 2 * 2 * 512 * 256 * (2 + density)
+    contents = [QuantisedGradient.contents_of(grad) or grad for grad in optimizer.store.gradients()]
+    held = sum(each.nbytes if torch.is_tensor(each) else each.codes.nbytes + each.scales.nbytes for each in contents)
+    assert held == sum(map(optimizer.store.declared_compact_bytes, optimizer.members()))
+    assert held / (2 * 512 * 256 * density) == pytest.approx(
+        {"dense": 4, "int8": 1.04, "release": 0}[storage], abs=0.01
+    )
+
+
+@pytest.mark.parametrize("storage", ["dense", "int8"])
+def test_a_step_on_every_column_forms_nothing_the_size_of_a_matrix(storage):
+    layer, optimizer = start("column_adafactor, whole", storage, nn.Linear(1024, 2048, bias=False))
+    layer(torch.ones(1024)).sum().backward()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        optimizer.clip_grad_norm_(0.1)
+        optimizer.step()
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= layer.weight.nbytes / 2
+
+
+def test_a_pass_that_fails_leaves_nothing_behind_after_clearing():
+    model, optimizer = start("column_adafactor", "int8")
+    hook = model.model.norm.weight.register_hook(lambda _: 1 / 0)  # after the tied head, and before the embedding
+    for set_to_none in (True, False):
+        with pytest.raises(ZeroDivisionError):
+            model(**models.batch(5)).loss.backward()
+        model.zero_grad(set_to_none)
+    hook.remove()
+    assert_identical(trained(model, optimizer), trained(*start("column_adafactor", "int8")))
+
+
+@pytest.mark.parametrize("storage", ["int8", "release"])
+def test_compiled_columns_equal_eager_ones(storage):
+    def run(prepare):
+        model = models.seeded(lambda: nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)))
+        model, optimizer = start("column_adafactor", storage, model)
+        forward = prepare(model)
+        for step in range(2):
+            forward(randn(4, 32, seed=step)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    torch.compiler.reset()
+    torch.testing.assert_close(run(partial(torch.compile, backend="aot_eager")), run(lambda model: model))
+
+
+@each_store
+def test_int8_under_loss_scaling_skips_an_overflow(name):
+    (model, optimizer), scaler = start(name, "int8"), torch.amp.GradScaler("cpu", init_scale=1024)
     for step, factor in ((0, 1), (7, torch.inf), (1, 1)):
         scaler.scale(model(**models.batch(step)).loss * factor).backward()
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad(set_to_none=False)
     assert scaler.get_scale() == 512
-    assert_identical(model.state_dict(), trained(*start("apollo", "int8"), range(2)))
+    assert_identical(model.state_dict(), trained(*start(name, "int8"), range(2)))
 
 
 @every_method
@@ -152,16 +233,18 @@ def test_the_storage_belongs_to_the_run_and_not_to_the_checkpoint():
         lambda model, optimizer: (setattr(head := model.lm_head.weight, "grad", 0 * head.detach()), optimizer.step()),
     ],
 )
-def test_release_refuses_what_it_cannot_do(misuse):
-    model, optimizer = start("apollo", "release")
+@each_store
+def test_release_refuses_what_it_cannot_do(name, misuse):
+    model, optimizer = start(name, "release")
     model(**models.batch(0)).loss.backward()
     with pytest.raises((RuntimeError, OptionError), match="grad_storage='int8'"):
         misuse(model, optimizer)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_release_refuses_to_recompute_with_a_weight_that_has_stepped(reentrant):
-    layer, _optimizer = start("apollo", "release", nn.Linear(16, 16))
+@each_store
+def test_release_refuses_to_recompute_with_a_weight_that_has_stepped(name, reentrant):
+    layer, _optimizer = start(name, "release", nn.Linear(16, 16))
     inputs = randn(4, 16).requires_grad_()
     hidden = checkpoint(lambda inputs: (inputs @ layer.weight.detach()).tanh(), inputs, use_reentrant=reentrant)
     with pytest.raises(RuntimeError, match=r"Reading a weight that has stepped.*grad_storage='int8'"):
@@ -169,28 +252,33 @@ def test_release_refuses_to_recompute_with_a_weight_that_has_stepped(reentrant):
 
 
 @pytest.mark.parametrize("storage", ["dense", "int8", "release"])
-def test_a_newer_optimizer_takes_over(storage):
-    model, _older = start("ldadamw", "release")
+@pytest.mark.parametrize("older", ["ldadamw", "column_adafactor"])
+def test_a_newer_optimizer_takes_over(older, storage):
+    model, _older = start(older, "release")
     assert_identical(trained(*start("apollo", storage, model)), trained(*start("apollo", storage)))
 
 
-def with_trainer(folder, storage, **arguments):
+def with_trainer(name, folder, storage, **arguments):
     settings = {"max_steps": 3, "max_grad_norm": 0, "logging_steps": 1, "report_to": [], "use_cpu": True} | arguments
-    args = TrainingArguments(folder, optim="apollo", optim_args=f"rank=4,grad_storage={storage}", **settings)
+    options = f"{'density=1' if 'whole' in name else 'rank=4'},grad_storage={storage}"
+    args = TrainingArguments(folder, optim=name.partition(",")[0], optim_args=options, **settings)
     trainer = Trainer(llama(), args, train_dataset=models.dataset())
     trainer.train()
     return trainer
 
 
-def test_trainer(tmp_path):
-    dense, released = (with_trainer(tmp_path, storage) for storage in ("dense", "release"))
+@each_store
+def test_trainer(name, tmp_path):
+    dense, released = (with_trainer(name, tmp_path, storage) for storage in ("dense", "release"))
     released.model(**models.batch(0)).loss.backward()  # after training, this is no step
     torch.testing.assert_close(released.model.state_dict(), dense.model.state_dict())
     for setting in ({"max_grad_norm": 1.0}, {"gradient_accumulation_steps": 2}):
         with pytest.raises(OptionError, match=f"{next(iter(setting))}=.*grad_storage='int8'"):
-            with_trainer(tmp_path, "release", **setting)
+            with_trainer(name, tmp_path, "release", **setting)
     both = {"max_grad_norm": 0.1, "gradient_accumulation_steps": 2}
-    dense, quantised = (with_trainer(tmp_path, storage, **both).model.state_dict() for storage in ("dense", "int8"))
+    dense, quantised = (
+        with_trainer(name, tmp_path, storage, **both).model.state_dict() for storage in ("dense", "int8")
+    )
     assert 0 < distance(quantised, dense) < 0.1 * distance(dense, llama().state_dict())
 
 
@@ -201,29 +289,36 @@ def test_accelerate_refuses_release_with_accumulation():
 
 
 def on_replicas(folder=None):
+    return {name: replicas_of(name) for name in ("apollo", *COLUMNS)}
+
+
+def replicas_of(name):
     results = {}
     for storage in ("dense", "int8", "release"):
-        model, optimizer = start("apollo", storage)
+        model, optimizer = start(name, storage)
         wrapped = wrap_ddp(model, optimizer)
         for step in range(3):
             wrapped(**models.batch(step * world_size() + rank())).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
+            optimizer.load_state_dict(optimizer.state_dict())
         results[storage] = model.state_dict(), len(wrapped.parameters_to_ignore)
-    model, _optimizer = start("apollo", "release")
+    model, _optimizer = start(name, "release")
     results["unwrapped"] = refusal(lambda: model(**models.batch(0)).loss.backward())
-    model, optimizer = start("apollo", "release", nn.ModuleList(nn.Linear(8, 8) for _ in range(2)))
+    model, optimizer = start(name, "release", nn.ModuleList(nn.Linear(8, 8) for _ in range(2)))
     wrap_ddp(model, optimizer)
     results["different"] = refusal(lambda: model[rank()](randn(8)).sum().backward())
     return results
 
 
 def test_replicas_stay_equal_without_ddps_buckets(tmp_path):
-    first, second = results_of(on_replicas, 2, tmp_path)
-    assert_identical(first, second)
-    dense = first["dense"][0]
-    torch.testing.assert_close(first["release"][0], dense, rtol=1e-4, atol=1e-4)
-    assert 0 < distance(first["int8"][0], dense) < 0.1 * distance(dense, llama().state_dict())
-    assert first["dense"][1] == 0 < first["int8"][1] < first["release"][1]
-    assert "wrap_ddp" in first["unwrapped"]
-    assert "different parameters" in first["different"]
+    ranks = results_of(on_replicas, 2, tmp_path)
+    assert_identical(*ranks)
+    for name, found in ranks[0].items():
+        dense = found["dense"][0]
+        torch.testing.assert_close(found["release"][0], dense, rtol=1e-4, atol=1e-4, msg=name)
+        assert 0 < distance(found["int8"][0], dense) < 0.1 * distance(dense, llama().state_dict()), name
+        assert (found["dense"][1] > 0) == (name == "column_adafactor")
+        assert 0 < found["int8"][1] <= found["release"][1]
+        assert "wrap_ddp" in found["unwrapped"]
+        assert "different parameters" in found["different"]

@@ -18,9 +18,12 @@ class Entries:
 
     def __init__(self, param: Tensor, selection: Selection) -> None:
         self.param, self.dtype, self.selection = weakref.ref(param), param.dtype, selection
-        self.values = torch.zeros(selection.count, dtype=compute_dtype(param.dtype), device=param.device)
+        self.values = self._zeros(param)
         self.is_stale = False  # whether the selection may be an earlier step's
         self.lacks_earlier_passes = False  # whether it was not cleared before the selection moved
+
+    def _zeros(self, param: Tensor) -> Tensor:
+        return torch.zeros(self.selection.count, dtype=compute_dtype(param.dtype), device=param.device)
 
     @property
     def shape(self) -> torch.Size:
@@ -44,27 +47,33 @@ class Entries:
         if self.is_stale:
             selection = store.choose(param)
             if not selection.is_same(self.selection):
-                self._move_to(selection)
+                self._move_to(selection, param)
             self.selection, self.is_stale = selection, False
         elif not self.selection.is_intact():
             raise ValueError(f"The selection of {store.label(param)} was edited during a step. {_FIRST_CLEAR}")
         return self
 
-    def _move_to(self, selection: Selection) -> None:
+    def _move_to(self, selection: Selection, param: Tensor) -> None:
         """Keep what both selections have. The rest was never computed, which matters only if a step uses it."""
         if not self.values.any():
-            self.values = self.values.new_zeros(selection.count)
+            self.selection = selection
+            self.values = self._zeros(param)
         elif not selection.equals(self.selection):
-            earlier, self.values = self.dense(), self.values.new_zeros(selection.count)
-            selection.gather_add(self.values, earlier)
+            earlier, self.selection = self.dense(), selection
+            self.values = self._zeros(param)
+            self.add_selected(earlier)
             self.lacks_earlier_passes = True
 
     def note_cleared(self) -> None:
         self.lacks_earlier_passes = False
         self.is_stale = True  # the weights may be replaced before the next pass
 
-    def add_dense(self, dense: Tensor) -> None:
+    def add_selected(self, dense: Tensor) -> None:
         self.selection.gather_add(self.values, dense)
+
+    def add_dense(self, dense: Tensor) -> None:
+        """Add a gradient that the backward pass has formed whole."""
+        self.add_selected(dense)
         if (store := owner_of(param := self.param())) is not None and param is not None:
             store.note_dense(param)
 

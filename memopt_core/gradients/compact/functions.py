@@ -44,7 +44,8 @@ def has_users_hooks(weight: Tensor, node: Any = None) -> bool:
 def is_routed(weight: Any, dimensions: int = 2, node: Any = None) -> bool:
     """Whether this weight's gradient may bypass autograd. With the user's hooks or dense `.grad`, it may not."""
     return (
-        owner_of(weight) is not None
+        (store := owner_of(weight)) is not None
+        and store.routes(weight)
         and weight.requires_grad
         and weight.dim() == dimensions
         and weight.numel() > 0

@@ -74,6 +74,9 @@ class GatheredStore(CompactOwner):
     def label(self, param: Tensor) -> str:
         return self._shards_store.label(self._shard_of[param])
 
+    def routes(self, param: Tensor) -> bool:
+        return self._shards_store.routes(self._shard_of[param])
+
     def note_dense(self, param: Tensor) -> None:
         self._shards_store.note_dense(self._shard_of[param])
 

@@ -27,6 +27,10 @@ class CompactOwner(Part):
     def compact_parameters(self) -> list[Tensor]:
         raise NotImplementedError
 
+    def routes(self, param: Tensor) -> bool:
+        """Whether its layers should form only the selected entries. Otherwise autograd forms the whole gradient."""
+        raise NotImplementedError
+
     def choose(self, param: Tensor) -> Selection:
         """Return the selection that the coming step will use."""
         raise NotImplementedError

@@ -35,9 +35,8 @@ SelectionT = TypeVar("SelectionT", bound=Selection)
 
 @never_compiled
 def _after_accumulation(param: Tensor) -> None:
-    store = owner_of(param)
-    if isinstance(store, SelectedStore) and param.grad is not None and store.compress_new_gradient(param):
-        store.note_dense(param)
+    if isinstance(store := owner_of(param), SelectedStore) and param.grad is not None:
+        store.take(param)
 
 
 def is_narrowed(member: Member[Any]) -> bool:
@@ -45,7 +44,7 @@ def is_narrowed(member: Member[Any]) -> bool:
     return member.compressed and member.role != "delta"
 
 
-def _held_by(param: Tensor) -> Entries | None:
+def held_by(param: Tensor) -> Entries | None:
     return None if param.grad is None else entries_of(local(param.grad))
 
 
@@ -61,6 +60,7 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
     def __init__(self, owner: Owner, selector: Selector[SelectionT]) -> None:
         super().__init__(owner)
         self._selector, self._layer_hooks = selector, HookSet()
+        self._routed: set[Tensor] = set()
         self._upcoming: dict[Tensor, SelectionT] = {}
         self._has_seen_dense = self._is_sharded = False
         self._gathered: GatheredStore | None = None
@@ -79,12 +79,26 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
         if obstacle := self.compact_obstacle():
             raise OptionError(f"compact_grads=True cannot be right here: {obstacle}. Set compact_grads=False.")
 
+    def _narrows(self, member: Member[Any]) -> bool:
+        return is_narrowed(member) and not self._selector.is_whole(member)
+
+    def watches(self, member: Member[Any]) -> bool:
+        """Whether this store takes the member's gradient, while it is on."""
+        return self._narrows(member)
+
+    def _is_on(self) -> bool:
+        return bool(self.owner.defaults["compact_grads"])
+
+    def _left_to_us(self) -> set[Tensor] | None:
+        """Return the only parameters whose gradients may be taken, if DDP needs the rest dense."""
+        return None if self.replicas is None else set(self.replicas.params)
+
     def admit(self, members: Members) -> None:
-        if not self.owner.defaults["compact_grads"]:
+        if not self._is_on():
             return
         self._refuse_obstacle()
         guard_other_optimizers()
-        ours_to_send = None if self.replicas is None else set(self.replicas.params)  # DDP needs the rest dense
+        ours_to_send = self._left_to_us()
         self._is_sharded = self._has_shards()
         for member in members:
             param = member.param
@@ -92,10 +106,12 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
             possible = plain and param.is_floating_point() and (ours_to_send is None or param in ours_to_send)
             if self._is_sharded:  # what FSDP2 ignores is left to whatever else averages it
                 possible = is_sharded(param) and param.is_floating_point()
-            if is_narrowed(member) and possible:
+            if self.watches(member) and possible:
                 if (previous := owner_of(param)) is not None and previous is not self:
                     previous.remove_hooks()
                 self._watch(member, None if self._is_sharded else _after_accumulation)
+                if self._narrows(member) and self.owner.defaults["compact_grads"]:
+                    self._routed.add(param)
         if self._gathered is not None and self._model is not None and (model := self._model()) is not None:
             self.attach(model)  # for a group that came later
 
@@ -105,8 +121,8 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
         self._leave_fsdp()
         if self._watched and self._is_sharded:
             self._gathered = GatheredStore(self, model, self._watched)
-        if self._watched:
-            members = {member.param: member for member in self.owner.members() if member.param in self._watched}
+        if self._routed:
+            members = {member.param: member for member in self.owner.members() if member.param in self._routed}
             route_layers(model, members, self._selector, self._layer_hooks)
             route_experts(model, members, self._layer_hooks)
 
@@ -120,11 +136,12 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
         drop_virtual_gradients(self._watched)
         self._unwatch()
         self._layer_hooks.remove()
+        self._routed.clear()
         self._upcoming.clear()
 
     def restart(self) -> None:
         """Hook the parameters anew, since a checkpoint's groups may make others sparse."""
-        waiting = [(param, param.grad, entries) for param in self._watched if (entries := _held_by(param))]
+        waiting = [(param, param.grad, entries) for param in self._watched if (entries := held_by(param))]
         self._release()
         self.admit(list(self.owner.members()))
         for param, grad, entries in waiting:
@@ -151,7 +168,7 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
         self.replicas = None
 
     def declared_compact_bytes(self, member: Member[Any]) -> int:
-        if not is_narrowed(member):
+        if not self._narrows(member):
             return self.declared_gradient_bytes(member)
         return self._selector.count(member) * compute_dtype(member.param.dtype).itemsize
 
@@ -175,6 +192,14 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
     def label(self, param: Tensor) -> str:
         return self._watched[param]
 
+    def routes(self, param: Tensor) -> bool:
+        return param in self._routed
+
+    def take(self, param: Tensor) -> None:
+        """Consume the gradient that the running pass has just added to this parameter's `.grad`."""
+        if self.compress_new_gradient(param):
+            self.note_dense(param)
+
     def choose(self, param: Tensor) -> SelectionT:
         if param in self._watched and not self._is_sharded:
             self._refuse_unsynchronised()
@@ -191,22 +216,25 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
         return super().next_selection(param, side) if self._selector.chooses_ahead else None
 
     def note_dense(self, param: Tensor) -> None:
-        if param.numel() >= _LARGE and not self._has_seen_dense:
+        if param.numel() >= _LARGE and self.routes(param) and not self._has_seen_dense:
             self._has_seen_dense = True
             self.owner.warn(
                 f"The dense gradient of {self.label(param)} ({format_bytes(param.nbytes)}) is formed for a moment in "
                 "each backward pass. Something reads that weight directly, such as a fused loss, or has a hook on it."
             )
 
+    def _new_entries(self, param: Tensor) -> Entries:
+        return Entries(param, self.choose(param))
+
     def _compress(self, param: Tensor) -> Entries:
         """Make `.grad` compact. The first call selects, so it sees the weights that the step will see."""
         grad = None if param.grad is None else local(param.grad)
         if (entries := entries_of(grad)) is not None and entries.param() is param:
             return entries.current()
-        entries = Entries(param, self.choose(param))
+        entries = self._new_entries(param)
         if grad is not None:
             self.owner.checked_member(param)
-            entries.selection.gather_add(entries.values, grad.clone() if type(grad) is CompactGradient else grad)
+            entries.add_selected(grad.clone() if type(grad) is CompactGradient else grad)
         param.grad = _as_gradient(CompactGradient(entries, local(param)), param)
         return entries
 
@@ -238,11 +266,14 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
                 "Use create_optimizer(), or call optimizer.attach(model)."
             )
 
+    def _awaits_step(self, param: Tensor) -> bool:
+        return param.grad is not None and not param.grad.is_sparse  # the step refuses a sparse one
+
     def collect(self) -> None:
         if self._is_sharded:
             self._check_reduced()
         for param, label in self._watched.items():
-            if param.grad is None or param.grad.is_sparse or holds_users_tensor(param):  # the step refuses a sparse one
+            if not self._awaits_step(param) or holds_users_tensor(param):
                 continue
             if self._compress(param).lacks_earlier_passes:
                 raise RuntimeError(
@@ -253,7 +284,7 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
 
     def selected(self, member: Member[Any]) -> SelectedGradient[SelectionT]:
         """Return the gradient and the selection for the running step."""
-        if (entries := _held_by(member.param)) is not None:
+        if (entries := held_by(member.param)) is not None:
             return SelectedGradient(entries.values, cast(SelectionT, entries.selection), is_compact=True)
         return SelectedGradient(member.grad, self._selector.choose(member, member.steps_taken), is_compact=False)
 
@@ -261,10 +292,10 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
         return (grad if (entries := entries_of(grad)) is None else entries.values for grad in super().gradients())
 
     def applied(self, member: Member[Any]) -> Tensor:
-        if not is_narrowed(member):
-            return member.grad
-        if (entries := _held_by(member.param)) is not None:
+        if (entries := held_by(member.param)) is not None:
             return entries.values
+        if not self._narrows(member):
+            return member.grad
         selection = self._selector.choose(self.owner.checked_member(member.param), member.steps_taken + 1)
         values = member.grad.new_zeros(selection.count, dtype=compute_dtype(member.grad.dtype))
         selection.gather_add(values, member.grad)
@@ -274,5 +305,5 @@ class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
         super().end(members)
         self._upcoming.clear()
         for member in members:
-            if (entries := _held_by(member.param)) is not None:
+            if (entries := held_by(member.param)) is not None:
                 entries.is_stale = True

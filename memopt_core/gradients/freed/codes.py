@@ -27,13 +27,18 @@ from memopt_core.state.member import Member
 _BAND_ENTRIES = 1 << 20
 
 
+def code_bytes(entries: int, width: int) -> int:
+    return entries + entries // width * runs_in(width) * torch.float32.itemsize
+
+
 class Codes:
     """Rows of `width` codes, with a scale for each run. Scaling the gradient changes only the scales, and is exact."""
 
-    def __init__(self, member: Member[Any], width: int) -> None:
+    def __init__(self, member: Member[Any], width: int, like: Tensor) -> None:
+        """`like` has the shape and dtype of what the codes stand for."""
         param = member.param
-        self._param, self.shape, self.dtype, self.device = weakref.ref(param), param.shape, param.dtype, param.device
-        self.codes = torch.zeros(param.numel() // width, width, dtype=torch.int8, device=param.device)
+        self._param, self.shape, self.dtype, self.device = weakref.ref(param), like.shape, like.dtype, param.device
+        self.codes = torch.zeros(like.numel() // width, width, dtype=torch.int8, device=param.device)
         self._floor: float | None = None
         self._scales = torch.zeros(len(self.codes), runs_in(width), dtype=torch.float32, device=param.device)
         self._kernels = member.kernels

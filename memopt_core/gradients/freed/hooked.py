@@ -8,8 +8,9 @@ from torch import Tensor
 from memopt_core._compat import never_compiled
 from memopt_core.gradients.hooked import HookedStore, drop_virtual_gradients
 from memopt_core.gradients.store import GradientStore
+from memopt_core.options import OptionError
 from memopt_core.state.member import Member
-from memopt_core.state.part import Members
+from memopt_core.state.part import Members, Owner, Part
 
 NOT_UNDER_FSDP = "FSDP2 owns the gradient's memory; use grad_storage='dense'"
 
@@ -58,3 +59,18 @@ class FreeingStore(HookedStore):
         """Put the hooks back, after `remove_hooks()`."""
         self._is_off = False
         self.restart()
+
+
+class FixedStorage(Part):
+    """Refuses a change of `grad_storage`, which chose the store."""
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner)
+        self._storage = owner.defaults["grad_storage"]
+
+    def prepare(self, members: Members) -> None:
+        if any(member.options.grad_storage != self._storage for member in members):
+            raise OptionError(
+                f"This optimizer was made with grad_storage={self._storage!r}. To change that, make a new one, "
+                "and load this one's state_dict() into it."
+            )

@@ -3,14 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from memopt_core.distributed.averaging import world_size
-from memopt_core.gradients.freed.codes import Codes, QuantisedGradient
+from memopt_core.gradients.freed.codes import Codes, QuantisedGradient, code_bytes
 from memopt_core.gradients.freed.hooked import NOT_UNDER_FSDP, FreeingStore
 from memopt_core.gradients.store import Limits
-from memopt_core.kernels.matrices import runs_in
 from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner
 
@@ -35,15 +33,14 @@ class Int8Store(FreeingStore):
     def declared_gradient_bytes(self, member: Member[Any]) -> int:
         if not member.compressed:
             return super().declared_gradient_bytes(member)
-        width, count = self._width_of(member), member.weights.numel()
-        return count + count // width * runs_in(width) * torch.float32.itemsize
+        return code_bytes(member.weights.numel(), self._width_of(member))
 
     def _compress(self, param: Tensor) -> Codes:
         grad = param.grad
         codes: Codes | None = QuantisedGradient.contents_of(grad)
         if codes is None or codes.param() is not param:
             member = self.owner.checked_member(param)
-            codes = Codes(member, self._width_of(member))
+            codes = Codes(member, self._width_of(member), param)
             if grad is not None:
                 codes.add(grad if type(grad) is Tensor else grad.clone())
             param.grad = QuantisedGradient(codes, param)

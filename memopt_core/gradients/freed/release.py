@@ -94,8 +94,8 @@ def _unreadable(kind: type[Tensor]) -> type[Tensor]:
 class ReleasingStore(FreeingStore):
     setting = "grad_storage='release'"
 
-    def __init__(self, owner: Owner) -> None:
-        super().__init__(owner)
+    def __init__(self, owner: Owner, **settings: Any) -> None:
+        super().__init__(owner, **settings)
         self._stepped: dict[Tensor, tuple[Any, ReleasedGradient]] = {}  # with the options that they stepped by
         self._guarded: dict[Tensor, type[Tensor]] = {}  # with their own classes
 
@@ -145,12 +145,17 @@ class ReleasingStore(FreeingStore):
         self._unguard()
         super().remove_hooks()
 
+    def _complete_gradient(self, member: Member[Any]) -> Tensor:
+        """Return the memory that the member's step will read."""
+        return member.grad
+
     @torch.no_grad()
     def take(self, param: Tensor) -> None:
         member = self.owner.checked_member(param)
+        values = self._complete_gradient(member)
         if self._agree_on(member.index, param.device):
-            average_([member.grad], self.owner.process_group)
-        spent = ReleasedGradient(_Norm(param, total_norm([member.grad], device=param.device)), param)
+            average_([values], self.owner.process_group)
+        spent = ReleasedGradient(_Norm(param, total_norm([values], device=param.device)), param)
         self.owner.step_alone(member)
         param.grad, self._stepped[param] = spent, (member.options, spent)
         self._guard(param)

@@ -10,9 +10,11 @@ from memopt_core.kernels import adafactor as field
 from memopt_core.kernels.adafactor import BAND, CLIP, TINY, AdafactorJob, SumOverShards, Table
 from memopt_core.kernels.cpu.adam import bounded
 from memopt_core.kernels.cpu.formats import load, noise_bits, store
-from memopt_core.kernels.cpu.intrinsics import array_at
+from memopt_core.kernels.cpu.intrinsics import array_at, never_inlined
 from memopt_core.kernels.cpu.runtime import Array, empty_array, helper, inline, launch, parallel, serial
+from memopt_core.kernels.cpu.thin import ceil
 from memopt_core.kernels.interface import compute_dtype
+from memopt_core.kernels.matrices import RUN
 
 
 @helper(fastmath={"reassoc"})
@@ -47,9 +49,30 @@ def _row_start(job: Array, row: int, width: int) -> Any:
 
 
 @inline
+def _has_every_column(job: Array) -> Any:
+    """Whether a row's selected weights are neighbours, as at a density of 1."""
+    return job[field.INNER] == 1 and job[field.CHOSEN] == job[field.WIDTH] and not job[field.IS_CUT]
+
+
+@serial
+def _scale_codes(line: Array, job: Array, row: int) -> None:
+    chosen, inner = len(line), job[field.INNER]
+    scales = array_at(job[field.GRAD_SCALES], 1 << 60, np.float32)
+    if inner == 1:
+        for run in range(ceil(chosen, RUN)):
+            scale, part = scales[row * ceil(chosen, RUN) + run], line[run * RUN : (run + 1) * RUN]
+            for index in range(len(part)):
+                part[index] *= scale
+    else:
+        for index in range(chosen):
+            line[index] *= scales[(row // inner * chosen + index) * ceil(inner, RUN) + row % inner // RUN]
+
+
+@serial
 def _read_row(line: Array, job: Array, row: int, offsets: Array, grad: Array, limit: Any) -> None:
+    never_inlined()
     chosen, inner, zero = len(line), job[field.INNER], line.dtype.type(0)
-    if job[field.IS_DENSE_GRAD]:
+    if job[field.IS_DENSE_GRAD] and not _has_every_column(job):
         start = _row_start(job, row, job[field.WIDTH])
         for index in range(chosen):
             line[index] = load(grad, start + offsets[index]) if offsets[index] >= 0 else zero
@@ -60,8 +83,12 @@ def _read_row(line: Array, job: Array, row: int, offsets: Array, grad: Array, li
         start = _row_start(job, row, chosen)
         for index in range(chosen):
             line[index] = load(grad, start + index * inner)
+    if job[field.GRAD_SCALES]:
+        _scale_codes(line, job, row)
     for index in range(chosen):
-        line[index] = bounded(line[index], limit) if offsets[index] >= 0 else zero
+        line[index] = bounded(line[index], limit)
+    for index in range(chosen if job[field.IS_CUT] else 0):
+        line[index] = line[index] if offsets[index] >= 0 else zero
 
 
 @serial
@@ -150,12 +177,13 @@ def _apply(job: Array, reals: Array, matrix: int, rows: Any, offsets: Array, gra
         root, start = np.sqrt(row_var[row] / reals[field.CORRECTION]), _row_start(job, row, job[field.WIDTH])
         _read_row(line, job, row, offsets, grad, reals[field.LIMIT])
         clipping = one / max(np.sqrt(row_means[row]) / reals.dtype.type(CLIP), one)
-        for index in range(chosen):
+        own, scattered = (weights[start:], 0) if _has_every_column(job) else (gathered, chosen)
+        for index in range(scattered):
             gathered[index] = weights[np.uintp(start + max(offsets[index], 0))]
         for index in range(chosen):
             change, noise = line[index] / (root * roots[index] + eps), noise_bits(key, origin + start + offsets[index])
-            store(gathered, index, load(gathered, index) * decay - clipping * rates[index] * change, noise)
-        for index in range(chosen):
+            store(own, index, load(own, index) * decay - clipping * rates[index] * change, noise)
+        for index in range(scattered):
             if offsets[index] >= 0:
                 weights[np.uintp(start + offsets[index])] = gathered[index]
 
@@ -175,9 +203,9 @@ def _run_tiles(part: int, parts: int, stage: int, table: Array, reals: Array, we
                 _squares(job, scalars, tile, rows, offsets, values)
             elif stage == field.COLUMN_MOMENTS and band == 0:
                 _column_moments(job, scalars, matrix)
-            elif stage == field.ROW_MOMENTS:
+            elif stage == (field.ROW_MOMENTS if job[field.IS_CUT] else field.APPLY):  # while the band is in cache
                 _row_moments(job, scalars, matrix, rows, offsets, values)
-            elif stage == field.APPLY and len(own):
+            if stage == field.APPLY and len(own):
                 _apply(job, scalars, matrix, rows, offsets, values, own)
 
 

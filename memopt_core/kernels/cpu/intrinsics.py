@@ -74,7 +74,7 @@ def _marking(*attributes: str) -> Any:
     return intrinsic(lambda typing_context: (types.void(), generate))
 
 
-# Numba optimises and assembles a function again in each of its callers, so the size of the code sets the time to compile.
+# Numba optimises and assembles a function again in each of its callers, so large code is slow to compile.
 never_inlined = _marking("noinline")
 never_inlined_or_unrolled = _marking("noinline", "optsize")
 

@@ -1,7 +1,7 @@
 """Products of one tile, of `ROWS` by `RUN` entries, with thin factors. BLAS is slow on products this small.
 
-Operands are padded, so that a patch may run over their edges. Between its patches a product fetches the tile `ahead`, so
-that memory and arithmetic work at the same time.
+Operands are padded, so that a patch may run over their edges. Between its patches a product fetches the tile `ahead`,
+so that memory and arithmetic work at the same time.
 """
 
 from typing import Any

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from memopt_core.kernels import adafactor as field
 from memopt_core.kernels.adafactor import AdafactorJob, SumOverShards, Table
+from memopt_core.kernels.matrices import RUN
 from memopt_core.kernels.triton.formats import load, noise_bits, store
 from memopt_core.kernels.triton.runtime import compute_type, launch
 from memopt_core.kernels.triton.tables import MOST_JOBS, address, device_table, own_tile, real_at, type_of
@@ -15,7 +16,7 @@ _BAND, _TINY, _CLIP, _INTEGERS = map(tl.constexpr, (field.BAND, field.TINY, fiel
 _ROW = tl.constexpr(field.INTEGERS + field.REALS)
 _WEIGHTS, _GRAD, _ROW_VAR, _COL_VAR = map(tl.constexpr, (field.WEIGHTS, field.GRAD, field.ROW_VAR, field.COL_VAR))
 _COLUMNS, _SCALE, _ROW_MEANS = map(tl.constexpr, (field.COLUMNS, field.SCALE, field.ROW_MEANS))
-_COLUMN_MEANS = tl.constexpr(field.COLUMN_MEANS)
+_COLUMN_MEANS, _GRAD_SCALES, _RUN = map(tl.constexpr, (field.COLUMN_MEANS, field.GRAD_SCALES, RUN))
 _MEAN_AND_MEDIAN, _ROWS, _BANDS = map(tl.constexpr, (field.MEAN_AND_MEDIAN, field.ROWS, field.BANDS))
 _CHOSEN, _WIDTH, _INNER, _ORIGIN = map(tl.constexpr, (field.CHOSEN, field.WIDTH, field.INNER, field.ORIGIN))
 _FIRST_COLUMN, _IS_DENSE_GRAD, _KEY = map(tl.constexpr, (field.FIRST_COLUMN, field.IS_DENSE_GRAD, field.KEY))
@@ -53,7 +54,15 @@ def _read(
     valid = exists[:, None] & ((columns >= 0) & (columns < width))[None, :]
     is_dense, outer, depth = tl.load(job + _IS_DENSE_GRAD) != 0, rows // inner * inner, rows % inner
     starts, offsets = outer * tl.where(is_dense, width, chosen) + depth, tl.where(is_dense, columns, places) * inner
-    grad = load(address(job, _GRAD, GRAD, False) + starts[:, None] + offsets[None, :], valid, REAL)
+    pointers = address(job, _GRAD, GRAD, False) + starts[:, None] + offsets[None, :]
+    if tl.int8 == GRAD:
+        runs = tl.cdiv(inner, _RUN)
+        by_row = tl.where(inner == 1, rows * tl.cdiv(chosen, _RUN), rows // inner * chosen * runs + depth // _RUN)
+        by_column = tl.where(inner == 1, places // _RUN, places * runs)
+        scales = address(job, _GRAD_SCALES, tl.float32, False) + by_row[:, None] + by_column[None, :]
+        grad = tl.load(pointers, mask=valid, other=0).to(REAL) * load(scales, valid, REAL)
+    else:
+        grad = load(pointers, valid, REAL)
     limit = _real(job, _LIMIT, REAL)
     grad = tl.minimum(tl.maximum(grad, -limit), limit) + (grad - grad)  # the second term turns an infinity into NaN
     return grad, (outer * width + depth)[:, None] + (columns * inner)[None, :], valid

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from memopt_core.distributed.shards import Shard
 from memopt_core.gradients.columns import Columns
+from memopt_core.gradients.freed.codes import QuantisedGradient
 from memopt_core.gradients.selection import SelectedGradient
 from memopt_core.kernels.adafactor import AdafactorJob, FusedAdafactor, Matrices
 from memopt_core.kernels.interface import compute_dtype
@@ -81,10 +82,12 @@ def run_factored_rule(rule: FactoredRule, member: Member[Any], grad: SelectedGra
 
 def _job(member: Member[Any], grad: SelectedGradient[Columns], weights: Tensor) -> AdafactorJob:
     state, options = member.state, member.options
-    values = grad.values if grad.values.is_contiguous() else flat(grad.values)
+    values, scales = grad.values if grad.values.is_contiguous() else flat(grad.values), None
+    if (codes := QuantisedGradient.contents_of(values)) is not None:
+        values, scales = codes.codes, codes.scales
     tensors = weights, values, grad.is_compact, state["row_var"], state["col_var"], state["scale"]
     scalars = member.steps_taken, options.lr, options.betas[1], options.eps, member.decay, member.noise_key
-    return AdafactorJob(*tensors, grad.selection.layout, _matrices(member), *scalars)
+    return AdafactorJob(*tensors, grad.selection.layout, _matrices(member), *scalars, scales)
 
 
 def run_fused(gradients: Iterable[tuple[Member[Any], SelectedGradient[Columns]]]) -> None:
@@ -94,7 +97,8 @@ def run_fused(gradients: Iterable[tuple[Member[Any], SelectedGradient[Columns]]]
         kernels = cast(FusedAdafactor, member.kernels)
         weights, shard = member.weights, _spread_over(member)
         if shard is not None or (weights.is_contiguous() and grad.values.is_contiguous()):
-            alike[kernels, shard, weights.device, weights.dtype, grad.values.dtype].append(_job(member, grad, weights))
+            job = _job(member, grad, weights)
+            alike[kernels, shard, weights.device, weights.dtype, job.grad.dtype].append(job)
         else:  # at once, so that only one copy is alive
             with member.flat_weights() as entries:
                 kernels.adafactor_many([_job(member, grad, entries)])

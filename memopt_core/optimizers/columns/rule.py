@@ -9,6 +9,7 @@ from torch import Tensor
 
 from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.selection import SelectedGradient
+from memopt_core.gradients.virtual import VirtualGradient
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.noise import MOMENT_STREAM
 from memopt_core.kernels.reference.columns import selected_columns, store_slots
@@ -42,7 +43,8 @@ def like_columns(member: Member[Any], dtype: torch.dtype) -> Buffer:
 def thin_gradient(member: Member[Any], grad: SelectedGradient[Columns]) -> Tensor:
     """Return the selected columns' gradient in their thin shape, in fp32 or better."""
     layout = grad.selection.layout
-    thin = grad.values.view(layout.thin_shape) if grad.is_compact else selected_columns(grad.values, layout)
+    values = grad.values.clone() if isinstance(grad.values, VirtualGradient) else grad.values
+    thin = values.view(layout.thin_shape) if grad.is_compact else selected_columns(values, layout)
     return bounded(thin.to(compute_dtype(member.param.dtype)))
 
 

@@ -1,7 +1,6 @@
 """How much faster than AdamW the columns move, and what to say when that is too fast for their weights."""
 
 import math
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
@@ -154,7 +153,7 @@ class CappedScale(RateAdvice):
             group.setdefault(_CONSTRUCTED, group["lr"])  # a warm-up may write to `lr` and leave no other trace
         super().admit(members)
 
-    def _check_peak_is_reached(self, members: Members) -> None:
+    def begin(self, members: Members) -> None:
         """Warn if the cap was set for a rate that the run stays far below, as when `lr` is lowered after set-up."""
         first_of = {id(member.group): member for member in reversed(members) if member.compressed}
         for place, group in enumerate(self.owner.param_groups):
@@ -172,16 +171,12 @@ class CappedScale(RateAdvice):
                     "optimizer with the highest rate of your schedule."
                 )
 
-    def begin(self, members: Members) -> None:
-        self._check_peak_is_reached(members)
-        alike = defaultdict(list)
-        for member in members:
-            if member.compressed and member.steps_taken == 1 and member.param.numel():
-                alike[member.shard, member.param.device].append(member)
-        for (shard, _), new in alike.items():
-            sums = torch.stack([_squares_of(member) for member in new])
-            for member, total in zip(new, sums if shard is None else shard.summed(sums), strict=True):
-                member.state["scale"].copy_(_scale(member, (total / member.param.numel()).sqrt()))
+    @staticmethod
+    def set_for(bucket: Members) -> None:
+        """Set the scales of members that are about to take their first step."""
+        sums, shard = torch.stack([_squares_of(member) for member in bucket]), bucket[0].shard
+        for member, total in zip(bucket, sums if shard is None else shard.summed(sums), strict=True):
+            member.state["scale"].copy_(_scale(member, (total / member.param.numel()).sqrt()))
 
     def column_rate(self, member: Member[Any], rms: float) -> float:
         scale = member.state["scale"] if member.steps_taken else _scale(member, torch.tensor(rms, device="cpu"))

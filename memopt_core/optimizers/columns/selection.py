@@ -84,6 +84,9 @@ class FixedColumns:
         outer, _, inner = sides_of(member)
         return outer * count_of(member) * inner
 
+    def is_whole(self, member: Member[Any]) -> bool:
+        return count_of(member) == width_of(member)
+
     def kept_inputs(self, member: Member[Any], side: int) -> int | None:
         return count_of(member) if axis_of(member) == member.param.dim() - 2 + side else None
 
@@ -97,3 +100,7 @@ class RotatingColumns(FixedColumns):
     def round_at(self, member: Member[Any], step: int) -> int:
         interval: int = member.options.interval
         return (step - 1) // interval if interval else 0
+
+    def is_whole(self, member: Member[Any]) -> bool:
+        """Return False, so that a run of release 0.2 sums its gradients as it did."""
+        return False

@@ -4,8 +4,7 @@ from memopt_core.gradients.freed.int8 import Int8Store
 from memopt_core.gradients.freed.release import ReleasingStore
 from memopt_core.gradients.store import GradientStore
 from memopt_core.optimizers.lowrank.layout import geometry_of
-from memopt_core.options import OptionError
-from memopt_core.state.part import Members, Owner, Part
+from memopt_core.state.part import Owner
 
 
 def store_for(owner: Owner, dense: type[GradientStore] = GradientStore) -> GradientStore:
@@ -13,16 +12,3 @@ def store_for(owner: Owner, dense: type[GradientStore] = GradientStore) -> Gradi
     if storage == "int8":
         return Int8Store(owner, lambda member: geometry_of(member).columns)
     return ReleasingStore(owner) if storage == "release" else dense(owner)
-
-
-class FixedStorage(Part):
-    def __init__(self, owner: Owner) -> None:
-        super().__init__(owner)
-        self._storage = owner.defaults["grad_storage"]
-
-    def prepare(self, members: Members) -> None:
-        if any(member.options.grad_storage != self._storage for member in members):
-            raise OptionError(
-                f"This optimizer was made with grad_storage={self._storage!r}. To change that, make a new one, "
-                "and load this one's state_dict() into it."
-            )

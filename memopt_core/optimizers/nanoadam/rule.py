@@ -56,6 +56,9 @@ class _ByMagnitude:
     def count(self, member: NanoMember) -> int:
         return _layout(member).count
 
+    def is_whole(self, member: NanoMember) -> bool:
+        return False
+
     def kept_inputs(self, member: NanoMember, side: int) -> int | None:
         return None
 
