@@ -1,6 +1,7 @@
-"""The low-rank steps beside fused AdamW's, galore-torch's and apollo-torch's, on all matrices of the 137M Llama.
+"""The steps that train every weight, beside fused AdamW's and their own peers', on all matrices of the 137M Llama.
 
-GaLore's SVD, once in `--galore-gap` steps, is shown both left out and spread over them.
+The peers are galore-torch, apollo-torch, and Transformers' and torch's Adafactor. GaLore's SVD, once in `--galore-gap`
+steps, is shown both left out and spread over them.
 """
 
 import argparse
@@ -9,8 +10,9 @@ import statistics
 import torch
 from apollo_torch import APOLLOAdamW
 from galore_torch import GaLoreAdamW
+from transformers import Adafactor
 
-from memopt_core import Apollo, DCTAdamW, LDAdamW, state_bytes
+from memopt_core import Apollo, ColumnAdafactor, DCTAdamW, LDAdamW, state_bytes
 from shapes import block_matrices, llama_matrices, random_parameters
 from timing import interleaved, machine, print_ratios
 
@@ -42,6 +44,9 @@ def main() -> None:
         "fused AdamW": torch.optim.AdamW(named, weight_decay=0, fused=True),
         "galore": GaLoreAdamW([dict(group)], no_deprecation_warning=True),
         "apollo-torch": APOLLOAdamW([group | {"proj": "random", "scale_type": "channel"}]),
+        "Transformers' Adafactor": Adafactor(params, 1e-3, scale_parameter=False, relative_step=False),
+        "torch's Adafactor": torch.optim.Adafactor(params),
+        "column_adafactor": ColumnAdafactor(named, density=1),
     } | {case: CASES[case][0](named, rank=args.rank, compress_heads=True, **CASES[case][1]) for case in args.cases}
     steps = {name: optimizer.step for name, optimizer in optimizers.items()}
     first = {name: times[0] for name, times in interleaved(steps, 1, args.device, warm_up=0).items()}
@@ -51,7 +56,7 @@ def main() -> None:
     print_ratios(seconds, "fused AdamW")
     for name, optimizer in optimizers.items():
         print(
-            f"{name:22} first step {first[name]:6.2f} s, state {state_bytes(optimizer) / weights:.2f} bytes per weight"
+            f"{name:24} first step {first[name]:6.2f} s, state {state_bytes(optimizer) / weights:.2f} bytes per weight"
         )
 
 

@@ -103,6 +103,9 @@ METHODS = {
     "adafactor": ("column_adafactor", {"rank": 3, "max_relative_step": 0.06}),  # the cap binds for some
     "adafactor's rule": ("column_adafactor", {"rank": 3, "backend": "torch"}),
     "adafactor in Triton": ("column_adafactor", {"rank": 3, "backend": "triton", "exclude_layers": DENSE}),
+    "every column": ("column_adafactor", {"density": 1}),
+    "int8": ("column_adafactor", {"rank": 3, "grad_storage": "int8"}),
+    "int8, every column": ("column_adafactor", {"density": 1, "grad_storage": "int8"}),
     "linear layers": ("column_adafactor", {"rank": 3, "layers": "linear"}),
 }
 # By the number of ranks. The cases try the store, which the methods share, so ColumnAdafactor takes only some.
@@ -111,6 +114,9 @@ RUNS = {
     3: [("adam", case) for case in CASES] + [("adafactor", "plain"), ("adafactor", "replicated")],
 }
 RUNS[3] += [("adafactor's rule", "plain"), ("linear layers", "recomputed")]
+RUNS[3] += [("every column", "plain")]
+INT8_RUNS = {2: [("int8", "scaled"), ("int8, every column", "stock clipping")]}
+INT8_RUNS[3] = [("int8", "replicated"), ("int8, every column", "accumulated without sync")]
 RUNS[2] += [("adafactor in Triton", "plain")] if find_spec("triton") and not GPU else []
 
 
@@ -124,6 +130,7 @@ def trained(
         model.blocks[0].narrow.register_forward_hook(lambda layer, _, output: output + layer.weight.square().sum())
     name, options = METHODS[method]
     options = options | {"weight_decay": 0.1, "eps": 1e-3, "compact_grads": not is_alone}
+    options |= {"grad_storage": "dense"} if is_alone and "int8" in method else {}
     options |= {"backend": "torch"} if is_alone else {}
     optimizer = create_optimizer(name, model, lr=0.01, seed=rank(), **options)
     scaler, norms = torch.amp.GradScaler("cpu", enabled=scaled and not is_alone), []
@@ -134,7 +141,9 @@ def trained(
             if defers and not is_alone:
                 model.set_requires_gradient_sync(number == passes - 1)
             scaler.scale(model(ids[rank() :: world_size()], detour[rank() :: world_size()])).backward()
-        assert is_alone or type(local(model.blocks[0].wide.weight.grad)) is CompactGradient
+        grad = local(model.blocks[0].wide.weight.grad)
+        assert is_alone or (type(grad) is CompactGradient) == (method != "every column")
+        assert is_alone or "int8" not in method or grad.contents.codes.codes.dtype == torch.int8
         scaler.unscale_(optimizer)
         norms.append(whole(clip(model, optimizer) if clip and not is_alone else optimizer.clip_grad_norm_(0.1)))
         scaler.step(optimizer)
@@ -246,6 +255,7 @@ def on_each_rank(folder):
     patch_once_for_each_launch()
     return {
         "cases": {(method, case): trained(method, **CASES[case]) for method, case in RUNS[world_size()]},
+        "int8": {(method, case): trained(method, **CASES[case]) for method, case in INT8_RUNS[world_size()]},
         "reductions": reductions_in_a_step(),
         "language models": {name: language_model(*arguments) for name, arguments in LANGUAGE_MODELS.items()},
         "costs": [costs(compact) for compact in (True, False)],
@@ -261,6 +271,15 @@ def results(request, tmp_path_factory):
 def test_each_run_equals_one_process(results):
     alone = {(method, case): trained(method, **CASES[case]) for method, case in results["cases"]}
     torch.testing.assert_close(results["cases"], alone, rtol=1e-9, atol=1e-11)
+
+
+def test_int8_shards_are_near_one_dense_process(results):
+    before = torch.nn.utils.parameters_to_vector(models.seeded(Network).parameters())
+    for (method, case), (weights, norms) in results["int8"].items():
+        expected, expected_norms = trained(method, **CASES[case])
+        ours, theirs = (torch.nn.utils.parameters_to_vector(each) for each in (weights, expected))
+        assert 0 < (ours - theirs).norm() < 0.03 * (theirs - before).norm(), (method, case)
+        torch.testing.assert_close(norms, expected_norms, rtol=0.02, atol=0)
 
 
 def test_all_tensors_statistics_are_reduced_together(results):

@@ -39,13 +39,15 @@ def test_a_step_takes_few_launches_and_no_more_operations_than_loras():
 
 
 @needs_triton
-def test_no_later_step_compiles_or_waits():
+def test_no_later_step_compiles_or_waits_and_low_rank_launches_ignore_the_depth():
     methods = [name for name, entry in REGISTRY.items() if not entry.second_order]
     counts = counts_of("adamw", *methods, layers=1)
     for name, phases in ((name, counts[name]) for name in methods):
         assert phases["step"]["launches"] > 0
         phases["forward"]["waits"] -= counts["adamw"]["forward"]["waits"]  # Transformers' own
         assert [(each["compilations"], each["waits"]) for each in phases.values()] == [(0, 0)] * 5, name
+    for name, phases in counts_of("apollo", "ldadamw", "dct_adamw", layers=3).items():
+        assert phases["step"]["launches"] == counts[name]["step"]["launches"], name
 
 
 @pytest.mark.parametrize("name", REGISTRY)

@@ -136,7 +136,8 @@ def test_column_kernels_read_int8_in_every_layout(backend, device, density):
 def test_columns_cost_their_own_products_and_hold_what_they_declare(storage, density):
     model = nn.Sequential(nn.Linear(512, 256, bias=False), nn.Linear(256, 512, bias=False))
     _, optimizer = start("column_adafactor", storage, model, density=density)
-    with FlopCounterMode(display=False) as counter:
+    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         model(torch.ones(1, 512, requires_grad=True)).sum().backward()
     assert counter.get_total_flops() == 2 * 2 * 512 * 256 * (2 + density)
     contents = [QuantisedGradient.contents_of(grad) or grad for grad in optimizer.store.gradients()]
@@ -149,12 +150,12 @@ def test_columns_cost_their_own_products_and_hold_what_they_declare(storage, den
 
 @pytest.mark.parametrize("storage", ["dense", "int8"])
 def test_a_step_on_every_column_forms_nothing_the_size_of_a_matrix(storage):
-    layer, optimizer = start("column_adafactor, whole", storage, nn.Linear(1024, 2048, bias=False))
-    layer(torch.ones(1024)).sum().backward()
+    layer, optimizer = start("column_adafactor, whole", storage, nn.Linear(2048, 4096, bias=False))
+    layer(torch.ones(2048)).sum().backward()
     with torch.profiler.profile(profile_memory=True) as profile:
         optimizer.clip_grad_norm_(0.1)
         optimizer.step()
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= layer.weight.nbytes / 2
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= layer.weight.nbytes / 4
 
 
 def test_a_pass_that_fails_leaves_nothing_behind_after_clearing():

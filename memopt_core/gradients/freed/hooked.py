@@ -12,7 +12,10 @@ from memopt_core.options import OptionError
 from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner, Part
 
-NOT_UNDER_FSDP = "FSDP2 owns the gradient's memory; use grad_storage='dense'"
+NOT_UNDER_FSDP = (
+    "FSDP2 owns the gradient's memory; use grad_storage='dense', or column_adafactor with grad_storage='int8', "
+    "which reduces its own"
+)
 
 
 @never_compiled
