@@ -111,15 +111,15 @@ class ColumnAdafactor(MemoptOptimizer[ColumnAdafactorOptions]):
         return declare_factors(member) | CappedScale.declare(member) | _SELECTION.declare(member)
 
     def update(self, bucket: Sequence[Member[ColumnAdafactorOptions]]) -> None:
-        if bucket[0].steps_taken == 1:
-            CappedScale.set_for(bucket)
         for member in bucket:
-            grad = self.store.selected(member)
-            _SELECTION.advance(member, grad.selection)
+            _SELECTION.advance(member, self.store.selected(member).selection)
+
+    def finish(self, members: Sequence[Member[ColumnAdafactorOptions]]) -> None:
+        """Run the rule and the target for all groups at once, fused where the back end can."""
+        CappedScale.set_for(members)
+        gradients = [(member, self.store.selected(member)) for member in members]
+        for member, grad in gradients:
             if is_reference(member.kernels):
                 update = run_factored_rule(adafactor, member, grad) * member.state["scale"]
                 self.part(WeightTarget).apply(member, grad.selection, update, member.options.lr, member.decay)
-
-    def finish(self, members: Sequence[Member[ColumnAdafactorOptions]]) -> None:
-        """Run the rule and the target fused, for all groups at once."""
-        run_fused((member, self.store.selected(member)) for member in members if not is_reference(member.kernels))
+        run_fused((member, grad) for member, grad in gradients if not is_reference(member.kernels))

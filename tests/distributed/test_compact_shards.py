@@ -103,7 +103,6 @@ METHODS = {
     "adafactor": ("column_adafactor", {"rank": 3, "max_relative_step": 0.06}),  # the cap binds for some
     "adafactor's rule": ("column_adafactor", {"rank": 3, "backend": "torch"}),
     "adafactor in Triton": ("column_adafactor", {"rank": 3, "backend": "triton", "exclude_layers": DENSE}),
-    "every column": ("column_adafactor", {"density": 1}),
     "int8": ("column_adafactor", {"rank": 3, "grad_storage": "int8"}),
     "int8, every column": ("column_adafactor", {"density": 1, "grad_storage": "int8"}),
     "linear layers": ("column_adafactor", {"rank": 3, "layers": "linear"}),
@@ -114,7 +113,6 @@ RUNS = {
     3: [("adam", case) for case in CASES] + [("adafactor", "plain"), ("adafactor", "replicated")],
 }
 RUNS[3] += [("adafactor's rule", "plain"), ("linear layers", "recomputed")]
-RUNS[3] += [("every column", "plain")]
 INT8_RUNS = {2: [("int8", "scaled"), ("int8, every column", "stock clipping")]}
 INT8_RUNS[3] = [("int8", "replicated"), ("int8, every column", "accumulated without sync")]
 RUNS[2] += [("adafactor in Triton", "plain")] if find_spec("triton") and not GPU else []
@@ -142,7 +140,7 @@ def trained(
                 model.set_requires_gradient_sync(number == passes - 1)
             scaler.scale(model(ids[rank() :: world_size()], detour[rank() :: world_size()])).backward()
         grad = local(model.blocks[0].wide.weight.grad)
-        assert is_alone or (type(grad) is CompactGradient) == (method != "every column")
+        assert is_alone or type(grad) is CompactGradient
         assert is_alone or "int8" not in method or grad.contents.codes.codes.dtype == torch.int8
         scaler.unscale_(optimizer)
         norms.append(whole(clip(model, optimizer) if clip and not is_alone else optimizer.clip_grad_norm_(0.1)))

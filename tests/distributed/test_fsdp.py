@@ -28,6 +28,7 @@ AS_ONE_PROCESS = {
     ),
     "ldadamw, svd": ("ldadamw", {"proj_method": "svd", "error_feedback": False}),
     "dct_adamw, fft": ("dct_adamw", {"sim_type": "makhoul", "error_storage": "full"}),
+    "column_adafactor, all": ("column_adafactor", {"density": 1}),
     "nanoadam, all": ("nanoadam", {"k_init": 1}),
     "sparse_mfac, all": ("sparse_mfac", {"k_init": 1}),
 }

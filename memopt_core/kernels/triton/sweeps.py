@@ -73,7 +73,7 @@ def _projected(
     return total
 
 
-@triton.jit(do_not_specialize=["shares"])
+@triton.jit(do_not_specialize=["rank", "shares"])
 def _stretch(
     basis: tl.tensor, blended: tl.tensor, products: tl.tensor, peaks: tl.tensor, table: tl.tensor,
     rank: tl.tensor, side: tl.tensor, other_side: tl.tensor, shares: tl.tensor, weight: tl.float64,

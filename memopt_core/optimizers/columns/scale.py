@@ -1,6 +1,7 @@
 """How much faster than AdamW the columns move, and what to say when that is too fast for their weights."""
 
 import math
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
@@ -172,11 +173,15 @@ class CappedScale(RateAdvice):
                 )
 
     @staticmethod
-    def set_for(bucket: Members) -> None:
-        """Set the scales of members that are about to take their first step."""
-        sums, shard = torch.stack([_squares_of(member) for member in bucket]), bucket[0].shard
-        for member, total in zip(bucket, sums if shard is None else shard.summed(sums), strict=True):
-            member.state["scale"].copy_(_scale(member, (total / member.param.numel()).sqrt()))
+    def set_for(members: Members) -> None:
+        """Set the scales of those that are about to take their first step."""
+        alike = defaultdict(list)
+        for member in (member for member in members if member.steps_taken == 1):
+            alike[member.shard, member.param.device].append(member)
+        for (shard, _), new in alike.items():
+            sums = torch.stack([_squares_of(member) for member in new])
+            for member, total in zip(new, sums if shard is None else shard.summed(sums), strict=True):
+                member.state["scale"].copy_(_scale(member, (total / member.param.numel()).sqrt()))
 
     def column_rate(self, member: Member[Any], rms: float) -> float:
         scale = member.state["scale"] if member.steps_taken else _scale(member, torch.tensor(rms, device="cpu"))
