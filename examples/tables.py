@@ -1,6 +1,7 @@
 """Labelled text from a CSV, TSV or JSON Lines file."""
 
 import io
+import re
 import unicodedata
 from csv import Error as CsvError
 from pathlib import Path
@@ -9,7 +10,7 @@ import pandas as pd
 
 from common import fail, read_text
 
-GAPS = ("", "nan", "NaN", "None", "<NA>", "#N/A")  # as pandas and spreadsheets write a missing label
+GAP = re.compile(r"|nan|NaN|None|<?NA>?|#N/?[AV]|#[A-Z/0]+[!?]")  # as pandas, R and spreadsheets write a missing label
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
@@ -34,14 +35,12 @@ def read_labelled(path: Path, text_column: str, label_column: str) -> list[tuple
     table = table[table.ne("").any(axis=1) & ~is_header]
     if table.empty:
         fail(f"{path} has no rows.")
-    labels = table[label_column].str.replace(
-        r"^(-?\d+)\.0+$", r"\1", regex=True
-    )  # numbers with gaps are saved as floats
+    labels = table[label_column].str.replace(r"^(-?\d+)(\.0+|,0)$", r"\1", regex=True)  # saved as floats
     spellings: dict[str, str] = {}
     for row, text, label in zip(table.index + 1, table[text_column], labels, strict=True):
-        if not text or label in GAPS:
+        if not text or GAP.fullmatch(label):
             fail(f"{path}, row {row} of the data: {label_column if text else text_column!r} has no value.")
-        if path.suffix.lower() == ".tsv" and "\n" in text + label and "\t" in text + label:
+        if path.suffix.lower() not in (".csv", *JSON_SUFFIXES) and "\n" in text + label and "\t" in text + label:
             fail(f"{path}, row {row} of the data: a quote joins it to later rows. Check its quotes.")
         first = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().removesuffix("."), label)
         if first != label:

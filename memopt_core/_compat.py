@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch._subclasses import fake_tensor
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils import _foreach_utils, _python_dispatch, _pytree
+from torch.utils import _device, _foreach_utils, _python_dispatch, _pytree
 
 from memopt_core._overrides import Original, Overrides
 
@@ -22,6 +22,8 @@ FakeTensorMode = fake_tensor.FakeTensorMode
 DispatchMode = _python_dispatch.TorchDispatchMode
 tree_map = _pytree.tree_map
 tree_leaves = _pytree.tree_leaves
+_EMBEDDING = nn.functional.embedding
+
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
@@ -59,6 +61,13 @@ def runs_while_compiling(function: Function) -> Function:
     return function
 
 
+def products_are_patched() -> bool:
+    """Whether `F.linear` or `F.embedding` may run someone else's code. The compiler can trace this."""
+    is_replaced = nn.functional.linear is not torch._C._nn.linear or nn.functional.embedding is not _EMBEDDING
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return is_replaced or any(type(mode) is not _device.DeviceContext for mode in modes)
+
+
 def is_first_forward_hook(module: nn.Module, hook: Any) -> bool:
     return not nn.modules.module._global_forward_hooks and next(iter(module._forward_hooks.values())) is hook
 
@@ -94,6 +103,12 @@ def gradient_is_shared(param: Tensor) -> bool:
     probe = torch.empty(1, device="cpu")
     probe.grad = torch.empty(1, device="cpu")
     return _references_to_gradient(param) != _references_to_gradient(probe)
+
+
+def memory_is_shared(tensor: Tensor) -> bool:
+    """Whether another tensor, such as a view or the result of `detach()`, lives in this one's storage."""
+    probe = torch.empty(1, device="cpu")
+    return bool(torch._C._storage_Use_Count(storage_id(tensor)) > torch._C._storage_Use_Count(storage_id(probe)))
 
 
 def local_part(sharded: Any) -> Tensor:

@@ -48,6 +48,14 @@ def test_each_name_trains_at_the_rates_that_adamw_gets(name, layer_decay):
     assert not torch.equal(model.head.weight, vit().head.weight)
 
 
+def test_layer_decay_is_no_option_of_ours_by_the_class_either():
+    groups = timm.optim.param_groups_layer_decay(vit(), layer_decay=0.5)
+    optimizer = timm.optim.get_optimizer_class("column_adafactor")(groups, lr=1e-4)
+    CosineLRScheduler(optimizer, t_initial=10).step(0)
+    assert {group["lr_scale"] for group in optimizer.param_groups} == {None}
+    assert [group["lr"] for group in optimizer.param_groups] == [1e-4 * group["lr_scale"] for group in groups]
+
+
 def test_options_and_bare_parameters():
     optimizer = create_optimizer_v2(vit().parameters(), "Column_Adam", lr=1e-4, eps=1e-6, betas=(0.8, 0.9), density=0.5)
     assert [optimizer.defaults[key] for key in ("eps", "betas", "density")] == [1e-6, (0.8, 0.9), 0.5]

@@ -71,7 +71,7 @@ def _register() -> list[str]:
     registry = _optim_factory.default_registry
     names = [name for name in REGISTRY if name not in registry.list_optimizers()]
     for name in names:
-        registry.register(_info(REGISTRY[name], name, REGISTRY[name].optimizer))
+        registry.register(_info(REGISTRY[name], name, partial(_build, REGISTRY[name], None)))
     Overrides().add(OptimizerRegistry, "create_optimizer", _create_optimizer).add(
         Scheduler, "update_groups", _update_groups
     )

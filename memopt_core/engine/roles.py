@@ -16,6 +16,8 @@ _VOCABULARY_HEADS = {"output_projection", "embed_out"}
 _TASK_HEADS = {"score", "qa_outputs", "classification_head", "classification_heads"}
 _IMAGE_HEADS = {"head", "heads", "fc"}
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_PRODUCTS = (*_CONVOLUTIONS, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Bilinear)
+_NORM_CLASS = re.compile(r"Norm(?!al(?!i[sz]))")
 _TRANSPOSED_EXPERTS = {"GptOssExperts", "Llama4TextExperts", "AriaGroupedExpertsGemm"}
 _WRAPPERS = re.compile(r"^((module|_orig_mod|base_model\.model|timm_model)\.)*")
 _ADAPTER_NAME = re.compile(r"(^|[._])(lora|ia3)_|trainable_tokens|prompt_encoder")
@@ -52,8 +54,8 @@ def _role_in_model(name: str, owners: list[nn.Module], is_output_embedding: bool
         return "delta"
     if any(isinstance(owner, nn.Embedding | nn.EmbeddingBag) for owner in owners):
         return "embedding"  # a tied head too
-    is_product = any(_is_linear(owner) or isinstance(owner, _CONVOLUTIONS) for owner in owners)
-    if not is_product and any("Norm" in type(owner).__name__ for owner in owners):
+    is_product = any(_is_linear(owner) or isinstance(owner, _PRODUCTS) for owner in owners)
+    if not is_product and any(_NORM_CLASS.search(type(owner).__name__) for owner in owners):
         return "norm"
     path = _WRAPPERS.sub("", name).split(".")
     # An attention layer may have an `output_projection` too, but it sits in a numbered list of layers.

@@ -170,3 +170,38 @@ def test_an_exported_or_traced_model_needs_no_memopt(strict):
     assert "memopt" not in program.graph_module.code
     assert "PythonOp" not in {node.kind().partition("::")[2] for node in traced.inlined_graph.nodes()}
     torch.testing.assert_close(program.module()(inputs), model(inputs))
+
+
+class Doubling(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(args[0], 2 * args[1], *args[2:]) if function is nn.functional.linear else function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("case", ["penalty", "vmap", "mode", "patch"])
+def test_a_compiled_layer_whose_weight_matters_otherwise_too(case, monkeypatch):
+    if case == "patch":
+        plain = nn.functional.linear
+        monkeypatch.setattr(nn.functional, "linear", lambda inputs, weight, bias: plain(inputs, 2 * weight, bias))
+
+    def loss(inputs):
+        if case == "penalty":
+            return torch.func.grad(lambda each: model(each).sum())(inputs).square().sum()
+        return (torch.vmap(model) if case == "vmap" else model)(inputs).sum()
+
+    model, inputs = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)), torch.rand(4, 32)
+    with Doubling() if case == "mode" else contextlib.nullcontext():
+        expected = torch.autograd.grad(loss(inputs), model[0].weight)[0]
+        _optimizer = column_adafactor(model)
+        torch.compiler.reset()
+        torch.compile(loss, backend="aot_eager")(inputs).backward()
+    found = model[0].weight.grad.clone()
+    assert found.any()
+    torch.testing.assert_close(found, expected * (found != 0))
+
+
+def test_a_graph_of_a_compiled_backward_pass_is_refused():
+    model, inputs = nn.Sequential(nn.Linear(32, 32)), torch.rand(4, 32, requires_grad=True)
+    _optimizer = column_adafactor(model)
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="create_graph=True"):
+        torch.autograd.grad(torch.compile(model, backend="eager")(inputs).sum(), inputs, create_graph=True)

@@ -252,6 +252,33 @@ def test_release_refuses_to_recompute_with_a_weight_that_has_stepped(name, reent
         layer(hidden).sum().backward()
 
 
+@each_store
+@pytest.mark.parametrize("alias", [torch.Tensor.detach, lambda weight: weight.data])
+def test_release_waits_with_a_weight_that_has_an_alias(name, alias, caplog):
+    def run(storage):
+        layer, optimizer = start(name, storage, models.seeded(lambda: nn.Linear(16, 16)))
+        inputs, weight = randn(4, 16).requires_grad_(), alias(layer.weight)
+        layer(checkpoint(lambda inputs: (inputs @ weight).tanh(), inputs, use_reentrant=False)).sum().backward()
+        optimizer.step()
+        return inputs.grad, layer.weight
+
+    torch.testing.assert_close(run("release"), run("dense"))
+    assert "kept until step()" in caplog.text
+
+
+@each_store
+def test_release_says_when_no_step_follows(name, caplog):
+    model, optimizer = start(name, "release")
+    trained(model, optimizer, range(1))
+    model(**models.batch(0)).loss.backward()
+    assert "no step()" not in caplog.text
+    assert "kept until" not in caplog.text
+    optimizer.zero_grad()
+    assert "no step()" in caplog.text
+    with pytest.raises(RuntimeError, match="Saving after a backward pass"):
+        optimizer.state_dict()
+
+
 @pytest.mark.parametrize("storage", ["dense", "int8", "release"])
 @pytest.mark.parametrize("older", ["ldadamw", "column_adafactor"])
 def test_a_newer_optimizer_takes_over(older, storage):

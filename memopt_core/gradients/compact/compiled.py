@@ -17,9 +17,11 @@ from memopt_core._compat import (
     accumulates_into,
     accumulation_hooks,
     class_name,
+    functorch_is_active,
     gradient_hooks,
     is_first_forward_hook,
     own_parameter,
+    products_are_patched,
     runs_while_compiling,
     with_autograd,
 )
@@ -81,6 +83,8 @@ def _accumulate(
     grad: Tensor, kept: Tensor, weight: Tensor, unique: Tensor, kind: int, narrowed: bool, padding: int | None
 ) -> Tensor:
     param, store = _parameter(weight)
+    if torch.is_grad_enabled():  # create_graph=True, whose graph would not lead to the weight
+        raise RuntimeError(WHOLE_GRADIENT.format(store.label(param)))
     if _is_wanted(param, store.label(param)):
         with store.accumulating(param) as entries:
             selection = entries.selection
@@ -180,6 +184,8 @@ class CompiledRoute:
             return "layers whose `forward` is patched or overridden"
         if not is_first_forward_hook(module, self):
             return "layers with a global or prepended forward hook"
+        if functorch_is_active() or products_are_patched():
+            return "layers under torch.func, a torch function mode, or a patched F.linear"
         if len(self.hooks[0]) > 1 or len(self.hooks[1]) > 1:
             return "weights with gradient hooks"
         if self.kind == _EMBEDDING and (module.max_norm or module.scale_grad_by_freq or module.sparse):

@@ -155,10 +155,25 @@ class ReleasingStore(FreeingStore):
         values = self._complete_gradient(member)
         if self._agree_on(member.index, param.device):
             average_([values], self.owner.process_group)
+        if _compat.memory_is_shared(param):  # the rest of the pass may read it through the other tensor
+            self.owner.warn(
+                f"Despite {self.setting}, some gradients are kept until step(), because other tensors share their "
+                "weights' memory. Delete any state_dict() or detached weights that you hold."
+            )
+            return
         spent = ReleasedGradient(_Norm(param, total_norm([values], device=param.device)), param)
         self.owner.step_alone(member)
         param.grad, self._stepped[param] = spent, (member.options, spent)
         self._guard(param)
+
+    def discard_held_gradients(self) -> None:
+        super().discard_held_gradients()
+        if self._stepped:
+            self.owner.warn(f"Weights have moved in a backward pass that no step() followed: {_CAUSE}.")
+
+    def before_saving(self) -> None:
+        if self._stepped:
+            _refuse("Saving after a backward pass that no step() has followed")
 
     def collect(self) -> None:
         self._unguard()  # if the pass ended in an error
