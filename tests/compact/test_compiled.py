@@ -1,5 +1,6 @@
 """A compiled model gets the eager one's outputs and gradients, whatever the compiler does with our operators."""
 
+import contextlib
 import random
 
 import pytest
@@ -172,9 +173,13 @@ def test_an_exported_or_traced_model_needs_no_memopt(strict):
     torch.testing.assert_close(program.module()(inputs), model(inputs))
 
 
-class Doubling(torch.overrides.TorchFunctionMode):
+class DoublingMode(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        return function(args[0], 2 * args[1], *args[2:]) if function is nn.functional.linear else function(*args, **kwargs or {})
+        return (
+            function(args[0], 2 * args[1], *args[2:])
+            if function is nn.functional.linear
+            else function(*args, **kwargs or {})
+        )
 
 
 @pytest.mark.parametrize("case", ["penalty", "vmap", "mode", "patch"])
@@ -189,7 +194,7 @@ def test_a_compiled_layer_whose_weight_matters_otherwise_too(case, monkeypatch):
         return (torch.vmap(model) if case == "vmap" else model)(inputs).sum()
 
     model, inputs = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)), torch.rand(4, 32)
-    with Doubling() if case == "mode" else contextlib.nullcontext():
+    with DoublingMode() if case == "mode" else contextlib.nullcontext():
         expected = torch.autograd.grad(loss(inputs), model[0].weight)[0]
         _optimizer = column_adafactor(model)
         torch.compiler.reset()

@@ -150,7 +150,8 @@ def test_hooks_can_be_listed_and_renamed():
     node.register_prehook(print)
     assert _compat.has_hooks(node)
     module.register_forward_hook(print), module.register_forward_hook(repr, prepend=True)
-    assert _compat.is_first_forward_hook(module, repr) and not _compat.is_first_forward_hook(module, print)
+    assert _compat.is_first_forward_hook(module, repr)
+    assert not _compat.is_first_forward_hook(module, print)
 
 
 def test_the_end_of_nested_passes():
@@ -159,11 +160,23 @@ def test_the_end_of_nested_passes():
     inner.register_hook(lambda _: _compat.after_outermost_backward(lambda: events.append("end")))
     inner.register_hook(lambda _: events.append(_compat.is_in_backward()))
     checkpoint(lambda values: values * inner, outer * 2, use_reentrant=True).sum().backward()
-    assert events == [True, "outer", "end"] and not _compat.is_in_backward()
+    assert events == [True, "outer", "end"]
+    assert not _compat.is_in_backward()
+
+
+def test_patched_products(monkeypatch):
+    with torch.device("cpu"):
+        assert not _compat.products_are_patched()
+    with torch.overrides.BaseTorchFunctionMode():
+        assert _compat.products_are_patched()
+    monkeypatch.setattr(nn.functional, "linear", print)
+    assert _compat.products_are_patched()
 
 
 def test_references_to_a_gradient():
     param = leaf()
+    assert not _compat.memory_is_shared(param)
+    assert _compat.memory_is_shared(param.data)
     param.grad = torch.ones(2)
     assert not _compat.gradient_is_shared(param)
     view = param.grad[:1]
@@ -182,7 +195,8 @@ def test_what_is_seen_of_assignments_and_tracing():
         warnings.simplefilter("ignore")
         _kept = _compat.before_data_assignment(lambda target, given: seen.append(given))
         torch.ones(2).data = source
-    assert seen and not _compat.is_asked_by_tracer()
+    assert seen
+    assert not _compat.is_asked_by_tracer()
     marked = _compat.runs_while_compiling(lambda: None)
     assert vars(marked) == vars(torch.compiler.assume_constant_result(lambda: None))
 

@@ -1,6 +1,7 @@
 """`memopt estimate` and `memopt list`."""
 
 import json
+import runpy
 
 import pytest
 import torch
@@ -101,6 +102,52 @@ def test_what_cannot_be_estimated_gets_its_cause(text, flags, message, memopt, t
     (tmp_path / "config.json").write_text(text, encoding="utf-8")
     with pytest.raises(SystemExit, match=message):
         memopt("estimate", tmp_path, *flags)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "qwen2", "num_hidden_layers": 10**8},
+        {"model_type": "llava", "vision_config": {"num_hidden_layers": 10**8}},
+        {"model_type": "convnext", "depths": [1, 10**8, 1, 1]},
+        {"_class_name": "DiTTransformer2DModel", "_diffusers_version": "0.30", "num_layers": 10**8},
+    ],
+)
+def test_an_absurd_depth_is_refused_before_anything_is_built(config, memopt, tmp_path):
+    with pytest.raises(SystemExit, match="100,000,000, and memopt builds at most"):
+        memopt("estimate", folder_with(tmp_path, config))
+
+
+def test_a_nested_configuration_gives_one_dtype_and_its_quantiser(memopt, tmp_path):
+    text = {"model_type": "llama", "num_hidden_layers": 1, "torch_dtype": "bfloat16"}
+    config = {"model_type": "llava", "text_config": text, "vision_config": {"num_hidden_layers": 1, "dtype": "float16"}}
+    sizes = [
+        memopt("estimate", folder_with(tmp_path, config), "--optim=adamw", "--json", *flags)["adamw"]["weight_bytes"]
+        for flags in ([], ["--dtype=bf16"], ["--dtype=fp32"])
+    ]
+    assert 2 * sizes[0] == 2 * sizes[1] == sizes[2]
+    text["quantization_config"] = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    assert "This checkpoint is quantised" in memopt("estimate", folder_with(tmp_path, config), "--optim=adamw")
+
+
+@pytest.mark.one_transformers
+def test_a_diffusers_pipeline_is_sized_by_its_denoiser(memopt, tmp_path):
+    import diffusers
+
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 64, "num_layers": 2, "sample_size": 8}
+    diffusers.DiTTransformer2DModel(**sizes).save_pretrained(tmp_path / "transformer")
+    (tmp_path / "model_index.json").write_text("{}")
+    rows = memopt("estimate", tmp_path, "--json")
+    memory = rows["adamw"]["total_bytes"] // 3
+    text = memopt(
+        "estimate", tmp_path, "--memory", f"{memory / 2**20:.1f}MiB", "--optim", "column_adafactor", "--optim", "lora"
+    )
+    (tmp_path / "pasted.py").write_text(text[text.index("import diffusers") :])
+    pasted = runpy.run_path(str(tmp_path / "pasted.py"))
+    assert pasted["optimizer"].method == "column_adafactor"
+    assert sum(param.nbytes for param in pasted["model"].parameters()) == rows["adamw"]["weight_bytes"]
+    with pytest.raises(SystemExit, match="without activations"):
+        memopt("estimate", tmp_path, "--batch-size", 2)
 
 
 def test_a_models_own_code_runs_only_when_asked(memopt, tmp_path, monkeypatch):

@@ -100,6 +100,33 @@ def test_gradients_are_stored_leaner_only_as_far_as_needed(memopt, tmp_path):  #
     assert "also needs 250.0 MiB for one" in memopt(*command, "3GiB", "--optim-args", "grad_storage=release")
 
 
+@pytest.mark.one_transformers
+def test_the_best_quality_that_fits_is_recommended(memopt, tmp_path):  # noqa: F811
+    def advised(memory):
+        rows = memopt(
+            "estimate", folder_with(tmp_path, LLAMA_3_8B), "--optim=column_adafactor", "--memory", memory, "--json"
+        )
+        ((name, row),) = ((name, row) for name, row in rows.items() if "recommended" in row)
+        return name, row["recommended"].get("optim_args")
+
+    assert advised("80GiB") == ("adamw", None)
+    assert advised("40GiB") == ("column_adafactor", "density=1")
+    assert advised("32GiB") == ("column_adafactor", "density=1,grad_storage=int8")
+    assert advised("24GiB") == ("column_adafactor", "density=1,grad_storage=release")
+
+
+@pytest.mark.one_transformers
+def test_the_longest_sequence_fits_and_the_next_does_not(memopt, tmp_path):  # noqa: F811
+    folder = folder_with(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 1, "max_position_embeddings": 2**17})
+    command = "estimate", folder, "--optim=adamw", "--json", "--device=cuda", "--memory=24GiB", "--sequence-length"
+    longest = memopt(*command, 128)["adamw"]["longest_sequence"]
+    sizer = Sizer(meta_model(str(folder), None, False), 1)
+    peaks = [
+        sizer.row("adamw", {}, Workload(1, length, device="cuda")).peak_bytes for length in (longest, longest + 128)
+    ]
+    assert peaks[0] <= 0.9 * 24 * 2**30 < peaks[1]
+
+
 def test_version(memopt, capsys):  # noqa: F811
     with pytest.raises(SystemExit, match="0"):
         memopt("--version")

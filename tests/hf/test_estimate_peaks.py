@@ -116,6 +116,17 @@ def test_two_shallow_models_predict_a_deep_one(workload, method, monkeypatch):
     assert extrapolated == pytest.approx(trace.pass_bytes(model, workload, method), rel=0.01)
 
 
+@pytest.mark.one_transformers
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_two_short_texts_predict_a_long_one_for_a_recurrent_model(checkpointing):
+    config = transformers.MambaConfig(vocab_size=256, hidden_size=64, num_hidden_layers=2)
+    model, workload = on_meta(partial(transformers.MambaForCausalLM, config)), Workload(8, 40, checkpointing)
+    assert trace.loops_over_tokens(model)
+    assert not trace.loops_over_tokens(on_meta(models.llama))
+    whole, extrapolated = (trace.pass_bytes(model, workload, plainly, None, each) for each in (False, True))
+    assert extrapolated == pytest.approx(whole, rel=0.1)
+
+
 def test_layers_that_alternate_are_shortened_by_whole_periods():
     model = on_meta(
         models.llama,

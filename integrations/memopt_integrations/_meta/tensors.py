@@ -48,7 +48,7 @@ class FakeMemoryMode(DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._counted: dict[int, int] = {}
-        self._in_use = 0
+        self._in_use = self.operations = 0
         self.peaks: dict[Hashable, int] = {}
 
     def copy_of(self, model: nn.Module) -> nn.Module:
@@ -92,7 +92,7 @@ class FakeMemoryMode(DispatchMode):
             return operation(*args, **kwargs)
         if any(kind is not FakeTensor for kind in types):
             return NotImplemented  # a wrapper, such as a compact gradient, unwraps itself first
-        inputs = _tensors((args, kwargs))
+        inputs, self.operations = _tensors((args, kwargs)), self.operations + 1
         result = self._run(operation, inputs, args, kwargs)
         known, outputs = {id(tensor.untyped_storage()) for tensor in inputs}, _tensors(result)
         for storage in (tensor.untyped_storage() for tensor in outputs):

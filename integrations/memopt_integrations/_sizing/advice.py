@@ -1,25 +1,22 @@
-"""The least change of settings with which a method fits."""
+"""The best quality that fits, with the least change of settings."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from memopt_core import REGISTRY, OptionError
 from memopt_core.binding import format_bytes
-from memopt_integrations._sizing.quantised import QUANTISED, Packing, bits_of
+from memopt_integrations._meta.diffusion import is_diffusion_model
+from memopt_integrations._sizing.candidates import Candidate, Options, over_a_quantised_base, unquantised
+from memopt_integrations._sizing.quantised import Packing, bits_of, method_of
 from memopt_integrations._sizing.recipe import Choice, code, options_text, training_arguments
 from memopt_integrations._sizing.rows import Sizer
-from memopt_integrations._sizing.workload import Workload
+from memopt_integrations._sizing.workload import Workload, positions_of
 
 _USABLE = 0.9  # the rest is for the estimate's error, the allocator's gaps and the device's own needs
-# In the order of what they cost in quality and convenience. Each keeps those before it.
-_LEANER = (("compress_heads", True), ("grad_storage", "int8"), ("grad_storage", "release"))
-
-Candidate = tuple[str, dict[str, Any]]
+_LENGTH_STEP, _LONGEST = 128, 1 << 17  # tokens
 
 
 class Setting(NamedTuple):
@@ -33,6 +30,8 @@ class Advice(NamedTuple):
     arguments: dict[str, Any]  # for `TrainingArguments`
     text: str
     dtype: torch.dtype | None = None
+    needed_bytes: int | None = None
+    longest_sequence: int | None = None
 
 
 def _settings(sizer: Sizer, workload: Workload | None) -> Iterator[Setting]:
@@ -48,56 +47,68 @@ def _settings(sizer: Sizer, workload: Workload | None) -> Iterator[Setting]:
             yield Setting(sizer, replace(workload, batch_size=size), workload.batch_size // size)
 
 
-def _all_settings(sizer: Sizer, workload: Workload | None) -> Iterator[Setting]:
-    if sizer.dtype != torch.float16:  # in which gradients underflow, and a loss scaler refuses to work
-        yield from _settings(sizer, workload)
+def _settings_by_dtype(sizer: Sizer, workload: Workload | None) -> list[list[Setting]]:
+    # In fp16 gradients underflow, and a loss scaler refuses to work.
+    found = [] if sizer.dtype == torch.float16 else [list(_settings(sizer, workload))]
     if sizer.dtype != torch.bfloat16:
-        halved = Sizer(copy.deepcopy(sizer.model).to(torch.bfloat16), sizer.shards)
-        yield from _settings(halved, workload and replace(workload, autocast=None))
+        halved = Sizer(torch.nn.Module.to(copy.deepcopy(sizer.model), torch.bfloat16), sizer.shards)
+        found.append(list(_settings(halved, workload and replace(workload, autocast=None))))
+    return found
 
 
-def _needed_bytes(choice: Choice, room: float) -> int | None:
-    """Return the bytes needed, or None if it does not fit or would be refused. It traces only what may fit."""
-    name, options, sizer, workload, accumulation = choice
-    plan = sizer.plan(name, options)
-    if plan.footprint.total_bytes > room or plan.footprint.unsharded_because:
+def needed_bytes(choice: Choice) -> int:
+    """Return the figure that is printed beside this choice's recipe."""
+    row = choice.sizer.row(choice.name, choice.options, choice.workload)
+    return row.needed_bytes + (row.footprint.grad_bytes if choice.accumulation > 1 else 0)
+
+
+def _is_possible(choice: Choice, room: float) -> bool:
+    """Whether it would be accepted, and may fit. This needs no trace."""
+    plan, workload = choice.sizer.plan(choice.name, choice.options), choice.workload
+    is_scaled = workload is not None and workload.autocast == torch.float16
+    is_refused = (choice.accumulation > 1 and not plan.accumulates) or (is_scaled and not plan.scales)
+    return plan.footprint.total_bytes <= room and not plan.footprint.unsharded_because and not is_refused
+
+
+def _least_change(candidate: Candidate, settings: Sequence[Setting], room: float) -> Choice | None:
+    choices = [choice for setting in settings if _is_possible(choice := Choice(*candidate, *setting), room)]
+    if not choices or choices[-1].sizer.row(*candidate, choices[-1].workload).needed_bytes > room:  # the leanest
         return None
-    if (accumulation > 1 and not plan.accumulates) or (
-        workload and workload.autocast == torch.float16 and not plan.scales
-    ):
+    return next((each for each in choices if needed_bytes(each) <= room), None)
+
+
+def _best(candidates: Iterable[Candidate], by_dtype: list[list[Setting]], room: float) -> Choice | None:
+    for candidate in candidates:
+        # Casting the weights to bf16 costs AdamW more than any other choice would, since it rounds to nearest.
+        for settings in by_dtype[:1] if candidate[0] == "adamw" else by_dtype:
+            if choice := _least_change(candidate, settings, room):
+                return choice
+    return None
+
+
+def _longest_sequence(choice: Choice, room: float) -> int | None:
+    """Return the most tokens, in steps of 128 and up to the model's limit, with which this choice fits."""
+    model: Any = choice.sizer.model
+    if (workload := choice.workload) is None or model.main_input_name != "input_ids":
         return None
-    row = sizer.row(name, options, workload)
-    needed = row.needed_bytes + (row.footprint.grad_bytes if accumulation > 1 else 0)
-    return needed if needed <= room else None
+
+    def needed(length: int) -> int:
+        return needed_bytes(choice._replace(workload=replace(workload, sequence_length=length)))
+
+    fits, too_long = workload.sequence_length, min(positions_of(model) or _LONGEST, _LONGEST)
+    if too_long <= fits or needed(too_long) <= room:
+        return max(fits, too_long)
+    while (first := (fits // _LENGTH_STEP + 1) * _LENGTH_STEP) < too_long:
+        # The peak is convex in the length, so the chord's guess fits, and the step after it often does not.
+        guess = fits + (too_long - fits) * (room - needed(fits)) / (needed(too_long) - needed(fits))
+        length = max(first, int(guess) // _LENGTH_STEP * _LENGTH_STEP)
+        if length == first and needed(length) <= room:  # or the search would creep
+            fits, length = first, max(first, (first + too_long) // 2 // _LENGTH_STEP * _LENGTH_STEP)
+        fits, too_long = (length, too_long) if needed(length) <= room else (fits, length)
+    return fits
 
 
-def _variants(sizer: Sizer, name: str, given: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return the options as given, and then ever leaner ones. What the user has set stays."""
-    variants = [given]
-    for option, value in _LEANER:
-        if REGISTRY[name].takes(option) and option not in given:
-            leaner = variants[-1] | {option: value}
-            with suppress(OptionError):  # it clashes with a given option
-                if sizer.footprint(name, leaner).total_bytes < sizer.footprint(name, variants[-1]).total_bytes:
-                    variants.append(leaner)
-    return variants
-
-
-def _candidates(sizer: Sizer, methods: dict[str, dict[str, Any]], traced: bool) -> list[Candidate]:
-    """Return AdamW, then memopt's methods that save memory, in the registry's order."""
-    candidates: list[Candidate] = [("adamw", {})]
-    adamw = sizer.footprint("adamw", {}).total_bytes
-    for name, entry in REGISTRY.items():
-        if name not in methods or entry.local or entry.second_order:
-            continue
-        variants = _variants(sizer, name, methods[name])
-        if not traced and len(variants) > 1 and "compress_heads" in variants[1].keys() - variants[0].keys():
-            del variants[0]  # unknown activations want the room
-        candidates += [(name, each) for each in variants if sizer.footprint(name, each).total_bytes < adamw]
-    return candidates
-
-
-def _changes(choice: Choice, asked: Setting, given: dict[str, Any]) -> list[str]:
+def _changes(choice: Choice, asked: Setting, given: Options) -> list[str]:
     """List how a choice differs from the settings of the table."""
     added = {option: value for option, value in choice.options.items() if option not in given}
     changes = [options_text(added)] if added else []
@@ -110,39 +121,40 @@ def _changes(choice: Choice, asked: Setting, given: dict[str, Any]) -> list[str]
     return changes
 
 
-def _advice(opening: str, choice: Choice, needed: int, changes: list[str]) -> Advice:
+def _advice(opening: str, choice: Choice, changes: list[str], room: float) -> Advice:
+    needed, longest = needed_bytes(choice), _longest_sequence(choice, room)
     size = (
         f"at a peak of {format_bytes(needed)}" if choice.workload else f"in {format_bytes(needed)} before activations"
     )
     unlike = f" Unlike the table, that is with {', and '.join(changes)}." if changes else ""
-    text = "\n".join([f"{opening}, {size}.{unlike}", "", *code(choice)])
-    return Advice(choice.name, training_arguments(choice), text, choice.sizer.dtype)
+    length = [f"With these settings, sequences of up to {longest:,} tokens fit."] if longest else []
+    text = "\n".join([f"{opening}, {size}.{unlike}", *length, "", *code(choice)])
+    return Advice(choice.name, training_arguments(choice), text, choice.sizer.dtype, needed, longest)
 
 
-def recommend(sizer: Sizer, methods: dict[str, dict[str, Any]], workload: Workload | None, memory: int) -> Advice:
-    settings, ours = list(_all_settings(sizer, workload)), _candidates(sizer, methods, workload is not None)
+def recommend(sizer: Sizer, methods: dict[str, Options], workload: Workload | None, memory: int) -> Advice:
     saved = Packing.of_checkpoint(sizer.model)
     if saved and saved.bits not in (4, 8):
         return Advice(None, {}, f"Cannot size this {saved.library} checkpoint. Give the one that it was made from.")
-    # 8 bits are slower than 4, so they are for a checkpoint that has them, or for those who ask for nothing else.
-    packed = [(row, methods.get(row, methods.get(name))) for row, (name, _) in QUANTISED.items()]
-    over_base = [(row, options) for row, options in packed if options is not None]
-    # A close fit of all weights is still worth knowing about before LoRA, but it is called close.
-    for candidates, opening in (
-        (ours, "Recommended: {}"),
+    by_dtype, over_base = _settings_by_dtype(sizer, workload), over_a_quantised_base(methods)
+    tiers: list[tuple[list[Candidate], str]] = [
+        ([] if saved else list(unquantised(sizer, methods, workload is not None)), "Recommended: {}"),
         (over_base, "Recommended: {}"),
-        ([("lora", dict[str, Any]())], "None of memopt's methods shown fits. LoRA does"),
-        ([("qlora", dict[str, Any]())], "Only QLoRA fits"),
-    ):
+        ([("lora", {})], "None of memopt's methods shown fits. LoRA does"),
+        ([("qlora", {})], "Only QLoRA fits"),
+    ]
+    # A close fit of a better tier is still worth knowing about, but it is called close.
+    for candidates, opening in tiers[:1] if is_diffusion_model(sizer.model) else tiers:
         candidates = [each for each in candidates if saved is None or bits_of(each[0]) == saved.bits]
         for room, warning in ((_USABLE * memory, ""), (memory, ", with under a tenth to spare")):
-            for choice in (Choice(name, options, *setting) for setting in settings for name, options in candidates):
-                if (needed := _needed_bytes(choice, room)) is not None:
-                    changes = _changes(
-                        choice, Setting(sizer, workload), dict(over_base).get(choice.name, methods.get(choice.name, {}))
-                    )
-                    return _advice(opening.format(choice.name) + warning, choice, needed, changes)
+            if choice := _best(candidates, by_dtype, room):
+                given = methods.get(choice.name, methods.get(method_of(choice.name), {}))
+                changes = _changes(choice, Setting(sizer, workload), given)
+                return _advice(opening.format(choice.name) + warning, choice, changes, room)
     if saved and not any(bits_of(row) == saved.bits for row in ("qlora", *dict(over_base))):
         return Advice(None, {}, "No method shown trains this quantised checkpoint. Leave out --optim.")
     remedy = "Use more devices with --shards" + (", or a shorter --sequence-length." if workload else ".")
-    return Advice(None, {}, f"Nothing fits in {format_bytes(memory)}, not even QLoRA. {remedy}")
+    nothing = f"Nothing fits in {format_bytes(memory)}" + (
+        "" if is_diffusion_model(sizer.model) else ", not even QLoRA"
+    )
+    return Advice(None, {}, f"{nothing}. {remedy}")

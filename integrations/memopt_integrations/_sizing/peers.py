@@ -22,7 +22,7 @@ _BLOCK_8BIT, _SMALLEST_8BIT = 256, 4096
 
 
 def task_head(model: Any) -> list[Tensor]:
-    if model.get_output_embeddings() is not None:
+    if not hasattr(model, "base_model") or model.get_output_embeddings() is not None:
         return []
     inner = set(model.base_model.parameters())
     return [param for param in model.parameters() if param not in inner]

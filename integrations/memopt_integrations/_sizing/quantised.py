@@ -8,6 +8,8 @@ from transformers.pytorch_utils import Conv1D
 
 from memopt_core import REGISTRY
 from memopt_core.binding import lookup
+from memopt_integrations._meta.diffusion import is_diffusion_model
+from memopt_integrations._meta.model import with_parts
 
 # Each row's name, with its method and its bits.
 QUANTISED = {
@@ -27,7 +29,8 @@ def bits_of(row: str) -> int | None:
 
 def linear_layers(model: Any) -> dict[str, Any]:
     """Return all linear layers but the head."""
-    inner = set(model.base_model.modules()) - {model.get_output_embeddings()}
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    inner = set(getattr(model, "base_model", model).modules()) - {head}
     return {
         name: each for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D) and each in inner
     }
@@ -41,7 +44,8 @@ class Packing(NamedTuple):
 
     @classmethod
     def of_checkpoint(cls, model: Any) -> "Packing | None":
-        if not (saved := getattr(model.config, "quantization_config", None)):
+        configs = [model.config] if is_diffusion_model(model) else with_parts(model.config)
+        if not (saved := next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), None)):
             return None
         bits = 4 if saved.get("load_in_4bit") else 8 if saved.get("load_in_8bit") else saved.get("bits")
         skipped = saved.get("llm_int8_skip_modules") or saved.get("modules_to_not_convert") or ()

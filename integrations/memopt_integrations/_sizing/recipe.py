@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 from memopt_core import REGISTRY
+from memopt_integrations._meta.diffusion import is_diffusion_model
 from memopt_integrations._sizing.peers import LORA_RANK, task_head
 from memopt_integrations._sizing.quantised import Packing, bits_of, method_of
 from memopt_integrations._sizing.rows import Sizer
@@ -52,6 +53,9 @@ def training_arguments(choice: Choice) -> dict[str, Any]:
     rate, own = options.pop("lr", None), {key: options.pop(key) for key in ("weight_decay",) if key in options}
     method = method_of(choice.name)
     arguments: dict[str, Any] = {"optim": method if method in REGISTRY else "adamw_torch_fused"}
+    is_sharded, is_bf16 = choice.sizer.shards > 1, choice.sizer.dtype == torch.bfloat16
+    if is_sharded and is_bf16 and method in REGISTRY:  # or mixed precision would make the weights fp32
+        options["keep_bf16"] = True
     if options:
         arguments["optim_args"] = options_text(options)
     if multiple := _rate_multiple(choice):
@@ -63,12 +67,18 @@ def training_arguments(choice: Choice) -> dict[str, Any]:
         arguments["per_device_train_batch_size"] = workload.batch_size
         if choice.accumulation > 1:
             arguments["gradient_accumulation_steps"] = choice.accumulation
+        if choice.accumulation > 1 and is_sharded:  # or every rank would hold whole gradients
+            arguments["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
         if workload.checkpointing:
             arguments["gradient_checkpointing"] = True
-        if workload.autocast:
+        if workload.autocast and (method in REGISTRY or not (is_sharded and is_bf16)):
             arguments["bf16" if workload.autocast == torch.bfloat16 else "fp16"] = True
             arguments |= {"use_cpu": True} if workload.device == "cpu" else {}  # or it would refuse them
-    return arguments
+        elif workload.chunked_loss:
+            arguments["bf16"] = False  # TRL's default is the reverse
+        if workload.chunked_loss:
+            arguments |= {"max_length": workload.sequence_length, "gradient_checkpointing": workload.checkpointing}
+    return arguments | ({"fsdp": True, "fsdp_config": {"version": 2}} if is_sharded else {})
 
 
 def _loading_line(model: Any, quantised: bool) -> str:
@@ -89,21 +99,43 @@ def _lora_line(model: nn.Module) -> str:
     return f'model = peft.get_peft_model(model, peft.LoraConfig(r={LORA_RANK}, target_modules="all-linear"{saving}))'
 
 
+def _diffusion_code(choice: Choice) -> list[str]:
+    model: Any = choice.sizer.model
+    options = {"lr": training_arguments(choice).get("learning_rate", _ADAMW_RATE)} | choice.options
+    if choice.name in REGISTRY and REGISTRY[choice.name].capabilities.compact:
+        options.setdefault("compact_grads", True)
+    listed, folder = ", ".join(f"{key}={value!r}" for key, value in options.items()), model.config["_name_or_path"]
+    creation = f'memopt_core.create_optimizer("{choice.name}", model' if choice.name in REGISTRY else None
+    loading = f"{json.dumps(folder)}, torch_dtype={choice.sizer.dtype}"
+    return [
+        "import diffusers, torch" + (", memopt_core" if creation else ""),
+        f"model = diffusers.{type(model).__name__}.from_pretrained({loading})",
+        "# A pipeline's text encoders and autoencoder come on top, unless you compute their outputs beforehand.",
+        f"optimizer = {creation or 'torch.optim.AdamW(model.parameters(), fused=True'}, {listed})",
+    ]
+
+
 def code(choice: Choice) -> list[str]:
+    if is_diffusion_model(choice.sizer.model):
+        return _diffusion_code(choice)
+    is_trl = bool(choice.workload and choice.workload.chunked_loss)
     model, is_lora, is_ours = choice.sizer.model, choice.name in ("lora", "qlora"), method_of(choice.name) in REGISTRY
     is_quantised = bool(bits_of(choice.name)) and Packing.of_checkpoint(model) is None  # as it loads
-    modules = ["torch", "transformers", *["peft"] * is_lora, *["memopt_integrations.hf"] * is_ours]
+    modules = ["torch", "transformers", *["trl"] * is_trl, *["peft"] * is_lora, *["memopt_integrations.hf"] * is_ours]
     lines = [f"import {', '.join(modules)}"]
     if is_quantised:
         settings = _NF4.format(model.dtype) if bits_of(choice.name) == 4 else "load_in_8bit=True"
         lines.append(f"quantiser = transformers.BitsAndBytesConfig({settings})")
     lines += [_loading_line(model, is_quantised), *([_lora_line(model)] if is_lora else [])]
     if choice.sizer.shards > 1:
-        lines.append(f"# Launch it with FSDP2 over {choice.sizer.shards} devices.")
+        lines.append(f"# Launch it with torchrun --nproc-per-node {choice.sizer.shards}.")
+    if choice.name == "adamw" and choice.sizer.dtype == torch.bfloat16:
+        lines.append("# AdamW loses small updates to bf16's rounding. column_adafactor with density=1 keeps them.")
     if (multiple := _rate_multiple(choice)) is None:
         lines.append(f"# Set learning_rate: {choice.name} needs another one than AdamW.")
     else:
         times = "" if multiple == 1 else f"{multiple:.0f} times "
         lines.append(f"# Tune learning_rate, starting from {times}what you would give AdamW.")
     listed = (f"{key}={value!r}".replace("'", '"') for key, value in training_arguments(choice).items())
-    return [*lines, f"args = transformers.TrainingArguments({', '.join(listed)})"]
+    kind = "trl.SFTConfig" if is_trl else "transformers.TrainingArguments"
+    return [*lines, f"args = {kind}({', '.join(listed)})"]

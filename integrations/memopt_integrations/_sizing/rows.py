@@ -1,7 +1,7 @@
 """Each method's memory on one model, with its peak if there is a workload."""
 
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from memopt_core.binding.sizes import Plan, plan
 from memopt_integrations._sizing.depth import layer_list
 from memopt_integrations._sizing.peers import PEERS, peer_footprint, with_lora
 from memopt_integrations._sizing.quantised import QUANTISED, Packing, bits_of, method_of, prepared_copy
-from memopt_integrations._sizing.trace import Method, pass_bytes
+from memopt_integrations._sizing.trace import Method, loops_over_tokens, pass_bytes
 from memopt_integrations._sizing.workload import Workload
 
 
@@ -39,6 +39,10 @@ class Sizer:
         self.dtype = next(model.parameters()).dtype
         self._plans: dict[str, Plan] = {}
         self._passes: dict[tuple[Workload, str, frozenset[tuple[str, float]]], int] = {}
+
+    @cached_property
+    def _is_recurrent(self) -> bool:
+        return loops_over_tokens(self.model)
 
     def _plan(self, name: str, options: dict[str, Any]) -> Plan:
         if name in PEERS:
@@ -79,10 +83,15 @@ class Sizer:
             (self.model.get_parameter(label).nbytes for label in self._gradient_shares(name, options)), default=0
         )
 
-    def _gathered_bytes(self) -> int:
-        """Return what FSDP2 holds whole: what lies outside the layers, the running layer and the next."""
+    def _gathered_bytes(self, gradient_share: float) -> int:
+        """Return what FSDP2 holds whole, of a method whose gradients take this share of the weights' memory.
+
+        That is what lies outside the layers, the running layer, and the next with the buffer that gathers it. The first
+        two also have their gradients, and the buffer that reduces them.
+        """
         layers = (layer_list(self.model) or ("", nn.ModuleList()))[1]
-        return _bytes(self.model) - _bytes(layers) + 2 * max(map(_bytes, layers), default=0)
+        outside, layer = _bytes(self.model) - _bytes(layers), max(map(_bytes, layers), default=0)
+        return round(outside + 3 * layer + 2 * gradient_share * (outside + layer))
 
     def _pass_bytes(self, name: str, options: dict[str, Any], workload: Workload) -> int:
         method: Method
@@ -95,7 +104,7 @@ class Sizer:
         else:
             kind, shares, method = "dense", self._gradient_shares(name, options), lambda _: nullcontext(Tensor.backward)
         if (key := (workload, kind, frozenset(shares.items()))) not in self._passes:
-            self._passes[key] = pass_bytes(self._model_for(name, options), workload, method, shares)
+            self._passes[key] = pass_bytes(self._model_for(name, options), workload, method, shares, self._is_recurrent)
         return self._passes[key]
 
     def row(self, name: str, options: dict[str, Any], workload: Workload | None) -> Row:
@@ -105,5 +114,7 @@ class Sizer:
         peak = held.weight_bytes + held.state_bytes + self._pass_bytes(name, options, workload)
         peak += sum(buffer.nbytes for buffer in self.model.buffers())
         peak += Packing.for_row(name, self.model).passing_bytes(self.model) if bits_of(name) else 0
-        peak += self._gathered_bytes() if self.shards > 1 and not held.unsharded_because else 0
+        if self.shards > 1 and not held.unsharded_because:
+            wide = options | {"grad_storage": "dense"} if "grad_storage" in options else options  # as they are reduced
+            peak += self._gathered_bytes(self.footprint(name, wide).grad_bytes * self.shards / _bytes(self.model))
         return Row(held, max(peak, held.total_bytes))

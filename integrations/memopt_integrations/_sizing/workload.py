@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from memopt_core import OptionError
+from memopt_core.binding.chunked_loss import ChunkedLoss
 
 _USUAL_LENGTH = 512
 _ONE_LABEL = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
@@ -20,11 +21,16 @@ class Workload:
     checkpointing: bool = False
     autocast: torch.dtype | None = None
     device: str = "cpu"
+    chunked_loss: bool = False
+
+
+def positions_of(model: Any) -> int | None:
+    config = model.config.get_text_config()
+    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
 
 
 def checked_length(model: Any, length: int | None) -> int:
-    config = model.config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
+    limit = positions_of(model)
     if length is None:
         return min(_USUAL_LENGTH, limit or _USUAL_LENGTH)
     is_rotary = any("rotary" in name.lower() for name, _ in model.named_modules())
@@ -62,6 +68,10 @@ def loss_of(model: Any, workload: Workload) -> Tensor:
     padding = getattr(model.config, "pad_token_id", None)
     ids = torch.full((workload.batch_size, workload.sequence_length), int(padding != 1))
     with torch.autocast("cpu", workload.autocast, enabled=workload.autocast is not None):
+        if workload.chunked_loss:
+            hidden, head = model.base_model(input_ids=ids)[0][:, :-1].flatten(0, 1), model.get_output_embeddings()
+            chunked: Tensor = ChunkedLoss.apply(hidden, head.weight, workload.device == "cuda").mean()
+            return chunked
         outputs = model(**_inputs(model, ids), **_labels(model, ids))
     loss: Tensor = outputs[0].mean()  # a model without a head has no loss of its own
     return loss

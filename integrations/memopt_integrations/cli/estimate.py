@@ -16,6 +16,7 @@ from memopt_core.binding import (
 from memopt_integrations._extras import needs_extra
 
 with needs_extra("hf"):
+    from memopt_integrations._meta.diffusion import diffusion_folder, diffusion_model, is_diffusion_model
     from memopt_integrations._meta.model import meta_model
     from memopt_integrations._sizing.advice import recommend
     from memopt_integrations._sizing.peers import PEERS
@@ -39,8 +40,13 @@ def _options_by_method(names: Sequence[str], texts: Sequence[str]) -> dict[str, 
 
 
 def _workload(model: Any, args: argparse.Namespace) -> Workload | None:
-    if not any((args.batch_size, args.sequence_length, args.gradient_checkpointing, args.autocast, args.device)):
+    sizes = args.batch_size, args.sequence_length
+    if not any((*sizes, args.gradient_checkpointing, args.chunked_loss, args.autocast, args.device)):
         return None
+    if is_diffusion_model(model):
+        raise OptionError("A diffusers model is estimated without activations. Leave out the flags that add them.")
+    if args.chunked_loss and (model.config.is_encoder_decoder or not model.can_generate()):
+        raise OptionError(f"--chunked-loss is for causal language models, which {type(model).__name__} is not.")
     if args.gradient_checkpointing and not model.supports_gradient_checkpointing:
         raise OptionError(f"{type(model).__name__} has no gradient checkpointing. Leave out that flag.")
     return Workload(
@@ -49,13 +55,15 @@ def _workload(model: Any, args: argparse.Namespace) -> Workload | None:
         args.gradient_checkpointing,
         args.autocast and getattr(torch, args.autocast),
         args.device or ("cuda" if torch.cuda.is_available() else "cpu"),
+        args.chunked_loss,
     )
 
 
 def estimate(args: argparse.Namespace) -> str:
     ours = [name for name in args.optim or REGISTRY if name not in ("adamw", *PEERS)]
     methods = _options_by_method(ours, args.optim_args)
-    model = meta_model(args.model, args.dtype and getattr(torch, args.dtype), args.trust_remote_code)
+    dtype, folder = args.dtype and getattr(torch, args.dtype), diffusion_folder(args.model)
+    model = meta_model(args.model, dtype, args.trust_remote_code) if folder is None else diffusion_model(folder, dtype)
     sizer, workload = Sizer(model, args.shards), _workload(model, args)
     # A script written for the earlier JSON may take each of its keys for an optimizer's name.
     shows_more = workload or not args.json

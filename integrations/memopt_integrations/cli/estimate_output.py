@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from memopt_core.binding import format_bytes
+from memopt_integrations._meta.diffusion import is_diffusion_model
 from memopt_integrations._sizing.advice import Advice
 from memopt_integrations._sizing.peers import PEERS
 from memopt_integrations._sizing.quantised import QUANTISED, Packing, bits_of
@@ -22,6 +23,8 @@ def as_json(rows: dict[str, Row], memory: int | None, advice: Advice | None) -> 
             "others_method": PEERS.get(name),
             "base_bits": bits_of(name),
             "recommended": chosen and chosen.arguments,
+            "recommended_bytes": chosen and chosen.needed_bytes,
+            "longest_sequence": chosen and chosen.longest_sequence,
             "recommended_dtype": chosen and str(chosen.dtype).removeprefix("torch."),
         }
         always = row.footprint._asdict() | {"total_bytes": row.footprint.total_bytes}
@@ -46,13 +49,16 @@ def _table(rows: dict[str, Row], memory: int | None, traced: bool) -> list[str]:
 def _notes(sizer: Sizer, workload: Workload | None, rows: dict[str, Row]) -> list[str]:
     notes = [f"* {name} is not memopt's: {PEERS[name]}." for name in rows if name in PEERS]
     if workload is None:
-        notes.append("Activations come on top, and often decide. Give --batch-size and --sequence-length to add them.")
+        flags = "" if is_diffusion_model(sizer.model) else " Give --batch-size and --sequence-length to add them."
+        notes.append(f"Activations come on top, and often decide.{flags}")
         if sizer.shards > 1:
             notes.append("So do the layers that FSDP2 has gathered at the time.")
     else:
         notes.append(
             "The peak has activations, logits and temporaries. With accumulation, add the gradients once more."
         )
+        if not workload.chunked_loss and type(sizer.model).__name__.endswith("ForCausalLM"):
+            notes.append("TRL's SFTTrainer never holds all logits. For that, add --chunked-loss.")
         if workload.device == "cuda":
             notes.append("CUDA's kernels are imitated. Its context and the allocator's gaps come on top.")
         else:
@@ -82,12 +88,13 @@ def _title(sizer: Sizer, workload: Workload | None) -> list[str]:
     model: Any = sizer.model
     weights = sum(param.numel() for param in model.parameters())
     where = f"; for each of {sizer.shards} shards" if sizer.shards > 1 else ""
-    lines = [f"{type(model).__name__}, {weights:,} weights in {model.dtype}{where}"]
+    lines = [f"{type(model).__name__}, {weights:,} weights in {sizer.dtype}{where}"]
     if workload:
         length = "" if model.main_input_name == "pixel_values" else f" of {workload.sequence_length:,} tokens"
         lines.append(
             f"Batch size {workload.batch_size}{length}, on {workload.device}"
             + (", with gradient checkpointing" if workload.checkpointing else "")
+            + (", with a chunked loss" if workload.chunked_loss else "")
             + (f", under autocast to {workload.autocast}" if workload.autocast else "")
         )
     return [line.replace("torch.", "") for line in lines]

@@ -79,7 +79,7 @@ def _add_delta_commands(
 
 def _add_estimate_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a name on the Hugging Face hub, or a folder with config.json")
+    add("model", metavar="MODEL", help="a name on the Hugging Face hub, or a Transformers or diffusers folder")
     add("--memory", type=_size, help="one device's memory, such as 24GiB; adds the settings that we recommend")
     add("--dtype", type=_dtype, choices=list(_SHORT_DTYPES.values()), help="by default config.json's, or else float32")
     add("--shards", type=_count, default=1, help="devices that FSDP2 spreads the model over")
@@ -90,9 +90,10 @@ def _add_estimate_arguments(parser: argparse.ArgumentParser) -> None:
         help="beside AdamW, only this one, or column_adafactor_4bit, lora, qlora or adamw_8bit; may be repeated",
     )
     add("--optim-args", "--optim_args", action="append", default=[], help="such as 'rank=8,k_init=0.02'")
-    add("--batch-size", type=_count, help="for each device and pass; this flag or the next four add activations")
+    add("--batch-size", type=_count, help="for each device and pass; this flag or the next five add activations")
     add("--sequence-length", type=_count, help="in tokens; by default 512, or the model's limit")
     add("--gradient-checkpointing", action="store_true", help="recompute each layer's activations")
+    add("--chunked-loss", action="store_true", help="never hold all logits, as in TRL's SFTTrainer")
     halves = ["bfloat16", "float16"]
     add("--autocast", nargs="?", const=halves[0], type=_dtype, choices=halves, help="mixed precision, by default bf16")
     add("--device", choices=["cpu", "cuda"], help="whose kernels to assume; by default cuda, if this machine has it")

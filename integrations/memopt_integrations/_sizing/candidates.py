@@ -1,0 +1,58 @@
+"""What may be recommended, from the best quality to the worst."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from memopt_core import REGISTRY, OptionError
+from memopt_integrations._sizing.quantised import QUANTISED
+from memopt_integrations._sizing.rows import Sizer
+
+Options = dict[str, Any]
+Candidate = tuple[str, Options]
+
+# In the order of what they cost in quality and convenience. Each keeps those before it.
+_LEANER = (("compress_heads", True), ("grad_storage", "int8"), ("grad_storage", "release"))
+_DENSITIES = (0.5, 0.25, 0.1)  # between every weight and the default
+
+
+def _variants(sizer: Sizer, name: str, given: Options, is_traced: bool) -> list[Candidate]:
+    """Return the options as given, and then ever leaner ones. What the user has set stays."""
+    variants = [given]
+    for option, value in _LEANER:
+        if REGISTRY[name].takes(option) and option not in given:
+            leaner = variants[-1] | {option: value}
+            with suppress(OptionError):  # it clashes with a given option
+                if sizer.footprint(name, leaner).total_bytes < sizer.footprint(name, variants[-1]).total_bytes:
+                    variants.append(leaner)
+    if not is_traced and len(variants) > 1 and "compress_heads" in variants[1].keys() - given.keys():
+        del variants[0]  # unknown activations want the room
+    return [(name, options) for options in variants]
+
+
+def _by_weights_trained(methods: dict[str, Options]) -> Iterator[Candidate]:
+    usable = {name: methods[name] for name, entry in REGISTRY.items() if name in methods and not entry.local}
+    given = usable.get("column_adafactor")
+    denser = [] if given is None or given.keys() & {"density", "rank"} else [1, *_DENSITIES]
+    others = [(name, options) for name, options in usable.items() if not REGISTRY[name].second_order]
+    columns = [("column_adafactor", {"density": density} | (given or {})) for density in denser]
+    yield from columns[:1]
+    yield from (each for each in others if REGISTRY[each[0]].takes("grad_storage") and each[0] != "column_adafactor")
+    yield from columns[1:]
+    yield from (each for each in others if not REGISTRY[each[0]].takes("grad_storage") or each[0] == "column_adafactor")
+
+
+def unquantised(sizer: Sizer, methods: dict[str, Options], is_traced: bool) -> Iterator[Candidate]:
+    """Yield AdamW, and then those of these methods that take less memory: first all that train every weight."""
+    yield "adamw", {}
+    adamw = sizer.footprint("adamw", {}).total_bytes
+    for name, given in _by_weights_trained(methods):
+        yield from (
+            each for each in _variants(sizer, name, given, is_traced) if sizer.footprint(*each).total_bytes < adamw
+        )
+
+
+def over_a_quantised_base(methods: dict[str, Options]) -> list[Candidate]:
+    """8 bits are slower than 4, so they are for a checkpoint that has them, or for those who ask for nothing else."""
+    rows = ((row, methods.get(row, methods.get(name))) for row, (name, _) in QUANTISED.items())
+    return [(row, options) for row, options in rows if options is not None]
