@@ -206,6 +206,12 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
+def may_create_graph() -> bool:
+    """Whether the running node may be recording for `create_graph=True`. AOT Autograd refuses that by itself."""
+    is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
+    return bool(is_kept and torch._C._current_autograd_node().name() != "CompiledFunctionBackward")
+
+
 def accumulates_into(node: Any) -> bool | None:
     """Whether the running pass adds to this leaf's `.grad`. None if `autograd.grad` asked for its gradient."""
     try:

@@ -164,6 +164,14 @@ def test_the_end_of_nested_passes():
     assert not _compat.is_in_backward()
 
 
+def test_a_pass_that_may_create_a_graph():
+    seen, param = [], leaf()
+    param.register_hook(lambda _: seen.append(_compat.may_create_graph()))
+    for creates in (False, True):
+        param.square().sum().backward(retain_graph=creates)
+    assert seen == [False, True]
+
+
 def test_patched_products(monkeypatch):
     with torch.device("cpu"):
         assert not _compat.products_are_patched()

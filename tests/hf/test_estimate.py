@@ -137,7 +137,7 @@ def test_a_diffusers_pipeline_is_sized_by_its_denoiser(memopt, tmp_path):
     sizes = {"num_attention_heads": 2, "attention_head_dim": 64, "num_layers": 2, "sample_size": 8}
     diffusers.DiTTransformer2DModel(**sizes).save_pretrained(tmp_path / "transformer")
     (tmp_path / "model_index.json").write_text("{}")
-    rows = memopt("estimate", tmp_path, "--json")
+    rows = memopt("estimate", tmp_path, "--json", "--dtype=bf16")
     memory = rows["adamw"]["total_bytes"] // 3
     text = memopt(
         "estimate", tmp_path, "--memory", f"{memory / 2**20:.1f}MiB", "--optim", "column_adafactor", "--optim", "lora"

@@ -1,13 +1,16 @@
 """A printed recipe, run as it stands, stays within the figure that is printed beside it."""
 
 import contextlib
-import gc
 import io
 import runpy
+import weakref
 
 import pytest
 import torch
 import transformers
+from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import models
 from memopt_core.distributed.averaging import rank
@@ -17,13 +20,33 @@ from memopt_integrations._sizing.advice import needed_bytes
 from memopt_integrations._sizing.recipe import Choice, code
 from memopt_integrations._sizing.rows import Sizer
 from memopt_integrations._sizing.workload import Workload
-from test_estimate_peaks import allocated_peak
 from test_fsdp2 import allow_fsdp_on_the_cpu, reset
 from workers import results_of
 
 pytestmark = pytest.mark.one_transformers
 
 LENGTH, WORDS = 64, 2048
+
+
+class LiveMemory(TorchDispatchMode, transformers.TrainerCallback):
+    """The most bytes of tensors that were alive after any operation of training. FSDP2 resizes storages in place."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.peak, self.storages = 0, weakref.WeakSet(param.untyped_storage() for param in model.parameters())
+
+    def on_train_begin(self, *_, **__):
+        self.peak = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if not {torch.Tensor, torch.nn.Parameter, FakeTensor}.issuperset(types):
+            return NotImplemented
+        result = operation(*args, **kwargs or {})
+        made = [each.untyped_storage() for each in tree_leaves(result) if type(each) is torch.Tensor and each.is_cpu]
+        self.storages.update(made)
+        if any(storage.nbytes() > 2**15 for storage in made) and not operation.is_view:
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.storages))
+        return result
 
 
 def save_model(folder):
@@ -44,11 +67,11 @@ def measured_over_printed(folder, name, options, workload, accumulation=1, shard
         trainer = pasted["trl"].SFTTrainer(model, args, None, datasets.Dataset.from_list(rows), None, tokenizer)
     else:
         trainer = transformers.Trainer(model, args, train_dataset=rows)
-    weights = sum(param.nbytes for param in model.parameters()) if shards == 1 else 0  # shards are made in `train()`
-    with contextlib.redirect_stdout(io.StringIO()):
-        peak = allocated_peak(trainer.train)
+    with LiveMemory(model) as memory, contextlib.redirect_stdout(io.StringIO()):
+        trainer.add_callback(memory)
+        trainer.train()
     assert all(local(param).dtype == torch.bfloat16 for param in model.parameters())
-    return (weights + peak) / needed_bytes(choice)
+    return memory.peak / needed_bytes(choice)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +103,6 @@ def on_each_shard(folder):
     ratios = {}
     for name, options in (("adamw", {}), ("column_adafactor", {}), ("column_adafactor", {"density": 1})):
         reset()
-        gc.collect()  # or the last run would be freed during this one
         workload = Workload(1, LENGTH, True, torch.bfloat16)
         ratios[f"{name} {options}"] = measured_over_printed(folder, name, options, workload, accumulation=2, shards=2)
     return ratios

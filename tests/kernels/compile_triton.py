@@ -31,12 +31,14 @@ torch.version.hip = "6" if backend == "hip" else None
 
 
 def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **constants):
-    signature = {}
+    signature, divisible = {}, {}
     for parameter, value in zip(kernel.params, arguments, strict=False):
         signature[parameter.name] = parameter.annotation_type or mangle_type(value)
         if value is None or (type(value) is int and value == 1 and not parameter.do_not_specialize):
             constants[parameter.name] = value  # as a real launch does
-    source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
+        elif torch.is_tensor(value) or (type(value) is int and value % 16 == 0 and not parameter.do_not_specialize):
+            divisible[(parameter.num,)] = [["tt.divisibility", 16]]
+    source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants, divisible)
     binary = triton.compile(source, target=TARGET, options={"num_warps": num_warps})
     assert binary.asm["cubin" if backend == "cuda" else "hsaco"]
     compiled.add(kernel)

@@ -21,6 +21,7 @@ from memopt_core._compat import (
     gradient_hooks,
     is_first_forward_hook,
     own_parameter,
+    may_create_graph,
     products_are_patched,
     runs_while_compiling,
     with_autograd,
@@ -67,10 +68,14 @@ def _is_wanted(param: Tensor, label: str) -> bool:
     """Whether the running pass adds to this weight's `.grad`. A pass that needs the whole gradient is refused."""
     with with_autograd():
         node = get_gradient_edge(param).node if param.requires_grad else None
-    if node is None or not needs_gradient(param, node):
+    if node is None:
         return False
-    if accumulates_into(node) is None:
+    is_needed = needs_gradient(param, node)
+    # The graph of an input's gradient would not lead to the weight.
+    if accumulates_into(node) is None or (not is_needed and may_create_graph()):
         raise RuntimeError(WHOLE_GRADIENT.format(label))
+    if not is_needed:
+        return False
     if has_users_hooks(param, node):
         raise RuntimeError(
             f"{label} has a hook that the compiled forward pass could not see. Add it to the parameter itself, before "
@@ -83,8 +88,6 @@ def _accumulate(
     grad: Tensor, kept: Tensor, weight: Tensor, unique: Tensor, kind: int, narrowed: bool, padding: int | None
 ) -> Tensor:
     param, store = _parameter(weight)
-    if torch.is_grad_enabled():  # create_graph=True, whose graph would not lead to the weight
-        raise RuntimeError(WHOLE_GRADIENT.format(store.label(param)))
     if _is_wanted(param, store.label(param)):
         with store.accumulating(param) as entries:
             selection = entries.selection
