@@ -64,7 +64,7 @@ def runs_while_compiling(function: Function) -> Function:
 def products_are_patched() -> bool:
     """Whether `F.linear` or `F.embedding` may run someone else's code. The compiler can trace this."""
     is_replaced = nn.functional.linear is not torch._C._nn.linear or nn.functional.embedding is not _EMBEDDING
-    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    modes = torch.overrides._get_current_function_mode_stack()
     return is_replaced or any(type(mode) is not _device.DeviceContext for mode in modes)
 
 

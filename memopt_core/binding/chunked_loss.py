@@ -27,9 +27,7 @@ def _backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return hidden_grad.to(hidden.dtype), None if weight_grad is None else weight_grad.to(weight.dtype), None
 
 
-class ChunkedLoss(torch.autograd.Function):
-    """Takes a row for each token and the head's weight, and gives a number for each token."""
-
+class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, has_triton: bool) -> Tensor:
         context.dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else hidden.dtype
@@ -41,3 +39,9 @@ class ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: Tensor) -> Any:
         return routed_backward(_backward, context, grad)
+
+
+def chunked_loss(hidden: Tensor, weight: Tensor, has_triton: bool) -> Tensor:
+    """Return the loss, given a row for each token and the head's weight."""
+    loss: Tensor = _ChunkedLoss.apply(hidden, weight, has_triton).mean()
+    return loss

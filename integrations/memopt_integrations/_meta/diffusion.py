@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -39,7 +39,7 @@ def diffusion_model(folder: Path, dtype: torch.dtype | None) -> nn.Module:
     except Exception as error:  # whatever the model's constructor makes of a wrong configuration
         raise OptionError(f"Cannot build {folder}: {error}") from error
     model.register_to_config(_name_or_path=str(folder))
-    return nn.Module.to(model, dtype or torch.float32)
+    return cast(nn.Module, nn.Module.to(model, dtype or torch.float32))
 
 
 def is_diffusion_model(model: nn.Module) -> bool:

@@ -71,7 +71,8 @@ def _is_possible(choice: Choice, room: float) -> bool:
 
 
 def _least_change(candidate: Candidate, settings: Sequence[Setting], room: float) -> Choice | None:
-    choices = [choice for setting in settings if _is_possible(choice := Choice(*candidate, *setting), room)]
+    name, options = candidate
+    choices = [choice for setting in settings if _is_possible(choice := Choice(name, options, *setting), room)]
     if not choices or choices[-1].sizer.row(*candidate, choices[-1].workload).needed_bytes > room:  # the leanest
         return None
     return next((each for each in choices if needed_bytes(each) <= room), None)

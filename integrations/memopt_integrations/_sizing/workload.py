@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from memopt_core import OptionError
-from memopt_core.binding.chunked_loss import ChunkedLoss
+from memopt_core.binding.chunked_loss import chunked_loss
 
 _USUAL_LENGTH = 512
 _ONE_LABEL = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
@@ -70,8 +70,7 @@ def loss_of(model: Any, workload: Workload) -> Tensor:
     with torch.autocast("cpu", workload.autocast, enabled=workload.autocast is not None):
         if workload.chunked_loss:
             hidden, head = model.base_model(input_ids=ids)[0][:, :-1].flatten(0, 1), model.get_output_embeddings()
-            chunked: Tensor = ChunkedLoss.apply(hidden, head.weight, workload.device == "cuda").mean()
-            return chunked
+            return chunked_loss(hidden, head.weight, has_triton=workload.device == "cuda")
         outputs = model(**_inputs(model, ids), **_labels(model, ids))
     loss: Tensor = outputs[0].mean()  # a model without a head has no loss of its own
     return loss

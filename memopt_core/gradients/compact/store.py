@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -55,7 +55,8 @@ def _as_gradient(own: Tensor, param: Tensor) -> Tensor:
 class SelectedStore(HookedStore, CompactOwner, Generic[SelectionT]):
     """Keeps the entries that `selector` chooses. Its method's schema has a `compact_grads` option."""
 
-    setting, by_parameter = "compact gradients", OWNERS
+    setting = "compact gradients"
+    by_parameter: ClassVar["weakref.WeakValueDictionary[int, Any]"] = OWNERS
 
     def __init__(self, owner: Owner, selector: Selector[SelectionT]) -> None:
         super().__init__(owner)

@@ -34,7 +34,7 @@ def take_over(members: Members, store: GradientStore) -> None:
 
 
 class FreeingStore(HookedStore):
-    by_parameter: ClassVar["weakref.WeakValueDictionary[int, FreeingStore]"] = weakref.WeakValueDictionary()
+    by_parameter: ClassVar["weakref.WeakValueDictionary[int, Any]"] = weakref.WeakValueDictionary()
     _is_off = False
 
     def watches(self, member: Member[Any]) -> bool:

@@ -41,7 +41,7 @@ class QuantisedEntries(Entries):
         layout = self.selection.layout
         like = torch.empty(layout.count, dtype=compute_dtype(param.dtype), device="meta")
         self.codes = Codes(self._member, code_width(*layout.thin_shape[1:]), like)
-        return QuantisedGradient(self.codes, like)
+        return cast(Tensor, QuantisedGradient(self.codes, like))
 
     def add_selected(self, dense: Tensor) -> None:
         layout = self.selection.layout
