@@ -43,5 +43,5 @@ class _ChunkedLoss(torch.autograd.Function):
 
 def chunked_loss(hidden: Tensor, weight: Tensor, has_triton: bool) -> Tensor:
     """Return the loss, given a row for each token and the head's weight."""
-    loss: Tensor = _ChunkedLoss.apply(hidden, weight, has_triton).mean()
+    loss: Tensor = _ChunkedLoss.apply(hidden, weight, has_triton).mean()  # type: ignore[no-untyped-call]
     return loss
