@@ -12,6 +12,8 @@ FAMILIES = sorted(configuration_auto.CONFIG_MAPPING_NAMES)
 HEADS = ["ForSeq2SeqLM", "ForSpeechSeq2Seq", "ForImageTextToText", "ForMaskedLM", "ForCausalLM", "ForCTC"]
 HEADS += ["ForImageClassification", ""]
 MOST_WEIGHTS = 6_000_000
+OWN_SIZES = {"mamba2": {"num_heads": 4, "n_groups": 1}, "deit": {"architectures": ["DeiTForImageClassification"]}}
+OWN_SIZES |= {family: {"mamba_n_heads": 4, "mamba_d_head": 16} for family in ("bamba", "granitemoehybrid")}
 
 _SIZES = {
     32: """hidden_size d_model n_embd dim embed_dim embedding_size emb_dim word_embed_proj_dim projection_dim
@@ -28,19 +30,26 @@ _SIZES = {
     128: "vocab_size decoder_vocab_size max_position_embeddings n_positions max_target_positions entity_vocab_size",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+FROM_THE_DEPTH = ("out_features", "out_indices", "_out_features", "_out_indices", "stage_names", "per_layer_config")
 DEPTHS = ("num_hidden_layers", "num_layers", "n_layer")
 
 
-def shrunk(settings):
+def shrunk(settings, fills_gaps):
     depth, small = next((settings[key] for key in DEPTHS if isinstance(settings.get(key), int)), None), {}
     for key, value in settings.items():
-        if isinstance(value, dict) and key.endswith("config"):
-            value = shrunk(value)
+        if key in FROM_THE_DEPTH:
+            continue
+        if key == "mrope_section":
+            value = [2, 3, 3]
+        elif isinstance(value, dict) and key.endswith(("config", "encoder", "decoder", "rope_parameters")):
+            value = shrunk(value, fills_gaps)
+        elif value is None and key in ("head_dim", "vocab_size", "num_key_value_heads") and fills_gaps:
+            value = SIZES[key]
         elif type(value) is int and key in SIZES:
             value = min(value, SIZES[key])
         elif type(value) is int and key.endswith(("token_id", "token_index")) and value > 99:
             value = 100 + value % 28
-        elif isinstance(value, list) and len(value) == depth and key not in ("architectures", "mrope_section"):
+        elif isinstance(value, list) and len(value) == depth and key != "architectures":
             value = [value[0], value[-1]][:depth]
         elif key in ("hidden_sizes", "conv_dim") and isinstance(value, list | tuple):
             value = [24] * len(value)
@@ -52,9 +61,13 @@ def shrunk(settings):
 
 def tiny(family):
     """Return a small model of this family with its most usual head, or None if these sizes do not make one."""
+    return _tiny(family, fills_gaps=False) or _tiny(family, fills_gaps=True)
+
+
+def _tiny(family, fills_gaps):
     with contextlib.suppress(Exception):
         kind = transformers.CONFIG_MAPPING[family]
-        config = kind.from_dict(shrunk(kind().to_dict()))
+        config = kind.from_dict(shrunk(kind().to_dict(), fills_gaps) | OWN_SIZES.get(family, {}))
         autos = (getattr(transformers, f"AutoModel{head}") for head in HEADS)
         auto = next(auto for auto in autos if kind in auto._model_mapping)
         with torch.device("meta"):
@@ -72,17 +85,16 @@ def outputs(model, inputs):
     return [each for each in leaves if isinstance(each, torch.Tensor) and each.is_floating_point()]
 
 
+def _random_like(ones):
+    return torch.randn_like(ones) if ones.is_floating_point() else torch.randint(3, 20, ones.shape)
+
+
 def inputs_for(model):
     """Return random inputs on which the model runs, or None."""
     for inputs in likely_inputs(model):
         torch.manual_seed(1)
         inputs = {
-            name: torch.randn_like(each)
-            if each.is_floating_point()
-            else each
-            if "mask" in name
-            else torch.randint(3, 20, each.shape)
-            for name, each in inputs.items()
+            name: each if "mask" in name or name == "use_cache" else _random_like(each) for name, each in inputs.items()
         }
         with contextlib.suppress(Exception):
             if all(each.isfinite().all() for each in outputs(model, inputs)):

@@ -15,6 +15,8 @@ pytestmark = [needs_transformers_5, pytest.mark.filterwarnings("ignore")]
 
 # Each of these must also be accepted.
 SAMPLE = ["llama", "gemma3_text", "bert", "bart", "switch_transformers", "mamba", "whisper", "vit", "wav2vec2"]
+# An infinity in its configuration, names that peft changes, a tie that merging loses, and an empty tensor.
+ODD = ["falcon_h1", "laguna", "luke", "mobilebert"]
 
 
 @torch.no_grad()
@@ -52,20 +54,21 @@ class Comparison:
             self.refused.append(f"{what}: {error}")
 
 
-@pytest.mark.parametrize("family", FAMILIES if os.environ.get("MEMOPT_EVERY_FAMILY") else SAMPLE)
+@pytest.mark.parametrize("family", FAMILIES if os.environ.get("MEMOPT_EVERY_FAMILY") else SAMPLE + ODD)
 def test_each_way_of_sharing_is_right_or_refused(family, tmp_path, record_property):
     if (model := tiny(family)) is None:
-        assert family not in SAMPLE
+        assert family not in SAMPLE + ODD
         pytest.skip("it has no tiny copy")
     load, base, tuned = type(model).from_pretrained, tmp_path / "base", tmp_path / "tuned"
     try:
         changed(model, lambda name, param: param.dim() == 1).save_pretrained(base)  # as pretrained biases are not zero
         # Fused experts would only be refused.
-        changed(load(base), lambda name, param: not (param.dim() == 3 and "expert" in name)).save_pretrained(tuned)
-        comparison = Comparison(family, load(tuned))
+        model = changed(load(base), lambda name, param: not (param.dim() == 3 and "expert" in name))
+        model.save_pretrained(tuned)
+        comparison = Comparison(family, model)
         comparison.check("Transformers alone", load(tuned))
     except Exception:
-        if family in SAMPLE:
+        if family in SAMPLE + ODD:
             raise
         pytest.skip("Transformers cannot save it and load it again")
 

@@ -23,6 +23,7 @@ def fine_tune(folder):
         AutoTokenizer.from_pretrained(MODEL),
         AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
     )
+    tokenizer.pad_token = tokenizer.eos_token
     text = "\n\n".join(dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n")))
     ids = tokenizer(text, verbose=False)["input_ids"]
     rows = [ids[start : start + LENGTH] for start in range(0, 2 * STEPS * LENGTH, LENGTH)]

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 
 def _setting(config: Any, names: tuple[str, ...], default: Any) -> Any:
@@ -25,10 +24,10 @@ def _shapes(config: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
     yield "input_values", (1, _setting(config, ("max_length",), 64), bins)
 
 
-def likely_inputs(model: Any) -> Iterator[dict[str, Tensor]]:
+def likely_inputs(model: Any) -> Iterator[dict[str, Any]]:
     """Yield keyword arguments to try in turn: text, then an image or a sound, then both. They are all ones."""
     takes, ids = inspect.signature(model.forward).parameters, torch.ones(1, 8, dtype=torch.long)
-    common = {name: ids for name in ("decoder_input_ids",) if name in takes}
+    common = {name: value for name, value in (("decoder_input_ids", ids), ("use_cache", False)) if name in takes}
     text = common | {"input_ids": ids} if "input_ids" in takes else None
     yield from [text, text | {"attention_mask": ids}] if text else []
     for beside in (common, text) if text else (common,):

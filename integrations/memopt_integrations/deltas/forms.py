@@ -42,6 +42,8 @@ def bits(tensor: Tensor) -> Tensor:
 
 def lines_with(changed: Tensor, dim: int) -> Tensor:
     """Return the indices along `dim` at which anything is set."""
+    if not changed.numel():
+        return changed.new_empty(0, dtype=torch.int64)
     others = [other for other in range(changed.dim()) if other != dim]
     return (changed.view(torch.uint8).amax(others) if others else changed).nonzero().view(-1)
 

@@ -78,12 +78,18 @@ def _match_tensors(model: nn.Module, delta: Delta) -> dict[str, str]:
     return places
 
 
+def _with_infinities(entries: dict[str, Any]) -> Any:
+    """Read a float that JSON lacks, as Transformers writes it."""
+    return float(entries["__float__"]) if entries.keys() == {"__float__"} else entries
+
+
 def _check_settings(model: nn.Module, delta: Delta) -> None:
     """Raise if the model lacks a setting that the fine-tune changed. The caller's other overrides stand."""
     own = getattr(model, "config", None)
     if not (isinstance(own, PretrainedConfig) and delta.base_config and "config.json" in delta.files):
         return
-    base, tuned = (own.from_dict(json.loads(text)) for text in (delta.base_config, delta.unpacked("file/config.json")))
+    texts = delta.base_config, delta.unpacked("file/config.json")
+    base, tuned = (own.from_dict(json.loads(text, object_hook=_with_infinities)) for text in texts)
     lacking = changed_settings(base, tuned).keys() & (wanted := changed_settings(own, tuned)).keys()
     listed = [
         f"{key}={wanted[key]!r}" for key in sorted(lacking) if not (is_free(key, model) or is_vocabulary_size(key))

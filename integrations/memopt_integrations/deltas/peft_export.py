@@ -17,7 +17,7 @@ from memopt_integrations.deltas.files import DeltaError, PathLike, Spool, staged
 from memopt_integrations.deltas.peft_layers import Extent, lora_config, lora_factors, shira_tensors
 from memopt_integrations.deltas.peft_models import Models
 from memopt_integrations.deltas.peft_plan import Plan, Planner
-from memopt_integrations.deltas.peft_trace import OTHER_WAY, Trace
+from memopt_integrations.deltas.peft_trace import OTHER_WAY, WEIGHTS_FILE, Trace
 from memopt_integrations.deltas.rebuilding import tuned_model
 from memopt_integrations.deltas.report import NEW, Report, cause_of_size
 from memopt_integrations.deltas.settings import changed_settings, is_label, is_vocabulary_size
@@ -151,6 +151,17 @@ def _add_wrapped(tensors: _Tensors, model: nn.Module, models: Models, plan: Plan
     ]
 
 
+def _loses_ties_when_merged(model: Any) -> bool:
+    """peft turns `tie_word_embeddings` off if the head is not tied, and with it any other tie that it stands for."""
+    head = model.get_output_embeddings()
+    if not getattr(model.config, "tie_word_embeddings", False) or not hasattr(head, "weight"):
+        return False
+    has_ties = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
+    return has_ties and not any(
+        head.weight is each.weight for each in model.modules() if isinstance(each, nn.Embedding)
+    )
+
+
 def export_peft(
     base: PathLike,
     tuned: PathLike,
@@ -181,6 +192,8 @@ def export_peft(
         model = meta_model(str(after.folder), torch.float32, trust_remote_code)
         models = Models(before, after, model, trust_remote_code)
         report.notes += _loading_notes(models, model, trust_remote_code)
+        if merges and _loses_ties_when_merged(model):
+            raise DeltaError(f"peft's merge would untie {type(model).__name__}'s layers. Add --no-merge. {OTHER_WAY}")
         trace = Trace(model)
         changed, extents, causes = _find_changes(models, report)
         planner = Planner(model, changed, extents, trace.wrappable, merges)
@@ -199,7 +212,7 @@ def export_peft(
             is_sparse = extent is not None and extent.differing < 0.02 * extent.shape[0] * extent.shape[1]
             cause = _TIED if key in wrapped_keys and not plan.is_shira else _SCATTERED if is_sparse else causes[name]
             tensors.add(name, "whole", cause, {name.rpartition(".")[2]: after.read(key)})
-        tensors.spool.write(draft / "adapter_model.safetensors", {"format": "pt"})
+        tensors.spool.write(draft / WEIGHTS_FILE, {"format": "pt"})
         (draft / "adapter_config.json").write_text(
             json.dumps(_config(model, before.name, plan, bool(biases)), indent=2)
         )

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -24,6 +25,7 @@ from memopt_integrations.deltas.files import DeltaError
 from memopt_integrations.deltas.peft_layers import ADAPTABLE
 
 OTHER_WAY = "Write memopt's own format, without --format peft."
+WEIGHTS_FILE = "adapter_model.safetensors"
 _NOT_ON_WRAPPERS = {"num_embeddings", "embedding_dim", "padding_idx", "nf", "nx"}
 
 
@@ -116,18 +118,25 @@ class Trace:
         return failure
 
     def try_adapter(self, folder: Path) -> None:
-        """If peft is installed, refuse an adapter that it cannot set up on this model, or that stops it running."""
+        """If peft is installed, refuse an adapter that it cannot set up or wholly load, or that stops it running."""
         if not find_spec("peft"):
             return
         peft: Any = import_module("peft")
         with suppress_logs(), torch.random.fork_rng(devices=[]):
             try:
-                peft.get_peft_model(self._model, peft.PeftConfig.from_pretrained(folder)).eval()
+                adapted = peft.get_peft_model(self._model, peft.PeftConfig.from_pretrained(folder)).eval()
+                skipped = peft.set_peft_model_state_dict(adapted, _zeros_like(folder / WEIGHTS_FILE)).unexpected_keys
                 failures = [_failure(self._model.get_submodule(name), inputs) for name, inputs in self._passes]
+                failures += [f"it would pass over {name}" for name in skipped]
             except Exception as error:  # peft has no one type for what it refuses
                 failures = [_described(error)]
         if any(failures):
             raise DeltaError(f"peft cannot run this adapter ({max(failures)}). {OTHER_WAY}")
+
+
+def _zeros_like(path: Path) -> dict[str, Tensor]:
+    with safe_open(path, "pt") as file:
+        return {name: torch.zeros(()).expand(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
 
 
 def _described(error: Exception) -> str:
