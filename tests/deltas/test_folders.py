@@ -62,7 +62,15 @@ def test_diffusers(is_pipeline, options, tmp_path):
     round_trip(tmp_path)
     with pytest.raises(DeltaError, match="diffusers model"):
         deltas.export_peft(tmp_path / "base", tmp_path / "tuned", tmp_path / "adapter")
-    if is_pipeline:
+    if not is_pipeline:
+        unet.register_to_config(flip_sin_to_cos=False)
+        unet.save_pretrained(tmp_path / "flipped", **options)
+        deltas.diff(tmp_path / "base", tmp_path / "flipped", tmp_path / "flip")
+        served = type(unet).from_pretrained(tmp_path / "base", variant=options.get("variant"))
+        with pytest.raises(DeltaError, match="flip_sin_to_cos=False"):
+            deltas.apply_delta(served, tmp_path / "flip")
+        deltas.apply_delta(served, tmp_path / "delta")
+    else:
         with pytest.raises(DeltaError, match=r"Give \S*base/unet in place"):
             deltas.diff(tmp_path / "base", tmp_path / "tuned" / "unet", tmp_path / "part")
 

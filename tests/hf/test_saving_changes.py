@@ -1,6 +1,8 @@
 """`save=changes`: small checkpoints that resume exactly, refuse another base, and give the tuned model."""
 
 import copy
+import json
+import shutil
 
 import peft
 import pytest
@@ -51,6 +53,22 @@ def test_a_resume_is_exact_and_so_are_its_checkpoints(name, make, tmp_path):
     assert_identical(weights(resumed.model), weights(expected))
     deltas.load_changes(fresh := models.seeded(make), tmp_path / "second" / "checkpoint-6")
     assert_identical(weights(fresh), weights(expected))
+
+
+def test_the_runs_tokenizer_and_settings_win_over_the_bases(model_folder, tmp_path):
+    base = shutil.copytree(model_folder, tmp_path / "base")
+    tokenizer, model = (
+        kind.from_pretrained(base) for kind in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM)
+    )
+    (base / "special_tokens_map.json").write_text(json.dumps({"eos_token": tokenizer.eos_token}))
+    tokenizer.eos_token, tokenizer.chat_template = models.WORDS[5], {"default": "a", "tool_use": "b"}
+    tokenizer.pad_token = tokenizer.eos_token
+    trained(saving(tmp_path / "run", max_steps=2), model, processing_class=tokenizer)
+    rebuilt = deltas.apply(base, checkpoint := tmp_path / "run" / "checkpoint-2", tmp_path / "rebuilt")
+    loaded = transformers.AutoTokenizer.from_pretrained(rebuilt)
+    assert (loaded.eos_token, loaded.chat_template) == (tokenizer.eos_token, tokenizer.chat_template)
+    with pytest.raises(deltas.DeltaError, match="Load the base with activation_function="):
+        deltas.load_changes(type(model).from_pretrained(base, activation_function="relu"), checkpoint)
 
 
 def test_a_checkpoint_is_under_a_tenth_of_the_model_and_the_final_model_is_whole(tmp_path):

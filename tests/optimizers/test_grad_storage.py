@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
 from accelerate import Accelerator
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -264,6 +265,26 @@ def test_release_waits_with_a_weight_that_has_an_alias(name, alias, caplog):
 
     torch.testing.assert_close(run("release"), run("dense"))
     assert "kept until step()" in caplog.text
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="its experts are plain layers")
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
+def test_release_frees_the_columns_of_stacked_experts(implementation):
+    def run(storage):
+        sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 2}
+        sizes |= {"vocab_size": models.VOCABULARY, "num_hidden_layers": 1, "num_local_experts": 3}
+        config = transformers.MixtralConfig(experts_implementation=implementation, **sizes)
+        model, optimizer = start(
+            "column_adafactor", storage, models.seeded(lambda: transformers.MixtralForCausalLM(config))
+        )
+        model(**models.batch(0)).loss.backward()
+        kinds = {type(param.grad).__name__ for param in model.parameters() if param.dim() == 3}
+        optimizer.step()
+        return model.state_dict(), kinds
+
+    (released, kinds), (dense, _) = run("release"), run("dense")
+    assert kinds == {"ReleasedGradient"}
+    assert_identical(released, dense)
 
 
 @each_store

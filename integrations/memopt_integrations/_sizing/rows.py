@@ -79,9 +79,9 @@ class Sizer:
         """Return the largest dense gradient that `grad_storage` frees. No total has it, since it does not stay."""
         if options.get("grad_storage", "dense") == "dense":
             return 0
-        return max(
-            (self.model.get_parameter(label).nbytes for label in self._gradient_shares(name, options)), default=0
-        )
+        unfreed = self.plan(name, options | {"grad_storage": "dense"}).gradient_bytes
+        kept = self.plan(name, options).gradient_bytes
+        return max((size * self.shards for label, size in unfreed.items() if kept[label] < size), default=0)
 
     def _gathered_bytes(self, gradient_share: float) -> int:
         """Return what FSDP2 holds whole, of a method whose gradients take this share of the weights' memory.

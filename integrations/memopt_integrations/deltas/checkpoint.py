@@ -29,7 +29,7 @@ _SIDE_FILES = (
     *(".json", ".yaml", ".yml", ".txt", ".jinja", ".py", ".md"),
     *(".model", ".tiktoken", ".spm", ".codes", ".bpe", ".vocab", ".tokenizer"),
 )
-_TEMPLATES = "additional_chat_templates"
+TEMPLATES = "additional_chat_templates"
 _LISTINGS: dict[str, Callable[[Any], Iterable[str]]] = {
     "model_index.json": list,
     "modules.json": lambda modules: [str(module["path"]) for module in modules],
@@ -47,7 +47,7 @@ def _listed_parts(folder: Path) -> Iterator[str]:
 
 def _parts(folder: Path) -> list[Path]:
     """Return the folder, and the subfolders that belong to the model."""
-    names = {_TEMPLATES, *_listed_parts(folder)}
+    names = {TEMPLATES, *_listed_parts(folder)}
     inner = [path for path in sorted(folder.iterdir()) if path.name in names and path.is_dir()]
     nested = (path for part in inner for path in [part, *sorted(part.rglob("*"))] if path.is_dir())
     return [folder, *(path for path in nested if not any(each[0] == "." for each in path.relative_to(folder).parts))]

@@ -127,7 +127,9 @@ class Delta:
         if (self.path / "adapter_config.json").is_file():
             raise DeltaError(f"{path} is a peft adapter. Load it with peft.PeftModel.from_pretrained().")
         if not self.path.is_file():
-            raise DeltaError(f"There is no file {path}. Give the one that `memopt diff` wrote.")
+            raise DeltaError(
+                f"There is no file {path}. Give one that `memopt diff` wrote, or a checkpoint of save=changes."
+            )
         self._file = TensorFile(self.path)
         if (version := self._file.metadata.get(_MARK)) is None:
             raise DeltaError(f"{path} is damaged, or is no delta. Give the file that `memopt diff` wrote.")
@@ -185,7 +187,12 @@ class Delta:
         return DeltaError(f"{self.path} is damaged: {cause}. Fetch it again, or make it again with `memopt diff`.")
 
     def wrong_base(self, what: str, cause: str) -> DeltaError:
-        return DeltaError(f"{what} is not this delta's base: {cause}. The delta was made from {self.base}.")
+        remedy = (
+            " That is the model as train() found it: load it afresh, repeat any edits that your script made to its "
+            "weights, and resume or call load_changes()."
+        )
+        opening = f"{what} is not this delta's base: {cause}. The delta was made from {self.base}."
+        return DeltaError(opening + remedy * self.is_from_a_run)
 
     def unpack(self, name: str) -> Iterator[bytes]:
         """Yield a packed file in pieces, since it may be a thousand times as large."""

@@ -1,7 +1,7 @@
 """Putting a delta on a model in memory, and taking it off again."""
 
-import json
 import weakref
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from memopt_integrations.deltas.delta_file import Delta, dtype_name
 from memopt_integrations.deltas.files import DeltaError, PathLike
 from memopt_integrations.deltas.forms import Change, digest, encode, patch_
 from memopt_integrations.deltas.names import Locator
-from memopt_integrations.deltas.settings import changed_settings, is_free, is_vocabulary_size
+from memopt_integrations.deltas.settings import changed_settings, is_free, is_vocabulary_size, settings_like
 from memopt_integrations.deltas.tracking import changes_in
 
 _REBUILD = "Write the tuned model with `memopt apply`, and load that."
@@ -78,18 +78,13 @@ def _match_tensors(model: nn.Module, delta: Delta) -> dict[str, str]:
     return places
 
 
-def _with_infinities(entries: dict[str, Any]) -> Any:
-    """Read a float that JSON lacks, as Transformers writes it."""
-    return float(entries["__float__"]) if entries.keys() == {"__float__"} else entries
-
-
 def _check_settings(model: nn.Module, delta: Delta) -> None:
     """Raise if the model lacks a setting that the fine-tune changed. The caller's other overrides stand."""
     own = getattr(model, "config", None)
-    if not (isinstance(own, PretrainedConfig) and delta.base_config and "config.json" in delta.files):
+    if not (isinstance(own, PretrainedConfig | Mapping) and delta.base_config and "config.json" in delta.files):
         return
     texts = delta.base_config, delta.unpacked("file/config.json")
-    base, tuned = (own.from_dict(json.loads(text, object_hook=_with_infinities)) for text in texts)
+    base, tuned = (settings_like(own, text) for text in texts)
     lacking = changed_settings(base, tuned).keys() & (wanted := changed_settings(own, tuned)).keys()
     listed = [
         f"{key}={wanted[key]!r}" for key in sorted(lacking) if not (is_free(key, model) or is_vocabulary_size(key))
@@ -150,6 +145,8 @@ def apply_delta(model: nn.Module, delta: PathLike) -> AppliedDelta:
         model: The base model. After an error, it is as it was.
         delta: The file that `diff` wrote.
     """
+    if not isinstance(model, nn.Module):
+        raise DeltaError(f"A {type(model).__name__} is no torch module. {_REBUILD}")
     if model in _UNDOS:
         raise DeltaError("This model already has a delta on it. Call remove_delta(model) first.")
     changes, tensors = Delta(changes_in(delta) or delta), _tensors_of(model)

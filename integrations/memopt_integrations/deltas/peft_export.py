@@ -33,6 +33,10 @@ _SCATTERED = (
 )
 
 
+def _bytes_of(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None
+
+
 def _loading_notes(models: Models, model: Any, trust_remote_code: bool) -> list[str]:
     """Return notes on how to load the base, since an adapter has no place for the model's configuration."""
     changed = changed_settings(read_config(str(models.base.folder), trust_remote_code), model.config)
@@ -44,6 +48,11 @@ def _loading_notes(models: Models, model: Any, trust_remote_code: bool) -> list[
     passed = {key: value for key, value in changed.items() if is_label(key)}
     passed |= {"dtype": dtype} if (dtype := models.dtype_to_load()) else {}
     notes = [f"Load the base with {', '.join(f'{key}={value!r}' for key, value in passed.items())}."] if passed else []
+    notes += [
+        f"The tuned {name} is not the base's. It is in the adapter's folder, but loading the adapter does not apply it."
+        for name in (models.tuned.relative(part / "config.json") for part in models.tuned.parts[1:])
+        if _bytes_of(models.tuned.folder / name) != _bytes_of(models.base.folder / name)
+    ]
     sizes = {size for key, size in changed.items() if is_vocabulary_size(key)}
     return notes + [f"Call resize_token_embeddings({size}) on the base before loading the adapter." for size in sizes]
 
@@ -91,10 +100,11 @@ def _config(model: nn.Module, base: str, plan: Plan, has_biases: bool) -> dict[s
 
 def _serving_notes(plan: Plan, others: list[str]) -> list[str]:
     if plan.is_shira:
-        return ["It is a SHiRA adapter, which peft loads and LoRA servers do not. --rank approximates it by LoRA."]
+        return ["It is a SHiRA adapter, which only peft's PeftModel loads. --rank approximates it by LoRA."]
     notes = {
         f"{len(others)} tensors are no LoRA matrices, such as {min(others, default='')}. LoRA servers skip them or "
-        "refuse the adapter, so they cannot give the tuned model. For one, train with layers=linear.": others,
+        "refuse the adapter, and so may Transformers' own load_adapter(): load it with peft's PeftModel. "
+        "For a server, train a language model with layers=linear.": others,
         f"Its rank, {plan.rank}, is above vLLM's limit of {_VLLM_MOST}. Lower it with --rank.": plan.rank > _VLLM_MOST,
         f"Its rank is {plan.rank}, so vLLM needs a --max-lora-rank of at least that.": _VLLM_DEFAULT
         < plan.rank

@@ -9,18 +9,23 @@ import torch
 
 from memopt_integrations._meta.model import build_on_meta, read_config
 from memopt_integrations._meta.tensors import suppress_logs
-from memopt_integrations.deltas.checkpoint import Checkpoint, is_side_file
+from memopt_integrations.deltas.checkpoint import TEMPLATES, Checkpoint, is_side_file
 from memopt_integrations.deltas.delta_file import Delta
 from memopt_integrations.deltas.files import DeltaError, PathLike
 from memopt_integrations.deltas.tracking import ChangeTracker, changes_in, tensors_of
 
-_NOT_COPIED = ("config.json", "adapter_config.json", "trainer_state.json")
+_NOT_COPIED = ("config.json", "adapter_config.json", "trainer_state.json", "modules.json")
+# Where a tokenizer finds these, they win over its other files.
+_OVERRIDING = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json", TEMPLATES)
 
 
 def copy_side_files(base: Checkpoint, run: Path, output: Path) -> None:
     """Copy the tokenizer and the like from the base, and then from the run's folder, which wins."""
-    for path in (path for folder in (base.folder, run) for path in sorted(folder.iterdir()) if is_side_file(path)):
-        if path.name not in _NOT_COPIED and not path.name.endswith(".index.json"):
+    stale = _OVERRIDING if (run / "tokenizer_config.json").is_file() else ()
+    for path in (*(each for each in base.folder.iterdir() if each.name not in stale), *run.iterdir()):
+        if path.name == TEMPLATES and path.is_dir():
+            shutil.copytree(path, output / path.name, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        elif is_side_file(path) and path.name not in _NOT_COPIED and not path.name.endswith(".index.json"):
             shutil.copyfile(path, output / path.name)
 
 

@@ -1,5 +1,6 @@
 """The settings in config.json that change what a model computes. Weights alone cannot carry them."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,10 +22,25 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _with_infinities(entries: dict[str, Any]) -> Any:
+    """Read a float that JSON lacks, as Transformers writes it."""
+    return float(entries["__float__"]) if entries.keys() == {"__float__"} else entries
+
+
+def settings_like(own: Any, text: str | bytes) -> Any:
+    """Read a config.json as the same kind of configuration as `own`. diffusers' is a mapping."""
+    entries = json.loads(text, object_hook=_with_infinities)
+    return entries if isinstance(own, Mapping) else own.from_dict(entries)
+
+
+def _entries(config: Any) -> dict[str, Any]:
+    return _flat(json.loads(json.dumps(config, default=str)) if isinstance(config, Mapping) else config.to_dict())
+
+
 def changed_settings(old: Any, new: Any) -> dict[str, Any]:
-    """Return the settings that differ between two Transformers configurations, defaults included."""
-    before = _flat(old.to_dict())
-    return {key: value for key, value in _flat(new.to_dict()).items() if before.get(key) != value}
+    """Return the settings that differ between two configurations, defaults included."""
+    before = _entries(old)
+    return {key: value for key, value in _entries(new).items() if before.get(key) != value}
 
 
 def is_vocabulary_size(key: str) -> bool:

@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memopt_core.binding import former_vocabulary_size, whole_values, write_whole_values
+from memopt_core.binding import former_vocabulary_size, logger, roles_in, whole_values, write_whole_values
 from memopt_integrations.deltas.checkpoint import CHANGES_FILE
 from memopt_integrations.deltas.checksum import checksum_of_rest
 from memopt_integrations.deltas.delta_file import Delta, DeltaWriter, Record, dtype_name
 from memopt_integrations.deltas.files import DeltaError, PathLike
 from memopt_integrations.deltas.forms import Change, encode_marked, marks_of, patch_
+from memopt_integrations.deltas.settings import changed_settings, is_free, settings_like
 
 _LOADED = "_is_hf_initialized"  # Transformers 5 marks the parameters that it has read from files
 _TRACKERS: "weakref.WeakKeyDictionary[nn.Module, ChangeTracker]" = weakref.WeakKeyDictionary()
@@ -43,7 +44,9 @@ def _not_from_files(model: nn.Module) -> dict[Tensor, Tensor]:
             for param in (each for each in module.parameters() if each.shape[:1] == (tokens,)):
                 marks[param] = (torch.arange(tokens) >= size).view(-1, *[1] * (param.dim() - 1))
     knows_files = any(hasattr(param, _LOADED) for param in params)
-    return {param: torch.tensor(True) for param in params if knows_files and not hasattr(param, _LOADED)} | marks
+    heads = {model.get_parameter(name) for name, role in roles_in(model).items() if role in ("pooler", "task_head")}
+    new = (param for param in params if (not hasattr(param, _LOADED) if knows_files else param in heads))
+    return dict.fromkeys(new, torch.tensor(True)) | marks
 
 
 @dataclass
@@ -134,10 +137,11 @@ class ChangeTracker:
     def save(self, path: Path | None) -> None:
         """Write the changes. Ranks that only supply their shards give no path. Its folder takes scratch files."""
         self.start()
-        writer = None if path is None else DeltaWriter(path)
+        writer, edited = None if path is None else DeltaWriter(path), list[str]()
         for name, tensor in tensors_of(self._model).items():
             tracked, values = self._tracked[name], whole_values(tensor)
-            marks = tracked.checked_marks(values)
+            was_whole, marks = bool(tracked.marks.all()), tracked.checked_marks(values)
+            edited += [name] if not was_whole and marks.all() else []
             if writer is not None:
                 record = Record(CHANGES_FILE, dtype_name(values.dtype), list(values.shape), "", rest=tracked.rest)
                 change = encode_marked(marks, values)
@@ -148,6 +152,11 @@ class ChangeTracker:
                 writer.add(name, record, change)
         if writer is not None:
             writer.finish(getattr(self._model, "name_or_path", "") or "a model without a name", None, {}, {})
+        if writer is not None and edited:
+            logger.warning(
+                f"Something other than this optimizer has changed {len(edited)} tensors, such as {edited[0]}. They are "
+                "saved whole from now on, and an earlier checkpoint now loads only into a fresh copy of the base."
+            )
 
     def _as_base(self, name: str, tensor: Tensor) -> Tensor:
         values = whole_values(tensor)
@@ -197,4 +206,9 @@ def load_changes(model: nn.Module, checkpoint: PathLike) -> None:
     """
     if (path := changes_in(checkpoint)) is None:
         raise DeltaError(f"{checkpoint} has no {CHANGES_FILE}. Give a checkpoint that save=changes wrote.")
+    own, saved = getattr(model, "config", None), path.with_name("config.json")
+    if hasattr(own, "from_dict") and saved.is_file():
+        wanted = changed_settings(own, settings_like(own, saved.read_bytes()))
+        if listed := [f"{key}={wanted[key]!r}" for key in sorted(wanted) if not is_free(key, model)]:
+            raise DeltaError(f"The run's config.json differs. Load the base with {', '.join(listed)}.")
     ChangeTracker.of(model).load(Delta(path))

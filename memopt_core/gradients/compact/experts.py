@@ -118,6 +118,18 @@ def _marked(tensor: Tensor, route: _Route | None) -> Tensor:
     return marked
 
 
+class _Before(torch.autograd.Function):
+    """Holds back the weight's hooks, which may step it, until the input's gradient has read the weight."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        return inputs.view_as(inputs)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
 def _product(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     (inputs, weight, *rest), ends = args, kwargs.get("offs")
     route: _Route = weight.route
@@ -126,6 +138,7 @@ def _product(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any
     is_single = route.expert is not None and (name in _PRODUCTS or function is functional.linear)
     if not (is_single or (route.expert is None and (is_grouped or is_batched))) or not inputs.numel():
         return None
+    inputs = _Before.apply(inputs, route.param) if inputs.requires_grad else inputs
     output = function(inputs, weight.detach().as_subclass(Tensor), *rest, **kwargs)
     transposed = route.flipped == (function is functional.linear)
     return _Tap.apply(route.param, output, inputs.detach().to(output.dtype), ends, route, transposed)

@@ -13,8 +13,8 @@ from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner, Part
 
 NOT_UNDER_FSDP = (
-    "FSDP2 owns the gradient's memory; use grad_storage='dense', or column_adafactor with grad_storage='int8', "
-    "which reduces its own"
+    "FSDP2 owns the gradient's memory; use grad_storage='dense'. Under FSDP2 no method can release gradients, "
+    "and only column_adafactor holds them in int8"
 )
 
 

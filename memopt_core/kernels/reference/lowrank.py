@@ -64,7 +64,7 @@ def _quantised(values: Tensor, first_row: int, key: int) -> tuple[Tensor, Tensor
 def add_lowrank(matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
     assert matrix.stored is not None
     height, width = matrix.stored.shape
-    for rows in chunks(height, width, beside=left):
+    for rows in chunks(height, runs_in(width) * RUN, beside=left):
         values = _band(matrix, rows, factor=factor).addmm_(left[:, rows].T, right)
         if matrix.scales is None:
             _store(matrix.stored, rows, values, matrix.first_row, key)
