@@ -10,11 +10,13 @@ from memopt_core.kernels import adafactor as field
 from memopt_core.kernels.adafactor import BAND, CLIP, TINY, AdafactorJob, SumOverShards, Table
 from memopt_core.kernels.cpu.adam import bounded
 from memopt_core.kernels.cpu.formats import load, noise_bits, store
-from memopt_core.kernels.cpu.intrinsics import array_at, never_inlined
+from memopt_core.kernels.cpu.intrinsics import array_at, never_inlined, prefetch
 from memopt_core.kernels.cpu.runtime import Array, empty_array, helper, inline, launch, parallel, serial
 from memopt_core.kernels.cpu.thin import ceil
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.matrices import RUN
+
+_BLOCK = 256  # entries between two rounds of prefetching
 
 
 @helper(fastmath={"reassoc"})
@@ -55,17 +57,18 @@ def _has_every_column(job: Array) -> Any:
 
 
 @serial
-def _scale_codes(line: Array, job: Array, row: int) -> None:
+def _scale_codes(line: Array, job: Array, row: int, limit: Any) -> None:
     chosen, inner = len(line), job[field.INNER]
     scales = array_at(job[field.GRAD_SCALES], 1 << 60, np.float32)
     if inner == 1:
         for run in range(ceil(chosen, RUN)):
             scale, part = scales[row * ceil(chosen, RUN) + run], line[run * RUN : (run + 1) * RUN]
             for index in range(len(part)):
-                part[index] *= scale
+                part[index] = bounded(part[index] * scale, limit)
     else:
         for index in range(chosen):
-            line[index] *= scales[(row // inner * chosen + index) * ceil(inner, RUN) + row % inner // RUN]
+            scale = scales[(row // inner * chosen + index) * ceil(inner, RUN) + row % inner // RUN]
+            line[index] = bounded(line[index] * scale, limit)
 
 
 @serial
@@ -75,20 +78,38 @@ def _read_row(line: Array, job: Array, row: int, offsets: Array, grad: Array, li
     if job[field.IS_DENSE_GRAD] and not _has_every_column(job):
         start = _row_start(job, row, job[field.WIDTH])
         for index in range(chosen):
-            line[index] = load(grad, start + offsets[index]) if offsets[index] >= 0 else zero
+            line[index] = bounded(load(grad, start + offsets[index]), limit) if offsets[index] >= 0 else zero
     elif inner == 1:
         for index in range(chosen):
-            line[index] = load(grad, row * chosen + index)
+            line[index] = bounded(line.dtype.type(load(grad, row * chosen + index)), limit)
     else:
         start = _row_start(job, row, chosen)
         for index in range(chosen):
-            line[index] = load(grad, start + index * inner)
+            line[index] = bounded(load(grad, start + index * inner), limit)
     if job[field.GRAD_SCALES]:
-        _scale_codes(line, job, row)
-    for index in range(chosen):
-        line[index] = bounded(line[index], limit)
+        _scale_codes(line, job, row, limit)
     for index in range(chosen if job[field.IS_CUT] else 0):
         line[index] = line[index] if offsets[index] >= 0 else zero
+
+
+@inline
+def _fetch(array: Array, start: int) -> None:
+    """Start fetching a block that the next loop will read, since memory would otherwise idle during this one."""
+    for entry in range(0, _BLOCK, 64 // array.itemsize):
+        prefetch(array, start + entry)
+
+
+@helper(fastmath={"reassoc"})
+def _add_squares(means: Array, line: Array, per_row: Any, per_column: Any, grad: Array, following: int) -> Any:
+    """Add a row's share to the columns' mean squares, and return its own."""
+    total = line.dtype.type(0)
+    for start in range(0, len(line), _BLOCK):
+        _fetch(grad, following + start)
+        for index in range(np.uintp(start), np.uintp(min(start + _BLOCK, len(line)))):
+            square = line[index] * line[index]
+            means[index] += square * per_row
+            total += square * per_column
+    return total
 
 
 @serial
@@ -100,11 +121,7 @@ def _squares(job: Array, reals: Array, tile: int, rows: Any, offsets: Array, gra
         means[index] = 0
     for row in range(*rows):
         _read_row(line, job, row, offsets, grad, reals[field.LIMIT])
-        for index in range(len(line)):
-            square = line[index] * line[index]
-            means[index] += square * per_row
-            line[index] = square * per_column
-        row_means[row] = _sum(line)
+        row_means[row] = _add_squares(means, line, per_row, per_column, grad, (row + 1) * len(line))
 
 
 @serial
@@ -148,41 +165,47 @@ def _column_roots(job: Array, reals: Array, matrix: int, place: int) -> Any:
     return roots
 
 
-@serial
-def _row_moments(job: Array, reals: Array, matrix: int, rows: Any, offsets: Array, grad: Array) -> None:
-    line, roots = np.empty(len(offsets), reals.dtype), _column_roots(job, reals, matrix, 0)
-    row_var, row_means = _part(job, field.ROW_VAR, 0, rows[1], reals), _part(job, field.ROW_MEANS, 0, rows[1], reals)
-    tiny, eps, per_column = reals.dtype.type(TINY), reals[field.EPS], reals[field.PER_COLUMN]
-    for row in range(*rows):
-        row_var[row] = reals[field.BETA] * row_var[row] + reals[field.REST] * (row_means[row] + tiny)
-        root = np.sqrt(row_var[row] / reals[field.CORRECTION])
-        _read_row(line, job, row, offsets, grad, reals[field.LIMIT])
-        for index in range(len(line)):
-            update = line[index] / (root * roots[index] + eps)
-            line[index] = update * update * per_column
-        row_means[row] = _sum(line)
+@helper(fastmath={"reassoc"})
+def _normalise(line: Array, root: Any, roots: Array, eps: Any, ahead: Any) -> Any:
+    """Replace a row of the gradient by that of the update, and return the sum of its squares."""
+    (grad, following, weights, own), total = ahead, line.dtype.type(0)
+    for start in range(0, len(line), _BLOCK):
+        _fetch(grad, following + start)
+        _fetch(weights, own + start)
+        for index in range(np.uintp(start), np.uintp(min(start + _BLOCK, len(line)))):
+            line[index] = update = line[index] / (root * roots[index] + eps)
+            total += update * update
+    return total
 
 
 @serial
-def _apply(job: Array, reals: Array, matrix: int, rows: Any, offsets: Array, grad: Array, weights: Array) -> None:
+def _update_rows(job: Array, reals: Array, matrix: int, rows: Any, offsets: Array, tensors: Any, stages: Any) -> None:
+    """Run `ROW_MOMENTS`, `APPLY` or both on each of these rows."""
+    (grad, weights), (measures, applies) = tensors, stages
     chosen, one, eps, decay = len(offsets), reals.dtype.type(1), reals[field.EPS], reals[field.DECAY]
-    line, gathered = np.empty(chosen, reals.dtype), np.empty(chosen, weights.dtype)
+    line, gathered, tiny = np.empty(chosen, reals.dtype), np.empty(chosen, weights.dtype), reals.dtype.type(TINY)
     roots, rates = _column_roots(job, reals, matrix, 0), _column_roots(job, reals, matrix, 1)
-    rate = reals[field.LR] * _part(job, field.SCALE, 0, 1, reals)[0]
-    row_means = _part(job, field.ROW_MEANS, 0, rows[1], reals)
+    rate, key, origin = reals[field.LR] * _part(job, field.SCALE, 0, 1, reals)[0], job[field.KEY], job[field.ORIGIN]
+    row_var, row_means = _part(job, field.ROW_VAR, 0, rows[1], reals), _part(job, field.ROW_MEANS, 0, rows[1], reals)
     for index in range(chosen):
         rates[index] = rate / max(rates[index], one)
-    row_var, key, origin = _part(job, field.ROW_VAR, 0, rows[1], reals), job[field.KEY], job[field.ORIGIN]
     for row in range(*rows):
+        if measures:
+            row_var[row] = reals[field.BETA] * row_var[row] + reals[field.REST] * (row_means[row] + tiny)
         root, start = np.sqrt(row_var[row] / reals[field.CORRECTION]), _row_start(job, row, job[field.WIDTH])
         _read_row(line, job, row, offsets, grad, reals[field.LIMIT])
+        squares = _normalise(line, root, roots, eps, (grad, (row + 1) * chosen, weights, start))
+        if measures:
+            row_means[row] = squares * reals[field.PER_COLUMN]
+        if not applies:
+            continue
         clipping = one / max(np.sqrt(row_means[row]) / reals.dtype.type(CLIP), one)
         own, scattered = (weights[start:], 0) if _has_every_column(job) else (gathered, chosen)
         for index in range(scattered):
             gathered[index] = weights[np.uintp(start + max(offsets[index], 0))]
         for index in range(chosen):
-            change, noise = line[index] / (root * roots[index] + eps), noise_bits(key, origin + start + offsets[index])
-            store(own, index, load(own, index) * decay - clipping * rates[index] * change, noise)
+            noise = noise_bits(key, origin + start + offsets[index])
+            store(own, index, load(own, index) * decay - clipping * rates[index] * line[index], noise)
         for index in range(scattered):
             if offsets[index] >= 0:
                 weights[np.uintp(start + offsets[index])] = gathered[index]
@@ -196,6 +219,7 @@ def _run_tiles(part: int, parts: int, stage: int, table: Array, reals: Array, we
         height, bands, all_rows = job[field.ROWS], job[field.BANDS], job[field.MATRICES] * job[field.ROWS]
         own = _part(job, field.WEIGHTS, 0, all_rows * job[field.WIDTH], weights)
         values = _part(job, field.GRAD, 0, len(own) if job[field.IS_DENSE_GRAD] else all_rows * len(offsets), grad)
+        measuring = field.ROW_MOMENTS if job[field.IS_CUT] else field.APPLY  # only a cut row waits for other ranks
         for tile in range((part + number) % parts, job[field.MATRICES] * bands, parts):
             matrix, band = tile // bands, tile % bands
             rows = matrix * height + min(band * BAND, height), matrix * height + min((band + 1) * BAND, height)
@@ -203,10 +227,9 @@ def _run_tiles(part: int, parts: int, stage: int, table: Array, reals: Array, we
                 _squares(job, scalars, tile, rows, offsets, values)
             elif stage == field.COLUMN_MOMENTS and band == 0:
                 _column_moments(job, scalars, matrix)
-            elif stage == (field.ROW_MOMENTS if job[field.IS_CUT] else field.APPLY):  # while the band is in cache
-                _row_moments(job, scalars, matrix, rows, offsets, values)
-            if stage == field.APPLY and len(own):
-                _apply(job, scalars, matrix, rows, offsets, values, own)
+            elif stage == measuring or stage == field.APPLY:
+                stages = stage == measuring, stage == field.APPLY and len(own) > 0
+                _update_rows(job, scalars, matrix, rows, offsets, (values, own), stages)
 
 
 @parallel

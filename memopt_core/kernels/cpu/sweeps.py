@@ -177,14 +177,13 @@ def _add_along(tile: Any, basis: Any, coefficients: Any, rank: int, corner: Any,
 
 @spliced
 def _run_share(
-    mode: int, is_left: bool, lines: Any, height: int, matrix: Any, target: Any, thin: Any, scalars: Array, row: Array
+    mode: int, is_left: bool, lines: Any, height: int, matrix: Any, target: Any, thin: Any, scalars: Array, own: Any
 ) -> None:
-    """Run these lines of one matrix."""
-    basis, first, second, error_basis, offsets, peaks = thin
+    """Run these lines of one matrix. `own` is its row of the table, and this thread's room for a band."""
+    (basis, first, second, error_basis, offsets, peaks), (row, strip) = thin, own
     (rank, side), terms, nothing = basis.shape, len(error_basis), tile_ahead(matrix, 0, 0, 0)
     across, tiles = (RUN, ceil(side, ROWS)) if is_left else (ROWS, ceil(side, RUN))
     ranks, is_wide = ceil(max(rank, terms), LANES) * LANES, is_left and mode == _DESCEND
-    strip = aligned_zeros(TILE * (1 if mode == _PROJECT else tiles), scalars)
     weights = operand(aligned_zeros(np.intp(TILE), scalars), 0, RUN)
     projected, spare = operand(aligned_zeros(ranks * RUN, scalars), 0, RUN), aligned_zeros(ranks * RUN, scalars)
     factor = operand(aligned_zeros(ranks * RUN, scalars), 0, RUN if is_wide else ranks)
@@ -234,6 +233,8 @@ def _run_shares(
 ) -> None:
     never_inlined_or_unrolled()
     (height, width, per_share, shares), (grad, stored, scales, weights) = sizes, likes
+    tiles = ceil(height, ROWS) if is_left else ceil(width, RUN)
+    strip = aligned_zeros(TILE * (1 if mode == _PROJECT else tiles), scalars)
     entries, runs, all_lines = height * width, height * ceil(width, RUN), width if is_left else height
     for number in range(numbers[0], numbers[1]):
         index, start = number // shares, number % shares * per_share
@@ -250,7 +251,7 @@ def _run_shares(
             stacks[5][apart],
         )
         lines = start, min(start + per_share, all_lines)
-        _run_share(mode, is_left, lines, height, matrix, target, thin, scalars, row)
+        _run_share(mode, is_left, lines, height, matrix, target, thin, scalars, (row, strip))
 
 
 @parallel
