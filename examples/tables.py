@@ -10,7 +10,7 @@ import pandas as pd
 
 from common import fail, read_text
 
-GAP = re.compile(r"|nan|NaN|None|<?NA>?|#N/?[AV]|#[A-Z/0]+[!?]")  # as pandas, R and spreadsheets write a missing label
+GAP = re.compile(r"|nan|NaN|None|<NA>|#N/?[AV]|#[A-Z/0]+[!?]")  # as pandas and spreadsheets write a missing label
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 

@@ -166,9 +166,11 @@ def test_no_dense_gradient_is_ever_formed(build, make):
         loss = model(**models.batch(0, size=5))["loss"]
         with NewShapes() as created:
             loss.backward()
-        sparse = [member.param for member in optimizer.members() if member.compressed]
+        sparse = [member.param for member in optimizer.members() if optimizer.store.watches(member)]
         assert all((type(param.grad) is not torch.Tensor) == compact for param in sparse)
-        dense = {member.param.shape for member in optimizer.members() if not member.compressed}
+        unwatched = [member for member in optimizer.members() if not optimizer.store.watches(member)]
+        assert all(member.param.shape[1] <= 3 for member in unwatched if member.compressed)
+        dense = {member.param.shape for member in unwatched}
         dense |= {param.shape for param in sparse if param.shape[1] <= 3}  # all its columns may be selected
         return created.shapes & {shape for param in sparse for shape in (param.shape, param.shape[::-1])} - dense
 

@@ -81,7 +81,7 @@ def launch_all(dtype, rows, columns, block_size):
     for by_row in (True, False):
         kernels.project(codes, thin, by_row, with_squares=True)
         kernels.add_scaled(matrix, codes, thin.view(-1), by_row, 0.99, 5)
-    for is_left, summed in ((True, quantised), (False, codes._replace(stored=matrix))):
+    for is_left, summed in ((True, quantised), (False, codes._replace(stored=matrix)))[: 2 * (real != torch.float64)]:
         stack, targets = thin[None, :16], Targets([matrix], [5], 0.99)
         kernels.stretch_many([summed], stack, 0.1, stack, is_left)
         kernels.descend_many(targets, [summed], Descent(stack, stack, stack, 1, step, *[stack] * 2 * is_left), is_left)

@@ -103,14 +103,10 @@ class Int8Columns(_FreeingColumns):
         return code_bytes(self._selector.count(member), code_width(count_of(member), sides_of(member)[2]))
 
     def _new_entries(self, param: Tensor) -> Entries:
-        selection = self.choose(param)
-        if not selection.count:  # a shard with no rows
-            return Entries(param, selection)
-        return QuantisedEntries(self.owner.checked_member(param), selection)
+        return QuantisedEntries(self.owner.checked_member(param), self.choose(param))
 
     def for_backward(self, param: Tensor) -> Entries:
-        if not isinstance(entries := super().for_backward(param), QuantisedEntries):
-            return entries
+        entries = cast(QuantisedEntries, super().for_backward(param))
         entries.passing = entries.passing or Entries(param, entries.selection)
         return entries.passing
 

@@ -101,9 +101,9 @@ class Batch:
         """Multiply from the other side, back to the basis's: `(A·Yᵀ)ᵀ`."""
         return self._project(coefficients, not self.geometry.left)
 
-    def stretch(self, basis: Tensor, weight: float, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """Return `Y = weight·PᵀA + memory`, scaled to a largest magnitude of 1, and `up(Y)`."""
-        coefficients = unit_scaled(torch.add(memory, self.down(basis), alpha=weight))
+    def stretch(self, basis: Tensor, weight: float, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `Y = weight·PᵀA + left·right`, scaled to a largest magnitude of 1, and `up(Y)`."""
+        coefficients = unit_scaled(self.down(basis).baddbmm_(left, right, beta=weight))
         return coefficients, self.up(coefficients)
 
     def captured_norm(self, basis: Tensor) -> Tensor:

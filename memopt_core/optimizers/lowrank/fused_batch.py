@@ -28,7 +28,8 @@ class FusedBatch(Batch):
     def dct_l1_norms(self) -> Tensor | None:
         return self._sweeps.dct_l1_norms_many(self.sums, self.geometry.left)
 
-    def stretch(self, basis: Tensor, weight: float, memory: Tensor) -> tuple[Tensor, Tensor]:
+    def stretch(self, basis: Tensor, weight: float, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        memory = left @ right
         coefficients, shares, peaks = self._sweeps.stretch_many(self.sums, basis, weight, memory, self.geometry.left)
         peak = peaks.amax((1, 2), keepdim=True)
         return coefficients.div_(peak[:, 0]), shares.mul_(peaks / peak).sum(1)

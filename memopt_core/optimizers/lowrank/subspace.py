@@ -28,9 +28,9 @@ class Blend:
     def stretch(self, vectors: Tensor) -> Tensor:
         """Return a multiple of `vectors·B·Bᵀ`."""
         if self.basis is None or self.memory is None:
-            nothing = vectors.new_zeros(*vectors.shape[:2], self.batch.geometry.other_side)
-            return self.batch.stretch(vectors, 1.0, nothing)[1]
-        coefficients, product = self.batch.stretch(vectors, self.weight, vectors @ self.basis.mT @ self.memory)
+            nothing = vectors.new_empty(len(vectors), 0, self.batch.geometry.other_side)
+            return self.batch.stretch(vectors, 1.0, vectors[..., :0], nothing)[1]
+        coefficients, product = self.batch.stretch(vectors, self.weight, vectors @ self.basis.mT, self.memory)
         return product.baddbmm_(coefficients @ self.memory.mT, self.basis, beta=self.weight)
 
     def whole(self, index: int) -> Tensor:
