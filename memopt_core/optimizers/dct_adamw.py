@@ -49,7 +49,7 @@ class DCTAdamWOptions(LowRankOptions):
 def _table_keys(member: Member[DCTAdamWOptions]) -> list[TableKey]:
     options, side, device = member.options, layout.geometry_of(member).basis_side, member.param.device
     is_on_cpu = not torch.cuda.is_available() if device.type == "meta" else device.type == "cpu"  # or headed there
-    small = side <= _MATRIX_UP_TO and is_on_cpu
+    small = side <= _MATRIX_UP_TO and is_on_cpu and member.group.get("backend") != "triton"
     by_matrix = options.sim_type == "matmul" or (options.sim_type == "auto" and small)
     kinds = tables_for(options.proj != "dct", by_matrix)
     return [(kind, side, compute_dtype(member.param.dtype), device) for kind in kinds]

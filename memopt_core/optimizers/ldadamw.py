@@ -86,13 +86,12 @@ def _update_batch(batch: Batch) -> None:
         ratio = correction2 / correction1**2
         variance = exp_avg_sq.addcmul_(old_exp_avg, old_exp_avg, value=-ratio)
         exp_avg_sq = (change.square() @ variance).addcmul_(exp_avg, exp_avg, value=ratio).abs_()
-    descent = batch.descent(basis, exp_avg, exp_avg_sq)
+    descent, memory = batch.descent(basis, exp_avg, exp_avg_sq), beta1 / (1 - beta1)
     if options.error_feedback:  # what the projection drops of the gradient, and of the first moment
-        memory = beta1 / (1 - beta1)
-        vectors, offsets = torch.cat([-basis, memory * old_basis], 1), torch.cat([memory * exp_avg, old_exp_avg], 1)
+        vectors, offsets = torch.cat([-basis, memory * old_basis], 1), torch.cat([exp_avg, old_exp_avg], 1)
         descent = descent._replace(error_basis=vectors, offsets=offsets)
     batch.save(basis=basis)
-    batch.descend(descent)
+    batch.descend(descent, memory)
 
 
 class LDAdamW(MemoptOptimizer[LDAdamWOptions]):

@@ -166,12 +166,12 @@ class Batch:
         """Describe this step within the subspace of `basis`, without error feedback."""
         return Descent(basis, exp_avg.contiguous(), exp_avg_sq.contiguous(), self.step, adam_step(self.members[0]))
 
-    def descend(self, descent: Descent) -> None:
-        """Take that step, and save its moments and errors."""
+    def descend(self, descent: Descent, memory: float = 1.0) -> None:
+        """Take that step, and save its moments and errors. `memory` multiplies the offsets that `Y` is added to."""
         basis, exp_avg, exp_avg_sq, _, adam, error_basis, offsets = descent
         projected = self.down(basis)
         if error_basis is not None and offsets is not None:
-            offsets[:, : basis.shape[1]] += projected
+            offsets[:, : basis.shape[1]] = torch.add(projected, offsets[:, : basis.shape[1]], alpha=memory)
             for matrix, vectors, coefficients, key in zip(self.sums, error_basis, offsets, self.keys, strict=True):
                 self._add(matrix, vectors, coefficients, 1.0, key ^ ERROR_STREAM)
         update = self.adam(exp_avg, exp_avg_sq, projected, adam.lr)

@@ -34,7 +34,9 @@ class FusedBatch(Batch):
         peak = peaks.amax((1, 2), keepdim=True)
         return coefficients.div_(peak[:, 0]), shares.mul_(peaks / peak).sum(1)
 
-    def descend(self, descent: Descent) -> None:
+    def descend(self, descent: Descent, memory: float = 1.0) -> None:
+        if descent.offsets is not None and memory != 1:
+            descent.offsets[:, : descent.basis.shape[1]] *= memory
         with self._targets() as targets:
             self._sweeps.descend_many(targets, self.sums, descent, self.geometry.left)
         self.save(exp_avg=descent.exp_avg, exp_avg_sq=descent.exp_avg_sq)
