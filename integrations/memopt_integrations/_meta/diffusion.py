@@ -27,15 +27,15 @@ def diffusion_folder(name: str) -> Path | None:
 def diffusion_model(folder: Path, dtype: torch.dtype | None) -> nn.Module:
     """Build it in `dtype`, or else in fp32, as diffusers loads it."""
     try:
-        import diffusers
-    except ImportError as error:
-        raise OptionError(f"{folder} holds a diffusers model. Run `pip install diffusers`.") from error
-    try:
         settings = json.loads((folder / "config.json").read_bytes())
         refuse_absurd_depth(settings, str(folder))
+        import diffusers
+
         kind: Any = getattr(diffusers, settings["_class_name"])
         with torch.device("meta"):
             model: Any = kind.from_config(settings)
+    except ImportError as error:
+        raise OptionError(f"{folder} holds a diffusers model, which needs `pip install diffusers`: {error}") from error
     except Exception as error:  # whatever the model's constructor makes of a wrong configuration
         raise OptionError(f"Cannot build {folder}: {error}") from error
     model.register_to_config(_name_or_path=str(folder))
