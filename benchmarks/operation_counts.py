@@ -22,6 +22,7 @@ from memopt_core.gradients import block_entries
 NARROWED = {"vocab_size": 4008, "hidden_size": 128, "intermediate_size": 448, "num_attention_heads": 4}
 # NanoAdam's choice of the largest weights skips a check that would read what no kernel has written.
 OPTIONS = {"nanoadam": {"block_size": 1024, "largest": True}, "sparse_mfac": {"m": 4}, "ldadamw": {"rank": 4}}
+OPTIONS["dct_adamw"] = {"sim_type": "makhoul"}  # as `auto` does on a GPU
 WAITS = ("_local_scalar_dense", "nonzero", "equal", "masked_select", "repeat_interleave", "_linalg_check_errors")
 
 counts: Counter[str] = Counter()

@@ -75,6 +75,7 @@ def test_timms_own_names_stay(name):
 def test_the_start_up_hook_registers_them():
     program = (
         "import without_vision_operators; from memopt_integrations.cli import import_hook; import_hook.install(); "
-        "import timm.optim, torch; print(timm.optim.create_optimizer_v2(torch.nn.Linear(4, 4), 'column_adafactor').method)"
+        "import timm.optim, torch; "
+        "print(timm.optim.create_optimizer_v2(torch.nn.Linear(4, 4), 'column_adafactor').method)"
     )
     assert python("-c", program, cwd=ROOT / "tests").endswith("column_adafactor\n")
