@@ -15,8 +15,8 @@ pytestmark = [needs_transformers_5, pytest.mark.filterwarnings("ignore")]
 
 # Each of these must also be accepted.
 SAMPLE = ["llama", "gemma3_text", "bert", "bart", "switch_transformers", "mamba", "whisper", "vit", "wav2vec2"]
-# An infinity in its configuration, names that peft changes, a tie that merging loses, and an empty tensor.
-ODD = ["falcon_h1", "laguna", "luke", "mobilebert"]
+# An infinity in its configuration, names that peft changes, ties that merging loses, and an empty tensor.
+ODD = ["falcon_h1", "laguna", "luke", "mobilebert", "t5gemma"]
 
 
 @torch.no_grad()

@@ -167,9 +167,10 @@ def _loses_ties_when_merged(model: Any) -> bool:
     if not getattr(model.config, "tie_word_embeddings", False) or not hasattr(head, "weight"):
         return False
     has_ties = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
-    return has_ties and not any(
-        head.weight is each.weight for each in model.modules() if isinstance(each, nn.Embedding)
-    )
+    try:
+        return has_ties and head.weight is not getattr(model.get_input_embeddings(), "weight", None)
+    except NotImplementedError:  # then peft cannot tell either
+        return False
 
 
 def export_peft(
