@@ -30,16 +30,15 @@ def _variants(sizer: Sizer, name: str, given: Options, is_traced: bool) -> list[
     return [(name, options) for options in variants]
 
 
-def _by_weights_trained(methods: dict[str, Options]) -> Iterator[Candidate]:
-    usable = {name: methods[name] for name, entry in REGISTRY.items() if name in methods and not entry.local}
-    given = usable.get("column_adafactor")
-    denser = [] if given is None or given.keys() & {"density", "rank"} else [1, *_DENSITIES]
-    others = [(name, options) for name, options in usable.items() if not REGISTRY[name].second_order]
-    columns = [("column_adafactor", {"density": density} | (given or {})) for density in denser]
-    yield from columns[:1]
-    yield from (each for each in others if REGISTRY[each[0]].takes("grad_storage") and each[0] != "column_adafactor")
-    yield from columns[1:]
-    yield from (each for each in others if not REGISTRY[each[0]].takes("grad_storage") or each[0] == "column_adafactor")
+def _by_weights_trained(methods: dict[str, Options]) -> list[Candidate]:
+    usable = [name for name, entry in REGISTRY.items() if name in methods and not (entry.local or entry.second_order)]
+    low_rank = [name for name in usable if REGISTRY[name].takes("grad_storage") and name != "column_adafactor"]
+    given = methods.get("column_adafactor")
+    denser: list[Candidate] = []
+    if given is not None and not given.keys() & {"density", "rank"}:
+        denser = [("column_adafactor", {"density": density} | given) for density in (1, *_DENSITIES)]
+    every_weight = [*denser[:1], *((name, methods[name]) for name in low_rank)]
+    return [*every_weight, *denser[1:], *((name, methods[name]) for name in usable if name not in low_rank)]
 
 
 def unquantised(sizer: Sizer, methods: dict[str, Options], is_traced: bool) -> Iterator[Candidate]:

@@ -10,14 +10,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from memopt_core.distributed.averaging import average_
 from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.compact.entries import Entries
 from memopt_core.gradients.compact.store import SelectedStore, held_by
 from memopt_core.gradients.freed.codes import Codes, QuantisedGradient, code_bytes
 from memopt_core.gradients.freed.hooked import FreeingStore, take_over
 from memopt_core.gradients.freed.release import ReleasedGradient, ReleasingStore
-from memopt_core.gradients.replicas import gradient_to_reduce
 from memopt_core.gradients.selection import Selector
 from memopt_core.kernels.adafactor import code_width
 from memopt_core.kernels.interface import compute_dtype
@@ -130,8 +128,7 @@ class Int8Columns(_FreeingColumns):
         super().collect()
 
     def average(self, flags: Tensor, params: Sequence[Tensor]) -> None:
-        others = [gradient_to_reduce(param) for param in params if param not in self._watched]
-        average_([flags, *others], self.owner.process_group)
+        super().average(flags, [param for param in params if param not in self._watched])
         with self._keeping_users_tensors(params):
             for param in filter(self._watched.__contains__, params):
                 cast(QuantisedEntries, self._compress(param)).codes.average(self.owner.process_group)
