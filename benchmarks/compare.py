@@ -1,4 +1,4 @@
-"""Our methods beside their peers: quality on four tasks, state, peak memory and step time.
+"""Our methods beside their peers: quality on six tasks, state, peak memory and step time.
 
 DATA holds banking77, multi30k and wikitext2. Results go into --output as they come, and running the command again goes
 on from there. A peer that is not installed is left out.
@@ -18,6 +18,7 @@ import transformers
 from comparison import costs, plots, report, search
 from comparison.methods import METHODS
 from comparison.quality import Study
+from comparison.recipe import PLANS
 from comparison.records import Records
 from comparison.tasks import TASKS
 from comparison.training import Scores, Setting, Trial, run_trial
@@ -104,7 +105,7 @@ def main() -> None:
     records = opened(args, methods)
     quality = measure_quality(args, methods, records)
     for method in [] if args.no_costs else methods:
-        if METHODS[method].multiples[0] is not None and records.find(kind="cost", method=method) is None:
+        if method in PLANS[costs.TASK].methods and records.find(kind="cost", method=method) is None:
             measured = costs.measure(method, Setting(args.data, args.device, args.size))
             records.add(kind="cost", method=method, machine=machine(args.device), **measured)
     print("\n\n".join(report.tables(quality, records)))

@@ -6,38 +6,20 @@ rate for the whole model. `lora` and `lora_equal` train adapters on the layers' 
 """
 
 import argparse
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
-from comparison.methods import METHODS, Optimizer
+from comparison.language import LANGUAGE_MODEL, FineTuning
+from comparison.methods import METHODS, RANK, Optimizer
 from comparison.records import Records
-from comparison.tasks import LANGUAGE_MODEL, TASKS, FineTuning
+from comparison.tasks import TASKS
 from comparison.training import Setting, train
 from memopt_core import REGISTRY, create_optimizer
 from memopt_core.binding import parse_options, roles_in
-
-
-class WideProducts(TorchDispatchMode):
-    """Multiplies bf16 matrices in fp32 and rounds the result, as tensor cores do. Many CPUs are very slow in bf16."""
-
-    PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
-
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            operation.overloadpacket.__name__ not in self.PRODUCTS
-            or args[0].dtype != torch.bfloat16
-            or "out" in (kwargs or {})
-        ):
-            return operation(*args, **kwargs or {})
-        return operation(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs or {}).bfloat16()
 
 
 def optimizers(run: str, seed: int, model: nn.Module) -> list[Optimizer]:
@@ -45,10 +27,7 @@ def optimizers(run: str, seed: int, model: nn.Module) -> list[Optimizer]:
     if method.startswith("lora"):
         roles, named = roles_in(model), model.named_parameters()
         matrices = [(name, param) for name, param in named if roles[name] == "other" and param.dim() == 2]
-        optimizer = METHODS[method].build(model, matrices, float(lr), *map(int, options.split()))
-        for param in optimizer.param_groups[0]["params"]:  # as `get_peft_model` does over a bf16 model
-            param.data = param.data.float()
-        return [optimizer]
+        return [METHODS[method].build(model, matrices, float(lr), rank=int(options or RANK))]
     if method not in REGISTRY:
         return [METHODS[method].by_name(model, float(lr))]
     entry = REGISTRY[method]
@@ -60,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with multi30k, wikitext2 and banking77")
     parser.add_argument("runs", nargs="+")
-    parser.add_argument("--task", choices=list(TASKS), default="german")
+    parser.add_argument("--task", choices=["german", "english", "banking77", "scratch"], default="german")
     parser.add_argument("--model", default=LANGUAGE_MODEL, help="to fine-tune")
     parser.add_argument("--steps", type=int, default=48, help="of fine-tuning")
     parser.add_argument("--autocast", action="store_true", help="compute in bf16")
@@ -79,12 +58,9 @@ def main() -> None:
         task = replace(task, whole_vocabulary=args.whole_vocabulary)
         keys |= {"autocast": args.autocast, "dtype": args.dtype, "whole_vocabulary": args.whole_vocabulary}
     setting = Setting(args.data, args.device, 1.0, args.autocast, getattr(torch, args.dtype))
-    has_bf16 = torch.cpu.get_capabilities().get("avx512_bf16")
-    is_slow = args.device == "cpu" and args.dtype == "bfloat16" and not has_bf16
     for run in args.runs:
         if records.find(run=run, **keys) is None:
-            with WideProducts() if is_slow else nullcontext():
-                scores = train(task, partial(optimizers, run, args.seed), args.seed, setting)
+            scores = train(task, partial(optimizers, run, args.seed), args.seed, setting)
             records.add(**keys, run=run, **scores._asdict())
         print(f"{run:50} {records.find(run=run, **keys)['test']}", flush=True)
 

@@ -21,7 +21,7 @@ class _Run:
         self.model, self.batch = TASKS[TASK].model(splits).to(setting.device).train(), splits.train[0]
         for param in self.model.parameters():
             param.data = param.data.clone()  # out of the mapped file, whose pages would count or not by chance
-        self.optimizers = optimizers_for(method, self.model, 1e-6, 1e-6, pretrained=True)
+        self.optimizers = optimizers_for(method, self.model, 1e-6, None, pretrained=True)
 
     def step(self) -> None:
         training_step(self.setting, self.model, self.optimizers, self.batch)

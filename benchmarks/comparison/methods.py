@@ -1,8 +1,9 @@
 """The contenders, and which parameters each of them is responsible for."""
 
 import importlib
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -11,12 +12,13 @@ from torch import nn
 
 from memopt_core import REGISTRY, create_optimizer
 from memopt_core.engine.roles import roles_in
+from memopt_core.optimizers.column_adafactor import ColumnAdafactorOptions
 
 RANK = 16
-SHARE = 0.05  # of the matrices' weights, which ColumnAdam trains at a time
 GALORE_INTERVAL = 50
 WINDOW = 128
 HEAD_RATE = 1e-2
+_TABLES = ("embedding", "vocabulary_head")
 
 Named = list[tuple[str, nn.Parameter]]
 Optimizer = torch.optim.Optimizer
@@ -28,12 +30,12 @@ Builder = Callable[[nn.Module, Named, float], Optimizer]
 class Method:
     label: str
     build: Builder
-    # Where the search starts, as a multiple of AdamW's learning rate, for fine-tuning and from scratch. None: not run.
-    multiples: tuple[float | None, float | None]
+    multiple: float  # of AdamW's learning rate, where the search starts
     by_name: Callable[[nn.Module, float], Optimizer] | None = None  # as `optim=` alone builds it
     embeddings: Literal["dense", "own", "frozen"] = "dense"  # of a pretrained model
     package: str | None = None  # a peer's module, if it is not torch
     is_ours: bool = False
+    load_in_4bit: bool = False
 
     def load(self) -> None:
         if self.package is not None:
@@ -84,34 +86,40 @@ def _as_linear(model: nn.Module, name: str) -> None:
 
 
 def _adapter(kind: str, equal: bool, model: nn.Module, named: Named, lr: float, rank: int = RANK) -> Optimizer:
-    """With `equal`, the rank is that which trains `SHARE` of the matrices' weights."""
+    """With `equal`, the rank is the lowest that trains as many weights as ColumnAdafactor, its embeddings included."""
     import peft
 
+    roles = roles_in(model)
+    tables = [param.shape for name, param in model.named_parameters() if roles[name] in _TABLES]
     layers = [name.removesuffix(".weight") for name, _ in named]
     named.clear()  # or the transposed weights would stay in memory
     for name in layers:
         _as_linear(model, name)
     shapes = [torch.Size((layer.out_features, layer.in_features)) for layer in map(model.get_submodule, layers)]
     per_rank = sum(outputs if kind == "Paca" else outputs + inputs for outputs, inputs in shapes)
-    rank = round(SHARE * sum(shape.numel() for shape in shapes) / per_rank) if equal else rank
+    weights = sum(rows * ColumnAdafactorOptions().columns_among(columns) for rows, columns in shapes + tables)
+    rank = math.ceil(weights / per_rank) if equal else rank
     scale = {"Lora": {"lora_alpha": 2 * rank}, "Paca": {"paca_alpha": rank}}.get(kind, {})
     before = set(model.parameters())
     peft.inject_adapter_in_model(getattr(peft, f"{kind}Config")(r=rank, target_modules=layers, **scale), model)
-    return _adamw(model, [pair for pair in model.named_parameters() if pair[1] not in before], lr)
+    added = [pair for pair in model.named_parameters() if pair[1] not in before]
+    for _, param in added:  # as `get_peft_model` does over a bf16 model
+        param.data = param.data.float()
+    return _adamw(model, added, lr)
 
 
-def _peft(label: str, kind: str, equal: bool, multiple: float) -> Method:
-    return Method(label, partial(_adapter, kind, equal), (multiple, None), embeddings="frozen", package="peft")
+def _peft(label: str, kind: str, equal: bool, multiple: float, rank: int = RANK) -> Method:
+    return Method(label, partial(_adapter, kind, equal, rank=rank), multiple, embeddings="frozen", package="peft")
 
 
-def _trainers(label: str, build: Builder, multiples: tuple[float | None, float], package: str | None = None) -> Method:
+def _trainers(label: str, build: Builder, package: str | None = None) -> Method:
     def by_name(model: nn.Module, lr: float) -> Optimizer:
         return build(model, list(model.named_parameters()), lr)
 
-    return Method(label, build, multiples, by_name, package=package)
+    return Method(label, build, 1, by_name, package=package)
 
 
-def _ours(name: str, label: str, multiples: tuple[float | None, float], **options: Any) -> Method:
+def _ours(name: str, label: str, multiple: float = 1, **options: Any) -> Method:
     def settings() -> dict[str, Any]:
         compact = {"compact_grads": True} if REGISTRY[name].capabilities.compact else {}
         return {"log_every": 0, "seed": torch.initial_seed() % 2**31} | compact | options
@@ -124,50 +132,65 @@ def _ours(name: str, label: str, multiples: tuple[float | None, float], **option
     def by_name(model: nn.Module, lr: float) -> Optimizer:
         return create_optimizer(name, model, lr, **settings())
 
-    embeddings = "own" if name in ("column_adam", "nanoadam") else "dense"
-    return Method(label, build, multiples, None if options else by_name, embeddings, is_ours=True)
+    embeddings = "own" if name in ("column_adafactor", "column_adam", "nanoadam") else "dense"
+    return Method(label, build, multiple, by_name, embeddings, is_ours=True)
 
 
 METHODS = {
-    "adamw": _trainers("AdamW, fused", _adamw, (1, 1)),
-    "column_adam": _ours("column_adam", "ColumnAdam", (1, 1)),
-    "nanoadam": _ours("nanoadam", "NanoAdam", (30, 30)),
-    "apollo": _ours("apollo", "APOLLO", (1, 1)),
-    "apollo_int8": _ours("apollo", "APOLLO, int8 gradients", (1, 1), grad_storage="int8"),
-    "ldadamw": _ours("ldadamw", "LDAdamW", (3, 3)),
-    "ldadamw_int8": _ours("ldadamw", "LDAdamW, int8 gradients", (None, 3), grad_storage="int8"),
-    "dct_adamw": _ours("dct_adamw", "DCT-AdamW", (3, 3)),
-    "sparse_mfac": _ours("sparse_mfac", "Sparse M-FAC", (None, 3), m=WINDOW),
-    "adahessian": _ours("adahessian", "AdaHessian", (None, 30), block_length=32),
+    "adamw": _trainers("AdamW", _adamw),
+    "adamw_linear": Method("AdamW, linear layers only", _adamw, 1, embeddings="frozen"),
+    "column_adafactor": _ours("column_adafactor", "ColumnAdafactor"),
+    "column_adafactor_linear": _ours("column_adafactor", "ColumnAdafactor, `layers=linear`", 3, layers="linear"),
+    "column_adafactor_20": _ours("column_adafactor", "ColumnAdafactor, `density=0.2`", density=0.2),
+    "column_adafactor_50": _ours("column_adafactor", "ColumnAdafactor, `density=0.5`", density=0.5),
+    "column_adafactor_100": _ours("column_adafactor", "ColumnAdafactor, `density=1`", density=1),
+    "column_adafactor_int8": _ours(
+        "column_adafactor", "ColumnAdafactor, `density=1`, int8 gradients", density=1, grad_storage="int8"
+    ),
+    "column_adafactor_nf4": replace(_ours("column_adafactor", "ColumnAdafactor over NF4", 3), load_in_4bit=True),
+    "column_adam": _ours("column_adam", "ColumnAdam"),
+    "nanoadam": _ours("nanoadam", "NanoAdam", 30),
+    "apollo": _ours("apollo", "APOLLO"),
+    "apollo_int8": _ours("apollo", "APOLLO, int8 gradients", grad_storage="int8"),
+    "ldadamw": _ours("ldadamw", "LDAdamW", 3),
+    "ldadamw_int8": _ours("ldadamw", "LDAdamW, int8 gradients", 3, grad_storage="int8"),
+    "dct_adamw": _ours("dct_adamw", "DCT-AdamW", 3),
+    "sparse_mfac": _ours("sparse_mfac", "Sparse M-FAC", 3, m=WINDOW),
+    "adahessian": _ours("adahessian", "AdaHessian", 30, block_length=32),
+    "lora_1": _peft("LoRA, rank 1", "Lora", False, 30, rank=1),
     "lora": _peft("LoRA, rank 16", "Lora", False, 3),
-    "lora_equal": _peft("LoRA, 5%", "Lora", True, 3),
-    "paca": _peft("PaCA, 5%", "Paca", True, 10),
-    "shira": _peft("SHiRA, 5%", "Shira", True, 10),
-    "adafactor": _trainers("Adafactor", _adafactor, (1, 1)),
-    "adamw_8bit": _trainers("AdamW, 8-bit", _adamw_8bit, (None, 1), "bitsandbytes"),
-    "galore": Method("GaLore", _galore, (10, 3), package="galore_torch"),
-    "apollo_torch": Method("apollo-torch", _apollo_torch, (None, 1), package="apollo_torch"),
+    "lora_equal": _peft("LoRA", "Lora", True, 3),
+    "qlora": replace(_peft("QLoRA, rank 20", "Lora", False, 3, rank=20), load_in_4bit=True),
+    "paca": _peft("PaCA", "Paca", True, 10),
+    "shira": _peft("SHiRA", "Shira", True, 10),
+    "adafactor": _trainers("Adafactor", _adafactor),
+    "adamw_8bit": _trainers("AdamW, 8-bit", _adamw_8bit, "bitsandbytes"),
+    "galore": Method("GaLore", _galore, 3, package="galore_torch"),
+    "apollo_torch": Method("apollo-torch", _apollo_torch, 1, package="apollo_torch"),
 }
 
 
 def optimizers_for(
     method: str, model: nn.Module, lr: float, shared_lr: float | None, pretrained: bool
 ) -> list[Optimizer]:
-    """The method's, then one AdamW for what every method trains densely. Without `shared_lr`, the method has it all."""
+    """Return the method's optimizer, then one AdamW at `shared_lr` for what every method trains densely.
+
+    Without `shared_lr`, the method is set up as its users would: with one learning rate, or for adapters nothing else.
+    """
     chosen, roles = METHODS[method], roles_in(model)
-    if shared_lr is None:
-        assert chosen.by_name is not None
+    if shared_lr is None and chosen.by_name is not None:
         return [chosen.by_name(model, lr)]
     named: dict[str, Named] = {"own": [], "dense": [], "head": [], "frozen": []}
+    rest = "frozen" if shared_lr is None and chosen.embeddings == "frozen" else "dense"
     for name, param in model.named_parameters():
-        places = {"other": "own" if param.dim() == 2 else "dense", "task_head": "head"}
-        places |= dict.fromkeys(("embedding", "vocabulary_head"), chosen.embeddings) if pretrained else {}
-        named[places.get(roles[name], "dense")].append((name, param))
+        places = {"other": "own" if param.dim() == 2 else rest, "task_head": "head"}
+        places |= dict.fromkeys(_TABLES, chosen.embeddings) if pretrained else {}
+        named[places.get(roles[name], rest)].append((name, param))
     own = chosen.build(model, named["own"], lr)
     for place, trained in (("dense", True), ("head", True), ("frozen", False)):
         for _, param in named[place]:
             param.requires_grad_(trained)
-    rates = {"dense": shared_lr, "head": HEAD_RATE}
+    rates = {"dense": shared_lr or lr, "head": HEAD_RATE if shared_lr else lr}
     groups = [{"params": [param for _, param in named[place]], "lr": rate} for place, rate in rates.items()]
     return [own, torch.optim.AdamW(groups, weight_decay=0, fused=True)]
 

@@ -6,15 +6,9 @@ from dataclasses import dataclass, field
 
 from comparison import search
 from comparison.methods import METHODS
+from comparison.recipe import PLANS, SWEPT_METHODS, SWEPT_TASKS
 from comparison.tasks import TASKS
 from comparison.training import Scores, Trial, merit
-
-FIRST_RATES = {"german": 3e-4, "english": 3e-4, "banking77": 1e-3, "scratch": 1e-3}
-# German and the task from scratch have every method that applies. To keep the whole short, these have fewer.
-FEWER_METHODS = {
-    "english": {"adamw", "column_adam", "nanoadam", "lora_equal", "paca", "shira"},
-    "banking77": {"adamw", "column_adam", "nanoadam", "lora_equal"},
-}
 
 # From a trial, and the merit that it must reach for its test score to be wanted.
 Runner = Callable[[Trial, float], Scores]
@@ -24,7 +18,12 @@ Runner = Callable[[Trial, float], Scores]
 class Outcome:
     trial: Trial
     bracketed: bool = True
-    tests: list[float | None] = field(default_factory=list)  # by seed
+    scores: list[Scores] = field(default_factory=list)  # by seed
+    searched: dict[float, float] = field(default_factory=dict)  # the merit of each rate
+
+    @property
+    def tests(self) -> list[float | None]:
+        return [each.test for each in self.scores]
 
 
 @dataclass
@@ -36,38 +35,39 @@ class Study:
 
     def _searched(self, start: Trial, key: str) -> Outcome:
         merits: dict[float, float] = {}
-        while rate := search.next_rate(merits, getattr(start, key), self.most_rates):
+        reach = 2 if self.task in SWEPT_TASKS and start.method in SWEPT_METHODS else 1
+        while rate := search.next_rate(merits, getattr(start, key), self.most_rates, reach):
             scores = self.run(start._replace(**{key: rate}), max(merits.values(), default=-math.inf))
             merits[rate] = merit(TASKS[self.task], scores.choosing)
-        return Outcome(start._replace(**{key: search.best_rate(merits)}), not search.untried_neighbours(merits))
+        best = start._replace(**{key: search.best_rate(merits)})
+        return Outcome(best, not search.untried_neighbours(merits), searched=merits)
 
     def _over_seeds(self, outcome: Outcome, seeds: int) -> Outcome:
-        outcome.tests = [self.run(outcome.trial._replace(seed=seed), -math.inf).test for seed in range(seeds)]
+        outcome.scores = [self.run(outcome.trial._replace(seed=seed), -math.inf) for seed in range(seeds)]
         return outcome
 
     def plain_adamw(self) -> Trial:
         """With one learning rate for all parameters: what the user has before changing anything."""
-        return self._searched(Trial(self.task, "adamw", FIRST_RATES[self.task], None), "lr").trial
+        return self._searched(Trial(self.task, "adamw", PLANS[self.task].first_rate, None), "lr").trial
 
     def baseline(self) -> Trial:
-        """AdamW, with the best learning rate for the parameters that every method trains densely."""
+        """AdamW, on a task with new weights with the best learning rate for what every method trains densely."""
         plain = self.plain_adamw()
+        if not PLANS[self.task].has_new_weights:
+            return plain
         return self._searched(plain._replace(shared_lr=plain.lr), "shared_lr").trial
 
-    def _multiple(self, method: str) -> float | None:
-        if method not in FEWER_METHODS.get(self.task, METHODS):
-            return None
-        return METHODS[method].multiples[not TASKS[self.task].pretrained]
+    def untrained(self, method: str) -> Outcome:
+        """The model as it is loaded for this method."""
+        return self._over_seeds(Outcome(Trial(self.task, method, 0, None)), 1)
 
-    def tuned(self, method: str) -> Outcome | None:
-        if (multiple := self._multiple(method)) is None:
-            return None
+    def tuned(self, method: str) -> Outcome:
         baseline = self.baseline()
-        start = baseline._replace(method=method, lr=search.nearest(baseline.lr * multiple))
+        start = baseline._replace(method=method, lr=search.nearest(baseline.lr * METHODS[method].multiple))
         return self._over_seeds(self._searched(start, "lr"), self.seeds)
 
     def renamed(self, method: str) -> Outcome | None:
-        """Only the optimizer's name is changed."""
-        if METHODS[method].by_name is None or self._multiple(method) is None:
+        """Only the optimizer's name is changed, and the options that its label gives."""
+        if METHODS[method].by_name is None:
             return None
         return self._over_seeds(Outcome(self.plain_adamw()._replace(method=method)), self.seeds)

@@ -26,4 +26,4 @@ class Records:
 
     def scores(self, trial: Trial) -> Scores | None:
         row = self.find(kind="trial", **trial._asdict())
-        return None if row is None else Scores(row["choosing"], row["test"])
+        return None if row is None else Scores(*map(row.get, Scores._fields))

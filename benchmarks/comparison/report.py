@@ -6,6 +6,7 @@ from typing import Any
 
 from comparison.methods import METHODS
 from comparison.quality import Outcome, Study
+from comparison.recipe import PLANS
 from comparison.records import Records
 from comparison.tasks import TASKS
 
@@ -16,12 +17,11 @@ Quality = dict[str, dict[str, tuple[Outcome, Outcome | None]]]
 
 
 def outcomes(studies: Sequence[Study], methods: Sequence[str], each: Callable[..., Iterable[Any]] = map) -> Quality:
-    pairs = [(study, method) for study in studies for method in methods]
+    pairs = [(study, method) for study in studies for method in PLANS[study.task].methods if method in methods]
     found = each(lambda pair: (pair[0].tuned(pair[1]), pair[0].renamed(pair[1])), pairs)
     quality: Quality = {study.task: {} for study in studies}
     for (study, method), (tuned, renamed) in zip(pairs, found, strict=True):
-        if tuned is not None:
-            quality[study.task][method] = tuned, renamed
+        quality[study.task][method] = tuned, renamed
     return quality
 
 

@@ -3,15 +3,21 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from transformers import get_linear_schedule_with_warmup
 
-from comparison.methods import Optimizer, backward, optimizers_for
-from comparison.tasks import TASKS, Batch, Splits, Task
+from comparison.methods import METHODS, Optimizer, backward, optimizers_for
+from comparison.splits import Batch, Splits
+from comparison.tasks import TASKS, Task
+from comparison.translation import Translation
 
 
 class Setting(NamedTuple):
@@ -26,7 +32,7 @@ class Trial(NamedTuple):
     task: str
     method: str
     lr: float
-    shared_lr: float | None  # None where only the optimizer's name is changed
+    shared_lr: float | None  # None where the whole model has one learning rate
     seed: int = 0
 
 
@@ -35,6 +41,7 @@ class Scores(NamedTuple):
 
     choosing: float | None = None
     test: float | None = None
+    others: dict[str, float] | None = None  # by name, where the task has more scores
 
     def lacks_test(self, trial: Trial, to_beat: float) -> bool:
         return self.test is None and self.choosing is not None and merit(TASKS[trial.task], self.choosing) >= to_beat
@@ -50,8 +57,12 @@ def splits_of(task: Task, setting: Setting, seed: int) -> Splits:
     return task.splits(setting.data, setting.size, seed)
 
 
+def _autocast(setting: Setting) -> torch.autocast:
+    return torch.autocast(torch.device(setting.device).type, torch.bfloat16, enabled=setting.autocast)
+
+
 def forward(setting: Setting, model: nn.Module, batch: Batch) -> object:
-    with torch.autocast(torch.device(setting.device).type, torch.bfloat16, enabled=setting.autocast):
+    with _autocast(setting):
         return model(**{key: ids.to(setting.device) for key, ids in batch.items()})
 
 
@@ -65,17 +76,42 @@ def training_step(setting: Setting, model: nn.Module, optimizers: list[Optimizer
     return loss
 
 
-@torch.no_grad()
+class WideProducts(TorchDispatchMode):
+    """Multiplies bf16 matrices in fp32 and rounds the result, as tensor cores do. Many CPUs are very slow in bf16."""
+
+    PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            operation.overloadpacket.__name__ not in self.PRODUCTS
+            or args[0].dtype != torch.bfloat16
+            or "out" in (kwargs or {})
+        ):
+            return operation(*args, **kwargs or {})
+        return operation(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs or {}).bfloat16()
+
+
 def _score(task: Task, setting: Setting, model: nn.Module, batches: list[Batch]) -> float | None:
-    with torch.autocast(torch.device(setting.device).type, enabled=False):  # so that the weights are cast once
-        total = sum(task.score_sum(forward(setting, model, batch), batch) for batch in batches)
-    return round(total / sum(len(batch["labels"]) for batch in batches), 5) if math.isfinite(total) else None
+    scores = [task.score(forward(setting, model, batch), batch) for batch in batches]
+    total, count = map(sum, zip(*scores, strict=True))
+    return round(total / count, 5) if math.isfinite(total) else None
+
+
+@torch.no_grad()
+def _scores(task: Task, setting: Setting, model: nn.Module, splits: Splits, to_beat: float) -> Scores:
+    """The test split is scored only if the run is good enough to be the one reported."""
+    with _autocast(setting):  # around all batches, so that the weights are cast once
+        choosing = _score(task, setting, model, splits.choosing)
+        if merit(task, choosing) < to_beat:
+            return Scores(choosing)
+        others = task.other_scores(model, setting.data, setting.size) if isinstance(task, Translation) else None
+        return Scores(choosing, _score(task, setting, model, splits.test), others)
 
 
 def train(
     task: Task, build: Callable[[nn.Module], list[Optimizer]], seed: int, setting: Setting, to_beat: float = -math.inf
 ) -> Scores:
-    """The test split is scored only if the run is good enough to be the one reported."""
+    """Train and score a new model. If `build` returns no optimizer, it is scored as it is."""
     splits = splits_of(task, setting, seed)
     torch.manual_seed(seed)
     model = task.model(splits).to(setting.device).train()
@@ -83,20 +119,24 @@ def train(
         param.data = param.data.to(setting.dtype if param.is_floating_point() else param.dtype)
     optimizers, steps = build(model), len(splits.train)
     schedules = [get_linear_schedule_with_warmup(optimizer, steps // 10, steps) for optimizer in optimizers]
-    for batch in splits.train:
-        if not training_step(setting, model, optimizers, batch).isfinite():
-            return Scores()
-        for schedule in schedules:
-            schedule.step()
-    choosing = _score(task, setting, model.eval(), splits.choosing)
-    is_wanted = merit(task, choosing) >= to_beat
-    return Scores(choosing, _score(task, setting, model, splits.test) if is_wanted else None)
+    in_bf16 = setting.autocast or setting.dtype == torch.bfloat16
+    is_slow = in_bf16 and setting.device == "cpu" and not torch.cpu.get_capabilities().get("avx512_bf16")
+    with WideProducts() if is_slow else nullcontext():
+        for batch in splits.train if optimizers else []:
+            if not training_step(setting, model, optimizers, batch).isfinite():
+                return Scores()
+            for schedule in schedules:
+                schedule.step()
+        return _scores(task, setting, model.eval(), splits, to_beat)
 
 
 def run_trial(trial: Trial, setting: Setting, to_beat: float) -> Scores:
-    task = TASKS[trial.task]
+    task, method = TASKS[trial.task], METHODS[trial.method]
+    if isinstance(task, Translation):  # in the precision that people give each method
+        task = replace(task, load_in_4bit=method.load_in_4bit)
+        setting = setting._replace(autocast=True, dtype=torch.float32 if trial.method == "adamw" else torch.bfloat16)
 
     def build(model: nn.Module) -> list[Optimizer]:
-        return optimizers_for(trial.method, model, trial.lr, trial.shared_lr, task.pretrained)
+        return optimizers_for(trial.method, model, trial.lr, trial.shared_lr, task.pretrained) if trial.lr else []
 
     return train(task, build, trial.seed, setting, to_beat)

@@ -1,0 +1,43 @@
+"""Which methods run on which task. docs/comparison.md states the recipe in words."""
+
+from typing import NamedTuple
+
+
+class Plan(NamedTuple):
+    first_rate: float  # where AdamW's search starts
+    methods: list[str]
+    has_new_weights: bool = False  # which need a learning rate of their own
+
+
+# Densities, and the methods that have them.
+DENSITIES = {
+    0.05: "column_adafactor",
+    0.2: "column_adafactor_20",
+    0.5: "column_adafactor_50",
+    1: "column_adafactor_100",
+}
+# These are plotted against the learning rate, so on these tasks their searches go two rates past the best.
+SWEPT_METHODS, SWEPT_TASKS = ["adamw", "column_adafactor", "lora_equal"], ["german", "long"]
+
+_COLUMNS = ["adamw", *DENSITIES.values(), "column_adafactor_int8", "column_adam"]
+_LOW_RANK = ["apollo", "apollo_int8", "ldadamw", "dct_adamw"]
+
+PLANS = {
+    "translation": Plan(3e-4, [*SWEPT_METHODS, "column_adafactor_nf4", "qlora"]),
+    "long": Plan(3e-4, [*_COLUMNS, "lora_equal"]),
+    "german": Plan(
+        1e-3,
+        [*_COLUMNS, "column_adafactor_linear", "nanoadam", *_LOW_RANK, "lora", "lora_equal", "paca", "shira"]
+        + ["adafactor", "galore"],
+    ),
+    "english": Plan(
+        3e-4, ["adamw", "adamw_linear", "column_adafactor", "column_adafactor_linear", "lora_1", "lora_equal", "paca"]
+    ),
+    "banking77": Plan(1e-3, ["adamw", "column_adafactor", "column_adam", "nanoadam", "lora_equal"], True),
+    "scratch": Plan(
+        1e-3,
+        ["adamw", "column_adafactor", "column_adafactor_100", "column_adam", "nanoadam", *_LOW_RANK, "ldadamw_int8"]
+        + ["sparse_mfac", "adahessian", "adafactor", "adamw_8bit", "galore", "apollo_torch"],
+        True,
+    ),
+}

@@ -1,0 +1,86 @@
+"""Instruction tuning: a chat model learns to answer an English sentence in German."""
+
+import math
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoTokenizer
+
+from comparison.language import ENGLISH, FineTuning, load, summed_loss
+from comparison.splits import Batch, Splits
+
+_INSTRUCTION = {"role": "system", "content": "Translate into German."}
+_FILES = {split: (f"multi30k/{split}.en", f"multi30k/{split}.de") for split in ("train", "valid", "test")}
+
+
+def _pairs(folder: Path, split: str, count: float) -> list[tuple[str, str]]:
+    sides = ((folder / name).read_text(encoding="utf-8-sig").splitlines() for name in _FILES[split])
+    pairs = list(zip(*sides, strict=True))
+    return random.Random(0).sample(pairs, math.ceil(count))
+
+
+def _prompt(tokenizer: Any, english: str) -> str:
+    chat = [_INSTRUCTION, {"role": "user", "content": english}]
+    return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+
+
+@dataclass(frozen=True)
+class Translation:
+    """The score is the loss per token of the answers. The model keeps its whole vocabulary."""
+
+    name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    steps: int = 400
+    load_in_4bit: bool = False
+
+    title = "SmolLM2-135M-Instruct translates, 400 steps: loss"
+    files = (*(name for pair in _FILES.values() for name in pair), *ENGLISH)
+    pretrained, higher_is_better = True, False
+    rows, scored_pairs, longest_answer = 4, 200, 64
+
+    def model(self, splits: Splits) -> nn.Module:
+        return load(self.name, self.load_in_4bit, torch.bfloat16, attn_implementation="eager")  # faster on a CPU
+
+    def splits(self, folder: Path, size: float, seed: int) -> Splits:
+        """Every seed has the same pairs, in other batches and another order."""
+        tokenizer, shuffle = AutoTokenizer.from_pretrained(self.name), random.Random(seed).shuffle
+
+        def encoded(english: str, german: str) -> Batch:
+            prompt, answer = tokenizer([_prompt(tokenizer, english), german + tokenizer.eos_token]).input_ids
+            return {"input_ids": torch.tensor(prompt + answer), "labels": torch.tensor([-100] * len(prompt) + answer)}
+
+        def padded(rows: list[Batch]) -> Batch:
+            """Padding comes last, where causal attention needs no mask."""
+            fills = {"input_ids": tokenizer.pad_token_id, "labels": -100}
+            return {key: pad_sequence([row[key] for row in rows], True, fill) for key, fill in fills.items()}
+
+        def batches(split: str, count: int) -> list[Batch]:
+            """Pairs of like length share a batch, so that little time goes into padding."""
+            shuffle(rows := [encoded(*pair) for pair in _pairs(folder, split, count * size)])
+            rows.sort(key=lambda row: len(row["labels"]))
+            shuffle(made := [padded(rows[start : start + self.rows]) for start in range(0, len(rows), self.rows)])
+            return made
+
+        scored = (batches(split, self.scored_pairs) for split in ("valid", "test"))
+        return Splits(batches("train", self.steps * self.rows), *scored)
+
+    score = staticmethod(summed_loss)
+
+    def other_scores(self, model: Any, folder: Path, size: float) -> dict[str, float]:
+        """Return the chrF of greedy answers to the test sentences, and the loss on English text, which shows forgetting."""
+        from sacrebleu import corpus_chrf
+
+        tokenizer = AutoTokenizer.from_pretrained(self.name, padding_side="left")
+        english, german = zip(*_pairs(folder, "test", self.scored_pairs * size), strict=True)
+        prompts = tokenizer([_prompt(tokenizer, text) for text in english], padding=True, return_tensors="pt")
+        made = model.generate(
+            **prompts.to(model.device), max_new_tokens=self.longest_answer, do_sample=False, use_cache=True
+        )
+        answers = tokenizer.batch_decode(made[:, prompts.input_ids.shape[1] :], skip_special_tokens=True)
+        text = FineTuning("", ENGLISH, self.name, steps=1, whole_vocabulary=True).splits(folder, size, 0).test
+        losses = [model(**{key: ids.to(model.device) for key, ids in batch.items()}).loss for batch in text]
+        return {"chrf": corpus_chrf(answers, [german]).score, "english": float(torch.stack(losses).mean())}
