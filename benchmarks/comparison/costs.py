@@ -17,7 +17,7 @@ ROUNDS = 5
 
 class _Run:
     def __init__(self, method: str, setting: Setting) -> None:
-        self.setting, splits = setting, splits_of(TASKS[TASK], setting, 0)
+        self.setting, splits = setting._replace(autocast=TASKS[TASK].autocast), splits_of(TASKS[TASK], setting, 0)
         self.model, self.batch = TASKS[TASK].model(splits).to(setting.device).train(), splits.train[0]
         for param in self.model.parameters():
             param.data = param.data.clone()  # out of the mapped file, whose pages would count or not by chance

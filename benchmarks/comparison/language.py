@@ -43,6 +43,7 @@ class FineTuning:
     steps: int = 48
     whole_vocabulary: bool = False
     load_in_4bit: bool = False
+    autocast: bool = True
 
     pretrained, higher_is_better = True, False
     rows, length, scored_batches = 4, 64, 16

@@ -21,23 +21,30 @@ SWEPT_METHODS, SWEPT_TASKS = ["adamw", "column_adafactor", "lora_equal"], ["germ
 
 _COLUMNS = ["adamw", *DENSITIES.values(), "column_adafactor_int8", "column_adam"]
 _LOW_RANK = ["apollo", "apollo_int8", "ldadamw", "dct_adamw"]
+_ADAPTERS = ["lora", "lora_equal", "paca", "shira"]
+_SECOND_ORDER = ["sparse_mfac", "adahessian"]
+_LINEAR_ONLY = ["adamw_linear", "column_adafactor_linear"]
+_PEERS = ["adafactor", "galore"]
+_FEW = ["adamw", "column_adafactor", "column_adam", "nanoadam"]
 
 PLANS = {
     "translation": Plan(3e-4, [*SWEPT_METHODS, "column_adafactor_nf4", "qlora"]),
     "long": Plan(3e-4, [*_COLUMNS, "lora_equal"]),
-    "german": Plan(
-        1e-3,
-        [*_COLUMNS, "column_adafactor_linear", "nanoadam", *_LOW_RANK, "lora", "lora_equal", "paca", "shira"]
-        + ["adafactor", "galore"],
-    ),
-    "english": Plan(
-        3e-4, ["adamw", "adamw_linear", "column_adafactor", "column_adafactor_linear", "lora_1", "lora_equal", "paca"]
-    ),
-    "banking77": Plan(1e-3, ["adamw", "column_adafactor", "column_adam", "nanoadam", "lora_equal"], True),
+    "german": Plan(1e-3, [*_COLUMNS, "column_adafactor_linear", "nanoadam", *_LOW_RANK, *_ADAPTERS, *_PEERS]),
+    "english": Plan(3e-4, [*SWEPT_METHODS, *_LINEAR_ONLY, "lora_1", "paca"]),
+    "banking77": Plan(1e-3, [*_FEW, "lora_equal"], has_new_weights=True),
     "scratch": Plan(
         1e-3,
-        ["adamw", "column_adafactor", "column_adafactor_100", "column_adam", "nanoadam", *_LOW_RANK, "ldadamw_int8"]
-        + ["sparse_mfac", "adahessian", "adafactor", "adamw_8bit", "galore", "apollo_torch"],
-        True,
+        [
+            *_FEW,
+            "column_adafactor_100",
+            *_LOW_RANK,
+            "ldadamw_int8",
+            *_SECOND_ORDER,
+            *_PEERS,
+            "adamw_8bit",
+            "apollo_torch",
+        ],
+        has_new_weights=True,
     ),
 }

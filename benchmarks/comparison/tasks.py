@@ -28,7 +28,7 @@ class Banking77:
     whole_vocabulary: bool = False
 
     title, files = "MiniLM on Banking77: accuracy", ("banking77/train.csv", "banking77/test.csv")
-    pretrained, higher_is_better = True, True
+    pretrained, higher_is_better, autocast = True, True, False
     steps, choosing_rows, classes = 150, 1000, 77
 
     def model(self, splits: Splits) -> nn.Module:
@@ -73,7 +73,7 @@ class WikiText2:
     """From scratch, on `valid.txt`. The score is the loss per word, on samples from each half of `test.txt`."""
 
     title, files = "A small Llama from scratch: loss", ENGLISH
-    pretrained, higher_is_better = False, False
+    pretrained, higher_is_better, autocast = False, False, False
     steps, scored_batches, words = 300, 40, 2000
 
     def model(self, splits: Splits) -> nn.Module:
@@ -101,7 +101,10 @@ _GERMAN = ("multi30k/train.de", "multi30k/valid.de")
 
 TASKS: dict[str, Task] = {
     "translation": Translation(),
-    "long": FineTuning("pythia-14m on German, 2,000 steps: loss", _GERMAN, "EleutherAI/pythia-14m", steps=2000),
+    # Pythia's small models do not bear bf16 arithmetic.
+    "long": FineTuning(
+        "pythia-14m on German, 2,000 steps: loss", _GERMAN, "EleutherAI/pythia-14m", 2000, autocast=False
+    ),
     "german": FineTuning("distilgpt2 on German, 48 steps: loss", _GERMAN),
     "english": FineTuning("distilgpt2 on English, 48 steps: loss", ENGLISH),
     "banking77": Banking77(),

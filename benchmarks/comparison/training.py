@@ -132,9 +132,10 @@ def train(
 
 def run_trial(trial: Trial, setting: Setting, to_beat: float) -> Scores:
     task, method = TASKS[trial.task], METHODS[trial.method]
+    setting = setting._replace(autocast=task.autocast)
     if isinstance(task, Translation):  # in the precision that people give each method
         task = replace(task, load_in_4bit=method.load_in_4bit)
-        setting = setting._replace(autocast=True, dtype=torch.float32 if trial.method == "adamw" else torch.bfloat16)
+        setting = setting._replace(dtype=torch.float32 if trial.method == "adamw" else torch.bfloat16)
 
     def build(model: nn.Module) -> list[Optimizer]:
         return optimizers_for(trial.method, model, trial.lr, trial.shared_lr, task.pretrained) if trial.lr else []

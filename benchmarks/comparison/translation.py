@@ -39,7 +39,7 @@ class Translation:
 
     title = "SmolLM2-135M-Instruct translates, 400 steps: loss"
     files = (*(name for pair in _FILES.values() for name in pair), *ENGLISH)
-    pretrained, higher_is_better = True, False
+    pretrained, higher_is_better, autocast = True, False, True
     rows, scored_pairs, longest_answer = 4, 200, 64
 
     def model(self, splits: Splits) -> nn.Module:
@@ -71,7 +71,7 @@ class Translation:
     score = staticmethod(summed_loss)
 
     def other_scores(self, model: Any, folder: Path, size: float) -> dict[str, float]:
-        """Return the chrF of greedy answers to the test sentences, and the loss on English text, which shows forgetting."""
+        """Return the chrF of greedy answers to the test sentences, and the loss on English, which shows forgetting."""
         from sacrebleu import corpus_chrf
 
         tokenizer = AutoTokenizer.from_pretrained(self.name, padding_side="left")
