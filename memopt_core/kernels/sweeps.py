@@ -71,8 +71,10 @@ class FusedSweeps(Protocol):
     ) -> Stretched:
         """Take both products of a power iteration."""
 
-    def descend_many(self, targets: Targets, sums: Sequence[MatrixSum], descent: Descent, is_left: bool) -> None:
-        """Project, run Adam, and write the new errors and weights."""
+    def descend_many(
+        self, targets: Targets, sums: Sequence[MatrixSum], descent: Descent, is_left: bool
+    ) -> Tensor | None:
+        """Project, run Adam, and write the new errors and weights. Return the gradients' squared norms, if known."""
 
 
 def _form(parts: Sequence[Tensor | None]) -> list[tuple[torch.Size, torch.dtype, bool] | None]:

@@ -31,6 +31,7 @@ class Member(Generic[OptionsT]):
     place: int = 0  # within its group
     weights: Tensor = field(init=False)  # the parameter, or this rank's rows of it
     shard: Shard | None = field(init=False)
+    grad_norm: Tensor | None = field(init=False, default=None)  # of this rank's gradient, if this step has measured it
 
     def __post_init__(self) -> None:
         self.shard = shard_of(self.param)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memopt_core.gradients.virtual import VirtualGradient
 from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner
-from memopt_core.stats.norms import corrected_moments, joint_norm
+from memopt_core.stats.norms import corrected_moments, joint_norm, total_norm
 from memopt_core.stats.recording import Observer, Record
 
 _SUM = "grad_norm_sum"  # in the first group; None once a step has gone uncounted
@@ -25,6 +26,7 @@ class ErrorFeedback(Observer):
 
     def __init__(self, owner: Owner) -> None:
         super().__init__(owner)
+        self._counts = False
         self.restart()
 
     def errors(self, member: Member[Any]) -> Iterable[Tensor]:
@@ -48,11 +50,18 @@ class ErrorFeedback(Observer):
         self._total: Tensor | None = None
 
     def begin(self, members: Members) -> None:
+        """Measure the gradients that will be gone after the step. A kernel may measure others as it reads them."""
+        self._counts = bool(self.owner.defaults["log_every"]) and self.sees_gradients()
+        for member in members:
+            goes = self._counts and isinstance(member.grad, VirtualGradient)
+            member.grad_norm = total_norm([member.grad], device=member.param.device) if goes else None
+
+    def end(self, members: Members) -> None:
         first_group = self.owner.param_groups[0]
-        if not (self.owner.defaults["log_every"] and self.sees_gradients()):
+        if not self._counts:
             self._latest = self._total = first_group[_SUM] = None
             return
-        norm = joint_norm((member, [member.grad]) for member in members)
+        norm = joint_norm((each, [each.grad if each.grad_norm is None else each.grad_norm]) for each in members)
         norm = self._latest = norm if norm.is_mps else norm.double()
         before = first_group.get(_SUM) if self._total is None else self._total
         self._total = None if before is None else norm + torch.as_tensor(before, dtype=norm.dtype, device=norm.device)

@@ -134,9 +134,12 @@ def test_a_merged_step(backend, device, side, lines, rank, dtype, storage, is_le
     before = sums[1].stored.clone()
 
     descent = Descent(*thin[:3], 3, AdamStep(0.1, 0.9, 0.99, 1e-3, 1.0, 0), *thin[3 : 3 + terms])
-    kernels_for(backend, torch.device(device)).descend_many(
-        Targets(weights.unbind(), [7, 8], 0.5), sums, descent, is_left
-    )
+    targets = Targets(weights.unbind(), [7, 8], 0.5)
+    squares = kernels_for(backend, torch.device(device)).descend_many(targets, sums, descent, is_left)
+    if backend == "cpu" and sums[0].grad is not None and sums[0].grad_scales is None:
+        assert squares.tolist() == pytest.approx([float(each.grad.double().square().sum()) for each in sums], rel=1e-5)
+    else:
+        assert squares is None
     torch.testing.assert_close(
         thin[1:3], [exp_avg, exp_avg_sq], rtol=1e-5, atol=1e-4, check_dtype=False, check_device=False
     )

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from memopt_core.kernels import sweeps as field
 from memopt_core.kernels.cpu.adam import advance_moments, pack_scalars, unpack_scalars
+from memopt_core.kernels.cpu.formats import load
 from memopt_core.kernels.cpu.intrinsics import array_at, never_inlined, never_inlined_or_unrolled
 from memopt_core.kernels.cpu.runtime import (
     Array,
     empty_array,
+    helper,
     inline,
     launch,
     parallel,
@@ -102,6 +104,17 @@ def _add_squares(squares: Array, tile: Any, is_left: bool) -> None:
             squares[row] += sum_of_squares(line)
 
 
+@helper(_nrt=False, fastmath={"reassoc", "contract"})
+def _gradient_squares(matrix: Any, row: int, rows: int, column: int, like: Array) -> Any:
+    never_inlined()
+    grad, width, total = matrix[0], matrix[3], like.dtype.type(0)
+    for origin in range(row * width + column, (row + rows) * width + column, width):
+        for index in range(min(RUN, width - column)):
+            value = like.dtype.type(load(grad, origin + index))
+            total += value * value
+    return total
+
+
 @inline
 def _across_rows(factor: Any) -> Any:
     """Return the transpose of this operand as `add_wide` takes it, whose step is then the operand's row stride."""
@@ -110,14 +123,19 @@ def _across_rows(factor: Any) -> Any:
 
 @spliced
 def _project(
-    out: Any, squares: Array, matrix: Any, band: Any, strip: Array, basis: Any, rank: int, spare: Array
+    out: Any, squares: Array, matrix: Any, band: Any, strip: Array, basis: Any, rank: int, spare: Array, total: Array
 ) -> None:
-    """Read a band into `strip`, or through it if that has room for one tile. `out` is `rank` by `RUN`."""
+    """Read a band into `strip`, or through it if that has room for one tile. `out` is `rank` by `RUN`.
+
+    If `total` has an entry, the gradient's squares are added to it.
+    """
     (is_left, height, line, tiles), transpose = band, operand(spare, 0, basis[2])
     clear(out[0] if is_left else spare, 0, basis[2] * (RUN if is_left else ROWS))
     for number in range(tiles):
         (row, column), tile = _corner(is_left, line, number), operand(strip, number * TILE % len(strip), RUN)
         read_tile(tile, matrix, height, row, column, strip.dtype.type(1))
+        if len(total):
+            total[0] += _gradient_squares(matrix, row, min(ROWS, height - row), column, total)
         ahead = _ahead(matrix, band, number + 1)
         if is_left:
             add_wide(out, _across_rows(_from(basis, row, 0)), basis[2], tile, rank, np.intp(ROWS), ahead)
@@ -193,7 +211,7 @@ def _run_share(
     other = _packed(second if mode == _STRETCH else error_basis, is_left)
     for line in range(lines[0], lines[1], across):
         band, count = (is_left, height, line, tiles), min(across, lines[1] - line)
-        _project(projected, squares, matrix, band, strip, down, rank, spare)
+        _project(projected, squares, matrix, band, strip, down, rank, spare, peaks[: len(peaks) * (mode == _DESCEND)])
         if mode == _PROJECT:
             copy_block(_whole(first, line), projected, rank, count, np.bool_(False))
             for index in range(count if len(squares) else 0):
@@ -248,7 +266,7 @@ def _run_shares(
             stacks[2][apart],
             stacks[3][index],
             stacks[4][index],
-            stacks[5][apart],
+            stacks[5][index if mode == _PROJECT else number],
         )
         lines = start, min(start + per_share, all_lines)
         _run_share(mode, is_left, lines, height, matrix, target, thin, scalars, (row, strip))
@@ -262,7 +280,10 @@ def _run(
     basis: Array, first: Array, second: Array, error_basis: Array, offsets: Array, peaks: Array,
     scalars: Array,
 ) -> None:  # fmt: skip
-    """`grad` to `weights` are empty, and only give the dtypes. The mode says what `first` and `second` hold."""
+    """`grad` to `weights` are empty, and only give the dtypes. The mode says what `first` and `second` hold.
+
+    When descending, `peaks` takes each share's sum of the gradient's squares.
+    """
     for part in prange(parts):
         sizes, likes = (height, width, per_share, shares), (grad, stored, scales, weights)
         stacks = basis, first, second, error_basis, offsets, peaks
@@ -318,8 +339,11 @@ def stretch_many(sums: Sequence[MatrixSum], basis: Tensor, weight: float, memory
     return Stretched(blended, *(stack.unflatten(0, (count, shares)) for stack in (products, peaks)))
 
 
-def descend_many(targets: Targets, sums: Sequence[MatrixSum], descent: Descent, is_left: bool) -> None:
+def descend_many(targets: Targets, sums: Sequence[MatrixSum], descent: Descent, is_left: bool) -> Tensor | None:
     basis, exp_avg, exp_avg_sq, age, adam, error_basis, offsets = descent
     scalars = pack_scalars(adam._replace(decay=targets.decay), basis.dtype, *adam.corrections(age))
-    stacks = basis, exp_avg, exp_avg_sq, error_basis, offsets, None
+    is_plain = sums[0].grad is not None and sums[0].grad_scales is None
+    squares = basis.new_zeros(len(sums) * _shares(basis, sums[0].like.shape[is_left])[1], int(is_plain), 1)
+    stacks = basis, exp_avg, exp_avg_sq, error_basis, offsets, squares
     _launch(_DESCEND, sums, is_left, stacks, scalars, targets, written_by(targets, sums, descent))
+    return squares.view(len(sums), -1).sum(1) if is_plain else None

@@ -38,7 +38,10 @@ class FusedBatch(Batch):
         if descent.offsets is not None and memory != 1:
             descent.offsets[:, : descent.basis.shape[1]] *= memory
         with self._targets() as targets:
-            self._sweeps.descend_many(targets, self.sums, descent, self.geometry.left)
+            squares = self._sweeps.descend_many(targets, self.sums, descent, self.geometry.left)
+        if squares is not None:
+            for member, norm in zip(self.members, squares.view(len(self.members), -1).sum(1).sqrt(), strict=True):
+                member.grad_norm = norm
         self.save(exp_avg=descent.exp_avg, exp_avg_sq=descent.exp_avg_sq)
 
     def add_scaled_gradients(self, factors: Tensor) -> None:
