@@ -25,7 +25,7 @@ from memopt_core.state import state_bytes
 from memopt_core.state.checkpoint import CheckpointError
 from memopt_core.transforms import dct2, dct3_matrix, hadamard_transform
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _moved.install()
 __getattr__ = functools.partial(_moved.attribute, __name__)

@@ -79,6 +79,11 @@ def assert_without_waiting(holds: Tensor, message: str) -> None:
     torch._assert_async(holds.cpu() if holds.is_mps else holds, message)  # MPS has only lately gained it
 
 
+def fake_like(fake: Any, meta: Tensor) -> Tensor:
+    """Wrap a meta tensor as a fake one, with the mode and the device of `fake`."""
+    return FakeTensor(fake.fake_mode, meta, fake.fake_device)
+
+
 def writes_in_place(operation: Any) -> bool:
     return bool(operation._schema.is_mutable)
 

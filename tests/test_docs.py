@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from datasets import Dataset
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoTokenizer, TrainingArguments
 
 import models
@@ -65,7 +66,8 @@ def test_the_reference_matches_the_docstrings():
 def snippets():
     for page in PAGES:
         for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)):
-            yield pytest.param(code, id=f"{page.stem}-{number}")
+            if "import timm" not in code:  # test_timm.py runs that
+                yield pytest.param(code, id=f"{page.stem}-{number}")
 
 
 def readers_own_names(model_folder):
@@ -89,6 +91,14 @@ def readers_own_names(model_folder):
     }
 
 
+def saved_unet(folder):
+    from diffusers import UNet2DModel
+
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [32]}
+    UNet2DModel(8, layers_per_block=1, **blocks).save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.parametrize("code", snippets())
 def test_a_snippet_runs(code, tmp_path, monkeypatch, request, model_folder):
     monkeypatch.chdir(tmp_path)
@@ -103,8 +113,13 @@ def test_a_snippet_runs(code, tmp_path, monkeypatch, request, model_folder):
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         request.addfinalizer(dist.destroy_process_group)
+    if "unet_folder" in code:
+        names |= {"unet_folder": saved_unet(tmp_path / "unet"), "image_loader": torch.randn(2, 2, 3, 8, 8)}
     Path("script.py").write_text(code)
-    runpy.run_path("script.py", names)
+    stepped = []
+    with register_optimizer_step_post_hook(lambda optimizer, *_: stepped.append(optimizer)):
+        runpy.run_path("script.py", names)
+    assert code not in RECIPES.read_text() or any(hasattr(optimizer, "method") for optimizer in stepped)
 
 
 @pytest.mark.parametrize("command", documented_commands("memopt (?:list|estimate)"), ids=shlex.join)

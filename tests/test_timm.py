@@ -1,6 +1,8 @@
 """Real timm builds our optimizers by name. `scripts/test.sh` runs this with timm on the path."""
 
 import importlib.util
+import re
+import runpy
 
 import pytest
 import torch
@@ -54,6 +56,13 @@ def test_layer_decay_is_no_option_of_ours_by_the_class_either():
     CosineLRScheduler(optimizer, t_initial=10).step(0)
     assert {group["lr_scale"] for group in optimizer.param_groups} == {None}
     assert [group["lr"] for group in optimizer.param_groups] == [1e-4 * group["lr_scale"] for group in groups]
+
+
+def test_the_recipe_trains(tmp_path):
+    (tmp_path / "recipe.py").write_text(re.search(r"import timm\n[^`]*", (ROOT / "docs" / "recipes.md").read_text())[0])
+    optimizer = runpy.run_path(str(tmp_path / "recipe.py"), {"image_loader": randn(2, 2, 3, 8, 8)})["optimizer"]
+    assert optimizer.method == "column_adafactor"
+    assert {member.steps_taken for member in optimizer.members()} == {2}
 
 
 def test_options_and_bare_parameters():

@@ -7,6 +7,7 @@ class Plan(NamedTuple):
     first_rate: float  # where AdamW's search starts
     methods: list[str]
     has_new_weights: bool = False  # which need a learning rate of their own
+    untrained: tuple[str, ...] = ()  # methods whose model is also scored before training
 
 
 # Densities, and the methods that have them.
@@ -28,7 +29,7 @@ _PEERS = ["adafactor", "galore"]
 _FEW = ["adamw", "column_adafactor", "column_adam", "nanoadam"]
 
 PLANS = {
-    "translation": Plan(3e-4, [*SWEPT_METHODS, "column_adafactor_nf4", "qlora"]),
+    "translation": Plan(3e-4, [*SWEPT_METHODS, "column_adafactor_nf4", "qlora"], untrained=("lora_equal", "qlora")),
     "long": Plan(3e-4, [*_COLUMNS, "lora_equal"]),
     "german": Plan(1e-3, [*_COLUMNS, "column_adafactor_linear", "nanoadam", *_LOW_RANK, *_ADAPTERS, *_PEERS]),
     "english": Plan(3e-4, [*SWEPT_METHODS, *_LINEAR_ONLY, "lora_1", "paca"]),

@@ -9,10 +9,11 @@ from comparison.quality import Outcome, Study
 from comparison.recipe import PLANS
 from comparison.records import Records
 from comparison.tasks import TASKS
+from comparison.translation import Translation
 
 MIB = 2**20
 
-# By task and method: with a tuned learning rate, and with only the name changed.
+# By task and method: with a tuned learning rate, and with AdamW's.
 Quality = dict[str, dict[str, tuple[Outcome, Outcome | None]]]
 
 
@@ -20,6 +21,9 @@ def outcomes(studies: Sequence[Study], methods: Sequence[str], each: Callable[..
     pairs = [(study, method) for study in studies for method in PLANS[study.task].methods if method in methods]
     found = each(lambda pair: (pair[0].tuned(pair[1]), pair[0].renamed(pair[1])), pairs)
     quality: Quality = {study.task: {} for study in studies}
+    for study in studies:
+        for method in filter(methods.__contains__, PLANS[study.task].untrained):
+            quality[study.task][f"untrained {method}"] = study.untrained(method), None
     for (study, method), (tuned, renamed) in zip(pairs, found, strict=True):
         quality[study.task][method] = tuned, renamed
     return quality
@@ -30,31 +34,58 @@ def _table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
+def _mean(values: list[Any], digits: int = 3) -> str:
+    """Return the mean over seeds, and half the range."""
+    if None in values:
+        return "diverged"
+    spread = f" ± {(max(values) - min(values)) / 2:.{digits}f}" if len(values) > 1 else ""
+    return f"{statistics.mean(values):.{digits}f}{spread}"
+
+
 def _score(task: str, outcome: Outcome | None) -> str:
-    if outcome is None or None in outcome.tests:
-        return "" if outcome is None else "diverged"
-    mean, spread = statistics.mean(outcome.tests), (max(outcome.tests) - min(outcome.tests)) / 2
-    return f"{100 * mean:.1f} ± {100 * spread:.1f}" if TASKS[task].higher_is_better else f"{mean:.3f} ± {spread:.3f}"
+    if outcome is None:
+        return ""
+    if TASKS[task].higher_is_better:
+        return _mean([test and 100 * test for test in outcome.tests], 1)
+    return _mean(outcome.tests)
+
+
+def _rate(outcome: Outcome) -> str:
+    return f"{outcome.trial.lr:g}" + ("" if outcome.bracketed else ", at the search's edge")
 
 
 def _quality_table(task: str, methods: dict[str, tuple[Outcome, Outcome | None]]) -> str:
-    shared = next(tuned.trial.shared_lr for tuned, _ in methods.values())
-    plain = next((f", at {renamed.trial.lr:g}" for _, renamed in methods.values() if renamed), "")
-    header = [TASKS[task].title, "Tuned", f"Learning rate (dense: {shared:g})", f"Only the name changed{plain}"]
+    shared = next(
+        (f" (dense: {tuned.trial.shared_lr:g})" for tuned, _ in methods.values() if tuned.trial.shared_lr), ""
+    )
+    plain = next((f", {renamed.trial.lr:g}" for _, renamed in methods.values() if renamed), "")
+    header = [TASKS[task].title, "Tuned", f"Its learning rate{shared}", f"At AdamW's rate{plain}"]
     rows = (
-        [
-            METHODS[name].label,
-            _score(task, tuned),
-            f"{tuned.trial.lr:g}" + ("" if tuned.bracketed else ", at the search's edge"),
-            _score(task, renamed),
-        ]
+        [METHODS[name].label, _score(task, tuned), _rate(tuned), _score(task, renamed)]
         for name, (tuned, renamed) in methods.items()
     )
     return _table(header, rows)
 
 
+def _translation_table(task: str, methods: dict[str, tuple[Outcome, Outcome | None]]) -> str:
+    def row(outcome: Outcome, rate: str) -> list[str]:
+        method = METHODS[outcome.trial.method]
+        label = method.label if outcome.trial.lr else "Untrained" + ", in NF4" * method.load_in_4bit
+        chrf, english = ([each.others and each.others[name] for each in outcome.scores] for name in ("chrf", "english"))
+        return [label, rate if outcome.trial.lr else "", _score(task, outcome), _mean(chrf, 1), _mean(english)]
+
+    rows = []
+    for tuned, renamed in methods.values():
+        rows.append(row(tuned, _rate(tuned)))
+        if renamed and renamed.trial != tuned.trial:
+            rows.append(row(renamed, f"{_rate(renamed)}, AdamW's"))
+    return _table([TASKS[task].title, "Learning rate", "Loss", "chrF of its answers", "Loss on English"], rows)
+
+
 def tables(quality: Quality, records: Records) -> Iterator[str]:
-    yield from (_quality_table(task, methods) for task, methods in quality.items() if methods)
+    for task, methods in quality.items():
+        if methods:
+            yield (_translation_table if isinstance(TASKS[task], Translation) else _quality_table)(task, methods)
     rows = [
         [
             method.label,

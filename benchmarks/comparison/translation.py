@@ -37,7 +37,7 @@ class Translation:
     steps: int = 400
     load_in_4bit: bool = False
 
-    title = "SmolLM2-135M-Instruct translates, 400 steps: loss"
+    title = "SmolLM2-135M-Instruct translates, 400 steps"
     files = (*(name for pair in _FILES.values() for name in pair), *ENGLISH)
     pretrained, higher_is_better, autocast = True, False, True
     rows, scored_pairs, longest_answer = 4, 200, 64

@@ -13,8 +13,10 @@ import models
 from memopt_core import REGISTRY, create_optimizer, state_bytes
 from memopt_core.binding.dry_run import dry_run
 from memopt_core.gradients.probed.graphs import nodes_behind
+from memopt_integrations._meta import tensors
 from memopt_integrations._meta.tensors import FakeMemoryMode
 from memopt_integrations._sizing import depth, peers, trace
+from memopt_integrations._sizing.convolutions import without_groups
 from memopt_integrations._sizing.quantised import QUANTISED
 from memopt_integrations._sizing.rows import Sizer
 from memopt_integrations._sizing.workload import Workload, loss_of
@@ -125,6 +127,29 @@ def test_two_short_texts_predict_a_long_one_for_a_recurrent_model(checkpointing)
     assert not trace.loops_over_tokens(on_meta(models.llama))
     whole, extrapolated = (trace.pass_bytes(model, workload, plainly, None, each) for each in (False, True))
     assert extrapolated == pytest.approx(whole, rel=0.1)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_replayed_operations_give_the_peaks_of_torchs_own(checkpointing, monkeypatch):
+    def peaks():
+        return trace._traced(on_meta(models.llama), Workload(2, 24, checkpointing), plainly, {}).peaks
+
+    first, replayed = peaks(), peaks()
+    monkeypatch.setattr(tensors, "replayed", lambda operation, _, args, kwargs: operation(*args, **kwargs))
+    assert first == replayed == peaks()
+
+
+def test_second_derivatives_of_grouped_convolutions_are_traced_in_few_operations():
+    config = transformers.MambaConfig(vocab_size=256, hidden_size=64, num_hidden_layers=1)
+
+    def traced():
+        model = on_meta(partial(transformers.MambaForCausalLM, config))
+        return trace._traced(model, Workload(4, 8), partial(dry_run, "adahessian"), {})
+
+    with without_groups():
+        quick = traced()
+    assert quick.operations < (whole := traced()).operations - config.intermediate_size
+    assert max(quick.peaks.values()) == pytest.approx(max(whole.peaks.values()), rel=0.05)
 
 
 def test_layers_that_alternate_are_shortened_by_whole_periods():

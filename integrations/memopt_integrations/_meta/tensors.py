@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from memopt_core._compat import DispatchMode, FakeTensor, FakeTensorMode, tree_leaves, writes_in_place
+from memopt_integrations._meta.replay import replayed
 
 _MOST_REAL_ENTRIES = 1 << 22
 
@@ -75,8 +76,9 @@ class FakeMemoryMode(DispatchMode):
         self._in_use -= self._counted.pop(key)
 
     def _run(self, operation: Any, inputs: list[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
-        stays_real = operation.is_view or writes_in_place(operation)
-        if stays_real or any(type(tensor) is FakeTensor for tensor in inputs):
+        if any(type(tensor) is FakeTensor for tensor in inputs):
+            return replayed(operation, inputs, args, kwargs)
+        if operation.is_view or writes_in_place(operation):
             return operation(*args, **kwargs)
         try:
             with self._fake_mode:
@@ -88,6 +90,8 @@ class FakeMemoryMode(DispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if operation is torch.ops.prim.device.default and type(args[0]) is FakeTensor:  # two calls in three
+            return args[0].fake_device
         if operation.namespace == "prim":
             return operation(*args, **kwargs)
         if any(kind is not FakeTensor for kind in types):

@@ -10,6 +10,7 @@ from memopt_core import REGISTRY
 from memopt_core.binding import Footprint, adamw_footprint
 from memopt_core.binding.dry_run import dry_run
 from memopt_core.binding.sizes import Plan, plan
+from memopt_integrations._sizing.convolutions import without_groups
 from memopt_integrations._sizing.depth import layer_list
 from memopt_integrations._sizing.peers import PEERS, peer_footprint, with_lora
 from memopt_integrations._sizing.quantised import QUANTISED, Packing, bits_of, method_of, prepared_copy
@@ -104,7 +105,9 @@ class Sizer:
         else:
             kind, shares, method = "dense", self._gradient_shares(name, options), lambda _: nullcontext(Tensor.backward)
         if (key := (workload, kind, frozenset(shares.items()))) not in self._passes:
-            self._passes[key] = pass_bytes(self._model_for(name, options), workload, method, shares, self._is_recurrent)
+            with without_groups() if can and can.second_order else nullcontext():
+                model = self._model_for(name, options)
+                self._passes[key] = pass_bytes(model, workload, method, shares, self._is_recurrent)
         return self._passes[key]
 
     def row(self, name: str, options: dict[str, Any], workload: Workload | None) -> Row:
