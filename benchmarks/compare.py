@@ -29,9 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("--output", type=Path, default=Path("runs/comparison.jsonl"))
-    parser.add_argument(
-        "--plots", type=Path, help="a folder for the plots of loss against learning rate, density, memory and time"
-    )
+    parser.add_argument("--plots", type=Path, help="a folder for the plots")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--methods", nargs="+", default=list(METHODS), choices=list(METHODS))
     parser.add_argument("--tasks", nargs="*", default=list(TASKS), choices=list(TASKS), help="to measure quality on")

@@ -62,7 +62,8 @@ def test_tracing_without_memory():
         torch.ones(2).add_(1)
     assert writes == [False, True]
     with _compat.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False):
-        assert type(fake := torch.empty(1 << 40)) is _compat.FakeTensor
+        fake = torch.empty(1 << 40)
+    assert type(fake) is _compat.FakeTensor
     made = _compat.fake_like(fake, torch.empty(3, device="meta"))
     assert (type(made), made.shape, made.is_cpu, made.constant) == (_compat.FakeTensor, (3,), True, None)
 

@@ -26,7 +26,7 @@ class _Output(NamedTuple):
 
     def remade(self, inputs: list[Tensor]) -> Tensor:
         if self.view_of is None:
-            storage = torch.UntypedStorage(self.storage, device="meta")  # type: ignore[no-untyped-call]
+            storage = torch.UntypedStorage(self.storage, device="meta")
         else:
             storage = inputs[self.view_of].untyped_storage()
         meta = torch.empty(0, dtype=self.dtype, device="meta").set_(storage, self.offset, self.shape, self.stride)
@@ -42,7 +42,7 @@ def _layout(tensor: Tensor) -> tuple[torch.Size, tuple[int, ...], Any, torch.dty
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return _layout(value)
     if isinstance(value, list | tuple):
