@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memopt_core.gradients.virtual import VirtualGradient
 from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner
 from memopt_core.stats.norms import corrected_moments, joint_norm, total_norm
@@ -53,7 +52,7 @@ class ErrorFeedback(Observer):
         """Measure the gradients that will be gone after the step. A kernel may measure others as it reads them."""
         self._counts = bool(self.owner.defaults["log_every"]) and self.sees_gradients()
         for member in members:
-            goes = self._counts and isinstance(member.grad, VirtualGradient)
+            goes = self._counts and type(member.grad) is not Tensor  # as with int8 codes
             member.grad_norm = total_norm([member.grad], device=member.param.device) if goes else None
 
     def end(self, members: Members) -> None:
