@@ -7,7 +7,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import models
 
-pytest.importorskip("bitsandbytes")
+# On a CPU with bf16 instructions, a model that memopt has not set up would evaluate in bf16, and be no exact reference.
+pytest.importorskip("bitsandbytes").nn.modules.has_avx512bf16 = lambda: False
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128}
 QUANTISERS = {

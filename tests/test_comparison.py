@@ -17,9 +17,9 @@ from support import ROOT
 RECORDED = ROOT / "benchmarks" / "results" / "comparison.jsonl"
 
 
-def searched(merit, first):
+def searched(merit, first, reach=1):
     merits = {}
-    while rate := search.next_rate(merits, first):
+    while rate := search.next_rate(merits, first, reach=reach):
         merits[rate] = merit(rate)
     return list(merits), search.best_rate(merits), not search.untried_neighbours(merits)
 
@@ -31,7 +31,8 @@ def test_the_search_walks_until_its_best_rate_has_a_worse_one_on_each_side():
     assert searched(peak_at(1e-3), 1e-3) == ([1e-3, 3e-3, 3e-4], 1e-3, True)
     assert searched(peak_at(1e-2), 1e-3) == ([1e-3, 3e-3, 1e-2, 3e-2], 1e-2, True)
     assert searched(lambda rate: -math.inf if rate > 2e-4 else rate, 1e-3) == ([1e-3, 3e-4, 1e-4, 3e-5], 1e-4, True)
-    assert searched(peak_at(100), 1e-3)[1:] == (0.3, False)
+    assert sorted(searched(peak_at(3e-3), 1e-3, reach=2)[0]) == [3e-4, 1e-3, 3e-3, 1e-2, 3e-2]
+    assert searched(peak_at(100), 1e-3)[1:] == (1, False)
 
 
 def test_a_second_run_adds_only_what_is_missing(tmp_path):
@@ -69,7 +70,7 @@ def test_the_docs_show_the_recorded_results(tmp_path):
     assert {path.name for path in tmp_path.glob("*.png")} == set(re.findall(r"loss-\w+\.png", page))
 
 
-@pytest.mark.parametrize(("flag", "message"), [("--seeds=0", "at least 1"), ("--seeds=1", "train.de is missing")])
+@pytest.mark.parametrize(("flag", "message"), [("--seeds=0", "at least 1"), ("--seeds=1", "train.en is missing")])
 def test_a_mistake_is_refused_before_any_training(flag, message, tmp_path, monkeypatch, capsys):
     import compare
 

@@ -108,6 +108,13 @@ def _adapter(kind: str, equal: bool, model: nn.Module, named: Named, lr: float, 
     return _adamw(model, added, lr)
 
 
+def _lora_with_fixed_inputs(model: nn.Module, named: Named, lr: float) -> Optimizer:
+    _adapter("Lora", True, model, named, lr)
+    for name, param in model.named_parameters():
+        param.requires_grad_("lora_B" in name)
+    return _adamw(model, [pair for pair in model.named_parameters() if pair[1].requires_grad], lr)
+
+
 def _peft(label: str, kind: str, equal: bool, multiple: float, rank: int = RANK) -> Method:
     return Method(label, partial(_adapter, kind, equal, rank=rank), multiple, embeddings="frozen", package="peft")
 
@@ -160,6 +167,7 @@ METHODS = {
     "lora_1": _peft("LoRA, rank 1", "Lora", False, 30, rank=1),
     "lora": _peft("LoRA, rank 16", "Lora", False, 3),
     "lora_equal": _peft("LoRA", "Lora", True, 3),
+    "lora_fixed": Method("LoRA, its first factor frozen", _lora_with_fixed_inputs, 30, None, "frozen", "peft"),
     "qlora": replace(_peft("QLoRA, rank 20", "Lora", False, 3, rank=20), load_in_4bit=True),
     "paca": _peft("PaCA", "Paca", True, 10),
     "shira": _peft("SHiRA", "Shira", True, 10),

@@ -32,7 +32,7 @@ PLANS = {
     "translation": Plan(3e-4, [*SWEPT_METHODS, "column_adafactor_nf4", "qlora"], untrained=("lora_equal", "qlora")),
     "long": Plan(3e-4, [*_COLUMNS, "lora_equal"]),
     "german": Plan(1e-3, [*_COLUMNS, "column_adafactor_linear", "nanoadam", *_LOW_RANK, *_ADAPTERS, *_PEERS]),
-    "english": Plan(3e-4, [*SWEPT_METHODS, *_LINEAR_ONLY, "lora_1", "paca"]),
+    "english": Plan(3e-4, [*SWEPT_METHODS, *_LINEAR_ONLY, "lora_1", "lora_fixed", "paca"]),
     "banking77": Plan(1e-3, [*_FEW, "lora_equal"], has_new_weights=True),
     "scratch": Plan(
         1e-3,
