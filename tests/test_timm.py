@@ -60,7 +60,7 @@ def test_layer_decay_is_no_option_of_ours_by_the_class_either():
 
 def test_the_recipe_trains(tmp_path):
     (tmp_path / "recipe.py").write_text(re.search(r"import timm\n[^`]*", (ROOT / "docs" / "recipes.md").read_text())[0])
-    optimizer = runpy.run_path(str(tmp_path / "recipe.py"), {"image_loader": randn(2, 2, 3, 8, 8)})["optimizer"]
+    optimizer = runpy.run_path(str(tmp_path / "recipe.py"), {"image_loader": randn(2, 2, 3, 32, 32)})["optimizer"]
     assert optimizer.method == "column_adafactor"
     assert {member.steps_taken for member in optimizer.members()} == {2}
 

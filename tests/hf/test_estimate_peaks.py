@@ -139,6 +139,7 @@ def test_replayed_operations_give_the_peaks_of_torchs_own(checkpointing, monkeyp
     assert first == replayed == peaks()
 
 
+@pytest.mark.one_transformers
 def test_second_derivatives_of_grouped_convolutions_are_traced_in_few_operations():
     config = transformers.MambaConfig(vocab_size=256, hidden_size=64, num_hidden_layers=1)
 
