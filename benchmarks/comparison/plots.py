@@ -14,7 +14,7 @@ from comparison.tasks import TASKS
 
 _COLOURS = {True: "#c2500a", False: "#1f5f9f"}  # ours and the peers'
 _LINES = {"adamw": ("#555555", "^"), "column_adafactor": (_COLOURS[True], "o"), "lora_equal": (_COLOURS[False], "s")}
-_VARIANTS = {"column_adafactor_linear", "column_adafactor_20", "column_adafactor_50", "apollo_int8"}  # would crowd it
+_VARIANTS = ("_linear", "_20", "_50", "_int8")  # endings of the methods that would crowd a plot of costs
 _LABEL_SIDES = [
     ((7, 0), "left", "center"),
     ((-7, 0), "right", "center"),
@@ -78,7 +78,7 @@ def _against_density(axes: Any, methods: dict[str, Any]) -> None:
 
 def _against_costs(quality: Quality, records: Records, folder: Path) -> None:
     """Both axes of each plot are from the same runs."""
-    outcomes = {name: tuned for name, (tuned, _) in quality[costs.TASK].items() if name not in _VARIANTS}
+    outcomes = {name: tuned for name, (tuned, _) in quality[costs.TASK].items() if not name.endswith(_VARIANTS)}
     losses = {name: tuned.tests for name, tuned in outcomes.items() if None not in tuned.tests}
     for name, (key, unit, label) in _AXES.items():
         (figure, [axes]), points = _figure(), {}
@@ -86,7 +86,7 @@ def _against_costs(quality: Quality, records: Records, folder: Path) -> None:
             across, mean = points[method] = records.find(kind="cost", method=method)[key] / unit, statistics.mean(tests)
             spread, is_ours = [[mean - min(tests)], [max(tests) - mean]], METHODS[method].is_ours
             axes.errorbar(across, mean, spread, fmt="o" if is_ours else "s", color=_COLOURS[is_ours])
-        axes.margins(0.15)
+        axes.margins(0.25, 0.15)
         axes.set(xlabel=label, ylabel="Test loss (bars: range over seeds)")
         axes.set_title("Fine-tuning distilgpt2 on German, on a CPU. Circles are ours; lower left is better", size=10)
         axes.grid(alpha=0.25)
