@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from comparison.language import LANGUAGE_MODEL, FineTuning
-from comparison.methods import METHODS, RANK, Optimizer
+from comparison.methods import METHODS, Optimizer
 from comparison.records import Records
 from comparison.tasks import TASKS
 from comparison.training import Setting, train
@@ -27,7 +27,8 @@ def optimizers(run: str, seed: int, model: nn.Module) -> list[Optimizer]:
     if method.startswith("lora"):
         roles, named = roles_in(model), model.named_parameters()
         matrices = [(name, param) for name, param in named if roles[name] == "other" and param.dim() == 2]
-        return [METHODS[method].build(model, matrices, float(lr), rank=int(options or RANK))]
+        rank = {"rank": int(options)} if options else {}
+        return [METHODS[method].build(model, matrices, float(lr), **rank)]
     if method not in REGISTRY:
         return [METHODS[method].by_name(model, float(lr))]
     entry = REGISTRY[method]

@@ -4,7 +4,7 @@ set -euo pipefail
 declare -A packages=([llamafactory]=llamafactory==0.9.5 [swift]=ms-swift==4.6.0 [axolotl]=axolotl==0.19.0)
 for name in ${@:-llamafactory swift axolotl}; do
     (
-        MEMOPT_VENV=$(dirname "$0")/../.venv-$name
+        MEMOPT_VENV=$(cd "$(dirname "$0")/.." && pwd)/.venv-$name
         source "$(dirname "$0")/environment.sh"
         prepare hf
         once launcher install "${packages[$name]}"

@@ -67,6 +67,7 @@ def test_the_docs_show_the_recorded_results(tmp_path):
     assert [table for table in report.tables(quality, records) if table not in page] == []
     assert all(records.find(kind="cost", method=method) for method in quality[costs.TASK])
     plots.draw(quality, records, tmp_path)
+    assert (tmp_path / "loss-time.png").read_bytes().startswith(b"\x89PNG")
     assert {path.name for path in tmp_path.glob("*.png")} == set(re.findall(r"loss-\w+\.png", page))
 
 
