@@ -33,11 +33,13 @@ class Study:
     seeds: int
     most_rates: int = search.MOST_RATES
 
-    def _searched(self, start: Trial, key: str) -> Outcome:
+    def _searched(self, start: Trial, key: str, reported: Trial | None = None) -> Outcome:
+        """`reported` gets its test score even if it loses, which saves training it again."""
         merits: dict[float, float] = {}
         reach = 2 if self.task in SWEPT_TASKS and start.method in SWEPT_METHODS else 1
         while rate := search.next_rate(merits, getattr(start, key), self.most_rates, reach):
-            scores = self.run(start._replace(**{key: rate}), max(merits.values(), default=-math.inf))
+            trial = start._replace(**{key: rate})
+            scores = self.run(trial, -math.inf if trial == reported else max(merits.values(), default=-math.inf))
             merits[rate] = merit(TASKS[self.task], scores.choosing)
         best = start._replace(**{key: search.best_rate(merits)})
         return Outcome(best, not search.untried_neighbours(merits), searched=merits)
@@ -64,7 +66,8 @@ class Study:
     def tuned(self, method: str) -> Outcome:
         baseline = self.baseline()
         start = baseline._replace(method=method, lr=search.nearest(baseline.lr * METHODS[method].multiple))
-        return self._over_seeds(self._searched(start, "lr"), self.seeds)
+        renamed = self.plain_adamw()._replace(method=method) if METHODS[method].by_name else None
+        return self._over_seeds(self._searched(start, "lr", renamed), self.seeds)
 
     def renamed(self, method: str) -> Outcome | None:
         """Only the optimizer's name is changed, and the options that its label gives."""

@@ -20,10 +20,13 @@ from memopt_core.state.member import Member
 from memopt_core.state.part import Owner
 
 
+def has_virtual_gradient(param: Tensor) -> bool:
+    return param.grad is not None and isinstance(local(param.grad), VirtualGradient)
+
+
 def drop_virtual_gradients(params: dict[Tensor, str]) -> None:
-    for param in params:
-        if param.grad is not None and isinstance(local(param.grad), VirtualGradient):
-            param.grad = None
+    for param in filter(has_virtual_gradient, params):
+        param.grad = None
 
 
 def _has_dense_gradient(param: Tensor) -> bool:

@@ -67,6 +67,8 @@ def launch_all(dtype, rows, columns, block_size):
     shapes, scalars = (first_column, Matrices(1, rows, rows, rows)), (1, 0.1, 0.999, 1e-8, 0.99, 5)
     kernels.adafactor_many([AdafactorJob(weights, factors[0], True, *factors, *shapes, *scalars)])
     codes = factors[0].to(torch.int8)
+    if dtype != torch.bfloat16:
+        shapes = ColumnLayout(1, columns, rows, first_column.columns), shapes[1]
     kernels.adafactor_many([AdafactorJob(weights, codes, True, *factors, *shapes, *scalars, torch.ones(rows))])
     matrix, ids = weights.view(rows, columns), torch.arange(rows + 1)
     kernels.sampled_row_sums(compact, matrix, ids, ids, selection)

@@ -63,6 +63,20 @@ def test_it_follows_the_rule(backend, device, kind):
         np.testing.assert_allclose(layer.weight.detach().cpu(), expected, rtol=1e-11, atol=1e-14)
 
 
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_gradient_from_before_the_optimizer_does_not_change_what_a_column_is(kind):
+    def run(gradient_first):
+        layer = models.seeded(LAYERS[kind][0])
+        grad = randn(*layer.weight.shape)
+        layer.weight.grad = grad if gradient_first else None
+        optimizer = create_optimizer("column_adafactor", layer, 0.01)
+        layer.weight.grad = grad
+        optimizer.step()
+        return layer.weight
+
+    assert_identical(run(True), run(False))
+
+
 def test_with_like_columns_the_first_step_is_that_of_torchs_adafactor():
     grad = randn(16, 8, dtype=torch.float64)
     grad /= grad.norm(dim=0)
@@ -121,7 +135,7 @@ def test_rank_and_density_exclude_each_other_but_a_group_may_choose():
 @every_dtype
 def test_kernels_follow_the_rule_over_many_tensors(backend, device, dtype):
     def run(backend):
-        shapes = [(300, 130), (3, 40, 50), (9,), (2, 900), *[(2, 3)] * (35 if backend != "triton" else 0)]
+        shapes = [(300, 130), (3, 40, 50), (9,), (2, 900), (2, 9, 200), *[(2, 3)] * (35 if backend != "triton" else 0)]
         params = [randn(*shape, dtype=dtype, device=device).requires_grad_() for shape in shapes]
         optimizer = ColumnAdafactor(params, 0.01, density=0.3, weight_decay=0.1, backend=backend)
         for step in range(2):

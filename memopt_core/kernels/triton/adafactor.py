@@ -44,8 +44,32 @@ def _own_band(table: tl.tensor, jobs: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
+def _is_for_the_other_launch(job: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    return (tl.load(job + _INNER) > 1) != TRANSPOSED
+
+
+@triton.jit
+def _turned(tile: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """A warp's threads lie along a tile's last dimension, which must be the contiguous one when memory is touched."""
+    if TRANSPOSED:
+        tile = tl.trans(tile)
+    return tile
+
+
+@triton.jit
+def _load_tile(pointers: tl.tensor, valid: tl.tensor, REAL: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    return _turned(load(_turned(pointers, TRANSPOSED), _turned(valid, TRANSPOSED), REAL), TRANSPOSED)
+
+
+@triton.jit
 def _read(
-    job: tl.tensor, rows: tl.tensor, exists: tl.tensor, places: tl.tensor, GRAD: tl.constexpr, REAL: tl.constexpr
+    job: tl.tensor,
+    rows: tl.tensor,
+    exists: tl.tensor,
+    places: tl.tensor,
+    GRAD: tl.constexpr,
+    REAL: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Return the gradient at these rows and selected columns, their weights' positions, and which this rank holds."""
     chosen, width, inner = tl.load(job + _CHOSEN), tl.load(job + _WIDTH), tl.load(job + _INNER)
@@ -54,27 +78,29 @@ def _read(
     valid = exists[:, None] & ((columns >= 0) & (columns < width))[None, :]
     is_dense, outer, depth = tl.load(job + _IS_DENSE_GRAD) != 0, rows // inner * inner, rows % inner
     starts, offsets = outer * tl.where(is_dense, width, chosen) + depth, tl.where(is_dense, columns, places) * inner
-    pointers = address(job, _GRAD, GRAD, False) + starts[:, None] + offsets[None, :]
+    grad = _load_tile(address(job, _GRAD, GRAD, False) + starts[:, None] + offsets[None, :], valid, REAL, TRANSPOSED)
     if tl.int8 == GRAD:
         runs = tl.cdiv(inner, _RUN)
         by_row = tl.where(inner == 1, rows * tl.cdiv(chosen, _RUN), rows // inner * chosen * runs + depth // _RUN)
         by_column = tl.where(inner == 1, places // _RUN, places * runs)
         scales = address(job, _GRAD_SCALES, tl.float32, False) + by_row[:, None] + by_column[None, :]
-        grad = tl.load(pointers, mask=valid, other=0).to(REAL) * load(scales, valid, REAL)
-    else:
-        grad = load(pointers, valid, REAL)
+        grad *= _load_tile(scales, valid, REAL, TRANSPOSED)
     limit = _real(job, _LIMIT, REAL)
     grad = tl.minimum(tl.maximum(grad, -limit), limit) + (grad - grad)  # the second term turns an infinity into NaN
     return grad, (outer * width + depth)[:, None] + (columns * inner)[None, :], valid
 
 
 @triton.jit(do_not_specialize=["jobs"])
-def _squares(table: tl.tensor, jobs: tl.tensor, GRAD: tl.constexpr, REAL: tl.constexpr) -> None:
+def _squares(
+    table: tl.tensor, jobs: tl.tensor, GRAD: tl.constexpr, REAL: tl.constexpr, TRANSPOSED: tl.constexpr
+) -> None:
     job, tile, _, rows, exists = _own_band(table, jobs)
+    if _is_for_the_other_launch(job, TRANSPOSED):
+        return
     chosen, row_means, first = tl.load(job + _CHOSEN), tl.zeros((_BAND,), REAL), 0
     while first < chosen:
         places = first + tl.arange(0, _ACROSS)
-        grad, _positions, _valid = _read(job, rows, exists, places, GRAD, REAL)
+        grad, _positions, _valid = _read(job, rows, exists, places, GRAD, REAL, TRANSPOSED)
         means = tl.sum(grad * grad * _real(job, _PER_ROW, REAL), 0)
         tl.store(address(job, _COLUMN_MEANS, REAL, False) + tile * chosen + places, means, mask=places < chosen)
         row_means += tl.sum(grad * grad * _real(job, _PER_COLUMN, REAL), 1)
@@ -136,8 +162,12 @@ def _column_roots(
 
 
 @triton.jit(do_not_specialize=["jobs"])
-def _row_moments(table: tl.tensor, jobs: tl.tensor, GRAD: tl.constexpr, REAL: tl.constexpr) -> None:
+def _row_moments(
+    table: tl.tensor, jobs: tl.tensor, GRAD: tl.constexpr, REAL: tl.constexpr, TRANSPOSED: tl.constexpr
+) -> None:
     job, _, matrix, rows, exists = _own_band(table, jobs)
+    if _is_for_the_other_launch(job, TRANSPOSED):
+        return
     row_var, means = address(job, _ROW_VAR, REAL, False) + rows, address(job, _ROW_MEANS, REAL, False) + rows
     moments = _real(job, _BETA, REAL) * tl.load(row_var, mask=exists, other=0.0)
     moments += _real(job, _REST, REAL) * (tl.load(means, mask=exists, other=0.0) + _TINY)
@@ -145,7 +175,7 @@ def _row_moments(table: tl.tensor, jobs: tl.tensor, GRAD: tl.constexpr, REAL: tl
     chosen, squares, first = tl.load(job + _CHOSEN), tl.zeros((_BAND, _ACROSS), REAL), 0
     while first < chosen:
         places = first + tl.arange(0, _ACROSS)
-        grad, _positions, _valid = _read(job, rows, exists, places, GRAD, REAL)
+        grad, _positions, _valid = _read(job, rows, exists, places, GRAD, REAL, TRANSPOSED)
         update = grad / (roots * _column_roots(job, matrix, places, 0, REAL) + _real(job, _EPS, REAL))
         squares += update * update * _real(job, _PER_COLUMN, REAL)
         first += _ACROSS
@@ -155,8 +185,17 @@ def _row_moments(table: tl.tensor, jobs: tl.tensor, GRAD: tl.constexpr, REAL: tl
 
 
 @triton.jit(do_not_specialize=["jobs"])
-def _apply(table: tl.tensor, jobs: tl.tensor, WEIGHTS: tl.constexpr, GRAD: tl.constexpr, REAL: tl.constexpr) -> None:
+def _apply(
+    table: tl.tensor,
+    jobs: tl.tensor,
+    WEIGHTS: tl.constexpr,
+    GRAD: tl.constexpr,
+    REAL: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> None:
     job, _, matrix, rows, exists = _own_band(table, jobs)
+    if _is_for_the_other_launch(job, TRANSPOSED):
+        return
     chosen, squares = tl.load(job + _CHOSEN), tl.load(address(job, _ROW_MEANS, REAL, False) + rows, exists, 0.0)
     rate = _real(job, _LR, REAL) * tl.load(address(job, _SCALE, REAL, False))
     rate /= tl.maximum(tl.sqrt(squares) / _CLIP, 1)[:, None]
@@ -164,12 +203,13 @@ def _apply(table: tl.tensor, jobs: tl.tensor, WEIGHTS: tl.constexpr, GRAD: tl.co
     roots, key, first = tl.sqrt(moments / _real(job, _CORRECTION, REAL))[:, None], tl.load(job + _KEY).to(tl.int32), 0
     while first < chosen:
         places = first + tl.arange(0, _ACROSS)
-        grad, positions, valid = _read(job, rows, exists, places, GRAD, REAL)
+        grad, positions, valid = _read(job, rows, exists, places, GRAD, REAL, TRANSPOSED)
         update = grad / (roots * _column_roots(job, matrix, places, 0, REAL) + _real(job, _EPS, REAL))
         rates = rate / tl.maximum(_column_roots(job, matrix, places, 1, REAL), 1)
         weights = address(job, _WEIGHTS, WEIGHTS, False) + positions
-        changed = load(weights, valid, REAL) * _real(job, _DECAY, REAL) - rates * update
-        store(weights, changed, valid, noise_bits(key, positions + tl.load(job + _ORIGIN)))
+        changed = _load_tile(weights, valid, REAL, TRANSPOSED) * _real(job, _DECAY, REAL) - rates * update
+        noise = noise_bits(key, _turned(positions, TRANSPOSED) + tl.load(job + _ORIGIN))
+        store(_turned(weights, TRANSPOSED), _turned(changed, TRANSPOSED), _turned(valid, TRANSPOSED), noise)
         first += _ACROSS
 
 
@@ -183,9 +223,11 @@ def adafactor_many(jobs: Sequence[AdafactorJob], sum_over_shards: SumOverShards 
     reading = real | {"GRAD": type_of(jobs[0].grad)}
     writing = reading | {"WEIGHTS": type_of(weights)}
     stages = (_squares, reading), (_column_moments, real), (_row_moments, reading), (_apply, writing)
+    layouts = [{"TRANSPOSED": each} for each in {job.where.inner > 1 for job in jobs}]
 
     def run(stage: int) -> None:
         kernel, dtypes = stages[stage]
-        launch(kernel, int(table.tiles.sum()), rows, len(jobs), num_warps=_WARPS, **dtypes)
+        for layout in [{}] if stage == field.COLUMN_MOMENTS else layouts:
+            launch(kernel, int(table.tiles.sum()), rows, len(jobs), num_warps=_WARPS, **dtypes, **layout)
 
     table.run(run, sum_over_shards)

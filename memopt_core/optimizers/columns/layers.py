@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from memopt_core.engine.roles import layer_kinds
 from memopt_core.gradients.hooks import HookSet
-from memopt_core.optimizers.columns.layout import is_excluded
+from memopt_core.optimizers.columns.layout import has_chosen_columns, is_excluded
 from memopt_core.options import OptionError
 from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner, Part
@@ -37,7 +37,7 @@ class LayerKinds(Part):
     def attach(self, model: nn.Module) -> None:
         kinds = layer_kinds(model)
         for member in self.owner.members():
-            if not member.state and member.param.grad is None and member.param in kinds:
+            if not has_chosen_columns(member) and member.param in kinds:
                 member.group[_KINDS][member.place] = kinds[member.param]
 
     def check_loaded(self, members: Members) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from memopt_core.engine.roles import input_axes, is_new_or_small
+from memopt_core.gradients.hooked import has_virtual_gradient
 from memopt_core.options import Fragments
 from memopt_core.state.member import Member, Role
 from memopt_core.state.part import Members, Part
@@ -50,6 +51,11 @@ def sides_of(member: Member[Any]) -> tuple[int, int, int]:
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
+def has_chosen_columns(member: Member[Any]) -> bool:
+    """Whether state or a waiting gradient already depends on the axis. A dense gradient does not."""
+    return bool(member.state) or has_virtual_gradient(member.param)
+
+
 class ColumnAxes(Part):
     """Reads each parameter's axis from the model, and keeps it in the groups so that checkpoints have it."""
 
@@ -60,7 +66,7 @@ class ColumnAxes(Part):
     def attach(self, model: nn.Module) -> None:
         axes = input_axes(model)
         for member in self.owner.members():
-            if not member.state and member.param.grad is None and member.param in axes:
+            if not has_chosen_columns(member) and member.param in axes:
                 member.group[_AXES][member.place] = axes[member.param]
 
     def check_loaded(self, members: Members) -> str | None:
