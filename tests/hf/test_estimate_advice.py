@@ -26,7 +26,10 @@ def test_the_advice_fits_and_says_what_it_changed(memopt, tmp_path):  # noqa: F8
     command = "estimate", folder_with(tmp_path, LLAMA_3_8B), "--optim", "nanoadam"
     text = memopt(*command, "--memory", "24GiB")
     assert "in 16.2 GiB before activations. Unlike the table, that is with compress_heads=true." in text
-    assert text.endswith('(optim="nanoadam", optim_args="compress_heads=true", learning_rate=0.001)\n')
+    assert text.endswith(
+        '(optim="nanoadam", optim_args="compress_heads=true", learning_rate=0.001, per_device_train_batch_size=1, '
+        "gradient_checkpointing=True)\n"
+    )
     assert "Only QLoRA fits" in memopt(*command, "--memory", "8GiB")
     assert "Nothing fits" in memopt(*command, "--memory", "4GiB")
     folder_with(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 1})
@@ -102,10 +105,10 @@ def test_gradients_are_stored_leaner_only_as_far_as_needed(memopt, tmp_path):  #
 
 @pytest.mark.one_transformers
 def test_the_best_quality_that_fits_is_recommended(memopt, tmp_path):  # noqa: F811
-    def advised(memory):
-        rows = memopt(
-            "estimate", folder_with(tmp_path, LLAMA_3_8B), "--optim=column_adafactor", "--memory", memory, "--json"
-        )
+    command = "estimate", folder_with(tmp_path, LLAMA_3_8B), "--optim=column_adafactor", "--memory"
+
+    def advised(*flags):
+        rows = memopt(*command, *flags, "--json")
         ((name, row),) = ((name, row) for name, row in rows.items() if "recommended" in row)
         return name, row["recommended"].get("optim_args")
 
@@ -113,6 +116,11 @@ def test_the_best_quality_that_fits_is_recommended(memopt, tmp_path):  # noqa: F
     assert advised("40GiB") == ("column_adafactor", "density=1")
     assert advised("32GiB") == ("column_adafactor", "density=1,grad_storage=int8")
     assert advised("24GiB") == ("column_adafactor", "density=1,grad_storage=release")
+    assert "add --optim-args grad_storage=dense." in memopt(*command, "24GiB")
+    assert advised("24GiB", "--optim-args", "grad_storage=dense") == (
+        "column_adafactor",
+        "density=0.1,grad_storage=dense",
+    )
 
 
 @pytest.mark.one_transformers
@@ -142,7 +150,9 @@ def test_a_quantised_row_is_what_its_code_trains(memopt, tmp_path, monkeypatch, 
     folder, row = saved_base(tmp_path / "base"), f"column_adafactor_{bits}bit"
     if is_saved_quantised:
         load(folder, "fp4", skip=["lm_head", "o_proj"]).save_pretrained(folder := tmp_path / "packed")
-        assert f"Recommended: {row}," in memopt("estimate", folder, "--memory", "1GiB")
+        text = memopt("estimate", folder, "--memory", "1GiB")
+        assert f"Recommended: {row}," in text
+        assert {line.split()[0] for line in text.splitlines() if "yes, leaving" in line} == {row, "qlora"}
     sizer = Sizer(meta_model(str(folder), None, False), 1)
     (tmp_path / "pasted.py").write_text("\n".join(code(Choice(row, {}, sizer, None))))
     pasted = runpy.run_path("pasted.py")
@@ -163,6 +173,7 @@ def test_a_quantised_base_is_recommended_where_bf16_does_not_fit(memopt, tmp_pat
     rows = memopt(
         *command, "--memory", "12GiB", "--sequence-length", 2048, "--gradient-checkpointing", "--device", "cuda"
     )
-    assert rows["column_adafactor_4bit"]["recommended"]["optim"] == "column_adafactor"
+    advised = rows["column_adafactor_4bit"]["recommended"]
+    assert (advised["optim"], advised["learning_rate"]) == ("column_adafactor", 6e-5)
     for size in ("peak_bytes", "total_bytes"):
         assert rows["column_adafactor_4bit"][size] < rows["qlora"][size]

@@ -93,7 +93,8 @@ def test_a_cap_beside_a_scale_is_refused():
 def test_the_summary_says_where_the_cap_binds():
     assert "caps" not in summarize(ColumnAdafactor([weights()], 1e-5))
     line = summarize(ColumnAdafactor([weights(), weights(0.03), weights(1)], 1e-4))
-    assert "caps the scale in 2 of 3 matrices: their columns get a rate of 0.001 to 0.0015, not 0.002." in line
+    assert "caps the scale in 2 of 3 matrices: their columns get a rate of 0.001 to 0.0015, where" in line
+    assert "would give 0.002." in line
 
 
 @pytest.mark.parametrize(

@@ -200,11 +200,19 @@ def test_a_state_dict_of_another_quantiser_is_refused(base):
     assert torch.equal(logits(other), before)
 
 
-def test_layers_are_not_repacked_for_inference(base):
-    model = load(base)
-    for layer in model.modules():
-        if hasattr(layer, "support_avx512bf16_for_cpu"):
-            layer.support_avx512bf16_for_cpu = True
+@pytest.mark.parametrize("quantiser", ["nf4", "fp4"])
+@pytest.mark.parametrize("was_saved", [False, True])
+def test_layers_that_a_cpu_repacked_for_inference_are_restored_and_stay_so(base, quantiser, was_saved):
+    from bitsandbytes.functional import _convert_weight_packed_for_cpu as repack
+
+    model = load(base, quantiser)
+    before, layers = logits(model), [each for each in model.modules() if hasattr(each, "support_avx512bf16_for_cpu")]
+    for layer in layers:  # as evaluating does on a CPU with bf16 instructions
+        layer.support_avx512bf16_for_cpu = True
+        layer.weight.data, _ = repack(layer.weight.data, layer.weight.quant_state)
+    if was_saved:
+        model.state_dict()
+    model.model.layers[0].requires_grad_(False)
     create_optimizer(NAME, model)
-    logits(model)
-    assert not getattr(model.model.layers[0].mlp.up_proj.weight.quant_state, "packing_format_for_cpu", False)
+    assert (logits(model) - before).norm() < 0.01 * before.norm()  # the scales were rounded to bf16
+    assert not any(layer.weight.quant_state.packing_format_for_cpu for layer in layers)

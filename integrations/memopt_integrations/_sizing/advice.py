@@ -17,6 +17,10 @@ from memopt_integrations._sizing.workload import Workload, positions_of
 
 _USABLE = 0.9  # the rest is for the estimate's error, the allocator's gaps and the device's own needs
 _LENGTH_STEP, _LONGEST = 128, 1 << 17  # tokens
+_RELEASE_COSTS = (
+    "grad_storage=release allows no gradient accumulation and no clipping. "
+    "For the best that allows them, add --optim-args grad_storage=dense."
+)
 
 
 class Setting(NamedTuple):
@@ -129,7 +133,8 @@ def _advice(opening: str, choice: Choice, changes: list[str], room: float) -> Ad
     )
     unlike = f" Unlike the table, that is with {', and '.join(changes)}." if changes else ""
     length = [f"With these settings, sequences of up to {longest:,} tokens fit."] if longest else []
-    text = "\n".join([f"{opening}, {size}.{unlike}", *length, "", *code(choice)])
+    costs = [_RELEASE_COSTS] * (choice.options.get("grad_storage") == "release")
+    text = "\n".join([f"{opening}, {size}.{unlike}", *length, *costs, "", *code(choice)])
     return Advice(choice.name, training_arguments(choice), text, choice.sizer.dtype, needed, longest)
 
 

@@ -10,14 +10,14 @@ from torch import nn
 from memopt_core import REGISTRY
 from memopt_integrations._meta.diffusion import is_diffusion_model
 from memopt_integrations._sizing.peers import LORA_RANK, task_head
-from memopt_integrations._sizing.quantised import Packing, bits_of, method_of
+from memopt_integrations._sizing.quantised import QUANTISED, Packing, bits_of, method_of
 from memopt_integrations._sizing.rows import Sizer
 from memopt_integrations._sizing.workload import Workload
 
 _ADAMW_RATE = 2e-5
 # Multiples of AdamW's learning rate, as in docs/choosing.md.
 _RATE_MULTIPLES = dict.fromkeys(("adamw", "column_adafactor", "column_adam", "apollo"), 1)
-_RATE_MULTIPLES |= {"ldadamw": 3, "dct_adamw": 3, "lora": 10, "qlora": 10}
+_RATE_MULTIPLES |= dict.fromkeys(("ldadamw", "dct_adamw", *QUANTISED), 3) | {"lora": 10, "qlora": 10}
 _NANOADAM_RATE_TIMES_DENSITY = 0.5
 _NF4 = 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype={}'
 
@@ -44,7 +44,7 @@ def _rate_multiple(choice: Choice) -> float | None:
     if choice.name == "nanoadam":
         density = choice.options.get("k_init", REGISTRY["nanoadam"].schema.spec("k_init").default)
         return max(1.0, float(_NANOADAM_RATE_TIMES_DENSITY / density))
-    return _RATE_MULTIPLES.get(method_of(choice.name))
+    return _RATE_MULTIPLES.get(choice.name)
 
 
 def training_arguments(choice: Choice) -> dict[str, Any]:
@@ -78,6 +78,10 @@ def training_arguments(choice: Choice) -> dict[str, Any]:
             arguments["bf16"] = False  # TRL's default is the reverse
         if workload.chunked_loss:
             arguments |= {"max_length": workload.sequence_length, "gradient_checkpointing": workload.checkpointing}
+    else:  # the activations are unknown, and Trainer's default of 8 sequences would often not fit
+        arguments["per_device_train_batch_size"] = 1
+        if getattr(choice.sizer.model, "supports_gradient_checkpointing", False):
+            arguments["gradient_checkpointing"] = True
     return arguments | ({"fsdp": True, "fsdp_config": {"version": 2}} if is_sharded else {})
 
 

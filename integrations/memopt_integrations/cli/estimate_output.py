@@ -33,12 +33,14 @@ def as_json(rows: dict[str, Row], memory: int | None, advice: Advice | None) -> 
     return json.dumps({name: fields(name, row) for name, row in rows.items()}, indent=2)
 
 
-def _table(rows: dict[str, Row], memory: int | None, traced: bool) -> list[str]:
+def _table(rows: dict[str, Row], memory: int | None, traced: bool, saved: Packing | None) -> list[str]:
     heads = [*_COLUMNS, "Peak"] if traced else list(_COLUMNS)
     lines = [["Optimizer", *heads, "" if memory is None else f"Fits in {format_bytes(memory)}"]]
     for name, row in rows.items():
         room = None if memory is None else memory - row.needed_bytes
         verdict = "" if room is None else "no" if room < 0 else f"yes, leaving {format_bytes(room)}"
+        if verdict.startswith("yes") and saved and not (saved.bits and bits_of(name) == saved.bits):
+            verdict = "from the unquantised checkpoint"
         sizes = [*(getattr(row.footprint, field) for field in _COLUMNS.values()), row.needed_bytes][: len(heads)]
         lines.append([f"{name} *" if name in PEERS else name, *map(format_bytes, sizes), verdict])
     layout = "{:{width}}" + "{:>12}" * len(heads) + "   {}"
@@ -59,6 +61,11 @@ def _notes(sizer: Sizer, workload: Workload | None, rows: dict[str, Row]) -> lis
         )
         if not workload.chunked_loss and type(sizer.model).__name__.endswith("ForCausalLM"):
             notes.append("TRL's SFTTrainer never holds all logits. For that, add --chunked-loss.")
+        if (
+            hasattr(getattr(sizer.model, "config", None), "vision_config")
+            and sizer.model.main_input_name == "input_ids"
+        ):
+            notes.append("That is for text alone. Images come on top.")
         if workload.device == "cuda":
             notes.append("CUDA's kernels are imitated. Its context and the allocator's gaps come on top.")
         else:
@@ -103,5 +110,6 @@ def _title(sizer: Sizer, workload: Workload | None) -> list[str]:
 def as_text(
     sizer: Sizer, workload: Workload | None, rows: dict[str, Row], memory: int | None, advice: Advice | None
 ) -> str:
-    table, ending = _table(rows, memory, workload is not None), ["", advice.text] if advice else []
+    table = _table(rows, memory, workload is not None, Packing.of_checkpoint(sizer.model))
+    ending = ["", advice.text] if advice else []
     return "\n".join([*_title(sizer, workload), "", *table, "", *_notes(sizer, workload, rows), *ending])

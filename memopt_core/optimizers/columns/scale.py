@@ -203,5 +203,5 @@ class CappedScale(RateAdvice):
         uncapped = [peak_rate(each.member.group) * _full_scale(each.member) for each in capped]
         return (
             f"max_relative_step caps the scale in {len(capped)} of {len(rates)} matrices: their columns get a rate of "
-            f"{_span([each.rate for each in capped])}, not {_span(uncapped)}."
+            f"{_span([each.rate for each in capped])}, where scaling lr for their density would give {_span(uncapped)}."
         )

@@ -64,12 +64,17 @@ def delta_dtype(model: nn.Module) -> torch.dtype:
     return torch.bfloat16 if torch.bfloat16 in dtypes else torch.promote_types(dtype, torch.float32)
 
 
+def _keep_trainable(layer: Any) -> None:
+    """Undo and forbid the layout for inference that bitsandbytes gives a 4-bit layer when a CPU evaluates it."""
+    layer.support_avx512bf16_for_cpu = False
+    layer.state_dict()  # which restores the codes, but leaves unquantised scales transposed and in bf16
+    if (state := getattr(layer.weight, "quant_state", None)) is not None and state.absmax.dim() == 2:
+        state.absmax = state.absmax.T.flatten().float()
+
+
 def _new_delta(layer: nn.Module, name: str, columns: Tensor, dtype: torch.dtype, own_dtype: torch.dtype) -> ColumnDelta:
     sides, first = sides_of_layer(layer), next(iter([*layer.parameters(), *layer.buffers()]))
     assert sides is not None
-    if hasattr(layer, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack the weight for inference only
-        layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
-        layer.state_dict()  # which undoes any repacking so far
     like = torch.zeros((), dtype=dtype if any(own_quantised_tensors(layer)) else first.dtype, device=first.device)
     rms = like.float() if first.is_meta else checked_rms(layer, name, sides, like)
     return ColumnDelta(sides, columns, rms, own_dtype)
@@ -94,6 +99,9 @@ def add_deltas(model: nn.Module, columns: Mapping[str, Tensor]) -> None:
         {name: model.get_submodule(name) for name in columns},
         (_activation_dtype(model), delta_dtype(model)),
     )
+    for module in model.modules():  # frozen ones too: saving a checkpoint would scramble them
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            _keep_trainable(module)
     deltas = {name: _new_delta(layer, name, columns[name], *dtypes) for name, layer in layers.items()}
     for name, layer in layers.items():
         deltas[name].add_to(layer.requires_grad_(False))
