@@ -1,6 +1,7 @@
 """Adafactor on some columns. A program takes one band of rows, a few columns at a time."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -223,7 +224,7 @@ def adafactor_many(jobs: Sequence[AdafactorJob], sum_over_shards: SumOverShards 
     reading = real | {"GRAD": type_of(jobs[0].grad)}
     writing = reading | {"WEIGHTS": type_of(weights)}
     stages = (_squares, reading), (_column_moments, real), (_row_moments, reading), (_apply, writing)
-    layouts = [{"TRANSPOSED": each} for each in {job.where.inner > 1 for job in jobs}]
+    layouts: list[dict[str, Any]] = [{"TRANSPOSED": each} for each in {job.where.inner > 1 for job in jobs}]
 
     def run(stage: int) -> None:
         kernel, dtypes = stages[stage]
