@@ -66,11 +66,12 @@ class Study:
     def tuned(self, method: str) -> Outcome:
         baseline = self.baseline()
         start = baseline._replace(method=method, lr=search.nearest(baseline.lr * METHODS[method].multiple))
-        renamed = self.plain_adamw()._replace(method=method) if METHODS[method].by_name else None
-        return self._over_seeds(self._searched(start, "lr", renamed), self.seeds)
+        return self._over_seeds(self._searched(start, "lr", self._renamed_trial(method)), self.seeds)
+
+    def _renamed_trial(self, method: str) -> Trial | None:
+        return self.plain_adamw()._replace(method=method) if METHODS[method].by_name else None
 
     def renamed(self, method: str) -> Outcome | None:
         """Only the optimizer's name is changed, and the options that its label gives."""
-        if METHODS[method].by_name is None:
-            return None
-        return self._over_seeds(Outcome(self.plain_adamw()._replace(method=method)), self.seeds)
+        trial = self._renamed_trial(method)
+        return None if trial is None else self._over_seeds(Outcome(trial), self.seeds)

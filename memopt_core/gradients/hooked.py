@@ -32,7 +32,7 @@ def drop_virtual_gradients(params: dict[Tensor, str]) -> None:
 def _has_dense_gradient(param: Tensor) -> bool:
     """Whether `.grad` is an ordinary tensor. One from `create_graph=True` must keep its graph, and does not count."""
     grad = param.grad
-    if grad is None or isinstance(local(grad), VirtualGradient):
+    if grad is None or has_virtual_gradient(param):
         return False
     return grad.layout == torch.strided and not grad.requires_grad
 

@@ -10,7 +10,7 @@ import torch
 from memopt_core.binding import format_bytes
 from memopt_integrations._meta.diffusion import is_diffusion_model
 from memopt_integrations._sizing.candidates import Candidate, Options, over_a_quantised_base, unquantised
-from memopt_integrations._sizing.quantised import Packing, bits_of, method_of
+from memopt_integrations._sizing.quantised import Packing, method_of
 from memopt_integrations._sizing.recipe import Choice, code, options_text, training_arguments
 from memopt_integrations._sizing.rows import Sizer
 from memopt_integrations._sizing.workload import Workload, positions_of
@@ -151,13 +151,13 @@ def recommend(sizer: Sizer, methods: dict[str, Options], workload: Workload | No
     ]
     # A close fit of a better tier is still worth knowing about, but it is called close.
     for candidates, opening in tiers[:1] if is_diffusion_model(sizer.model) else tiers:
-        candidates = [each for each in candidates if saved is None or bits_of(each[0]) == saved.bits]
+        candidates = [each for each in candidates if saved is None or saved.is_trained_by(each[0])]
         for room, warning in ((_USABLE * memory, ""), (memory, ", with under a tenth to spare")):
             if choice := _best(candidates, by_dtype, room):
                 given = methods.get(choice.name, methods.get(method_of(choice.name), {}))
                 changes = _changes(choice, Setting(sizer, workload), given)
                 return _advice(opening.format(choice.name) + warning, choice, changes, room)
-    if saved and not any(bits_of(row) == saved.bits for row in ("qlora", *dict(over_base))):
+    if saved and not any(saved.is_trained_by(row) for row in ("qlora", *dict(over_base))):
         return Advice(None, {}, "No method shown trains this quantised checkpoint. Leave out --optim.")
     remedy = "Use more devices with --shards" + (", or a shorter --sequence-length." if workload else ".")
     nothing = f"Nothing fits in {format_bytes(memory)}" + (

@@ -42,6 +42,9 @@ class Packing(NamedTuple):
     skipped: tuple[str, ...] = ()
     library: str = "bitsandbytes"
 
+    def is_trained_by(self, row: str) -> bool:
+        return bool(self.bits) and bits_of(row) == self.bits
+
     @classmethod
     def of_checkpoint(cls, model: Any) -> "Packing | None":
         configs = [model.config] if is_diffusion_model(model) else with_parts(model.config)

@@ -39,7 +39,7 @@ def _table(rows: dict[str, Row], memory: int | None, traced: bool, saved: Packin
     for name, row in rows.items():
         room = None if memory is None else memory - row.needed_bytes
         verdict = "" if room is None else "no" if room < 0 else f"yes, leaving {format_bytes(room)}"
-        if verdict.startswith("yes") and saved and not (saved.bits and bits_of(name) == saved.bits):
+        if verdict.startswith("yes") and saved and not saved.is_trained_by(name):
             verdict = "from the unquantised checkpoint"
         sizes = [*(getattr(row.footprint, field) for field in _COLUMNS.values()), row.needed_bytes][: len(heads)]
         lines.append([f"{name} *" if name in PEERS else name, *map(format_bytes, sizes), verdict])
@@ -77,7 +77,7 @@ def _notes(sizer: Sizer, workload: Workload | None, rows: dict[str, Row]) -> lis
         if name in QUANTISED
     ]
     if saved := Packing.of_checkpoint(sizer.model):
-        usable = ", ".join(name for name in rows if saved.bits and bits_of(name) == saved.bits) or "no row shown"
+        usable = ", ".join(filter(saved.is_trained_by, rows)) or "no row shown"
         notes.append(f"This checkpoint is quantised, and {usable} can train it. The others need the unquantised one.")
         if saved.bits and saved.library != "bitsandbytes":
             notes.append(f"Its {saved.library} weights are counted as bitsandbytes would store them.")
