@@ -116,7 +116,11 @@ def test_the_best_quality_that_fits_is_recommended(memopt, tmp_path):  # noqa: F
     assert advised("40GiB") == ("column_adafactor", "density=1")
     assert advised("32GiB") == ("column_adafactor", "density=1,grad_storage=int8")
     assert advised("24GiB") == ("column_adafactor", "density=1,grad_storage=release")
-    assert "add --optim-args grad_storage=dense." in memopt(*command, "24GiB")
+    assert "estimate again with --optim-args grad_storage=int8." in memopt(*command, "24GiB")
+    assert advised("24GiB", "--optim-args", "grad_storage=int8") == (
+        "column_adafactor",
+        "density=0.5,grad_storage=int8",
+    )
     assert advised("24GiB", "--optim-args", "grad_storage=dense") == (
         "column_adafactor",
         "density=0.1,grad_storage=dense",

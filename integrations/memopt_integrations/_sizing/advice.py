@@ -19,7 +19,7 @@ _USABLE = 0.9  # the rest is for the estimate's error, the allocator's gaps and 
 _LENGTH_STEP, _LONGEST = 128, 1 << 17  # tokens
 _RELEASE_COSTS = (
     "grad_storage=release allows no gradient accumulation and no clipping. "
-    "For the best that allows them, add --optim-args grad_storage=dense."
+    "To keep them, estimate again with --optim-args grad_storage=int8."
 )
 
 
