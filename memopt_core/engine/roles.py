@@ -141,6 +141,11 @@ def is_new_or_small(role: Role) -> bool:
     return role in ("adapter", "delta", "pooler", "task_head")
 
 
+def is_token_table(role: Role) -> bool:
+    """Whether it has a row for each token. An embedding may be a tied head too."""
+    return role in ("embedding", "vocabulary_head")
+
+
 def is_large_head(role: Role, param: Tensor) -> bool:
     """Whether `compress_heads` covers this parameter."""
     return role == "vocabulary_head" or (role == "task_head" and len(param) >= LARGE_HEAD_OUTPUTS)

@@ -17,7 +17,6 @@ from memopt_core.kernels.layout import ColumnLayout
 
 BAND = 128
 TINY = 1e-30  # added to every square
-CLIP = 2.0  # the largest RMS of a row of the update
 
 # The launches: the means of the squared gradient by row and by band of a column; the new column moments, with their
 # mean and median; the new row moments, and the mean square of the update by row; and the change to the weights.
@@ -29,8 +28,8 @@ ROW_MEANS, COLUMN_MEANS, MEAN_AND_MEDIAN = range(7, 10)  # the first is the grad
 MATRICES, ROWS, BANDS, CHOSEN, WIDTH, INNER, FIRST_COLUMN, ORIGIN, IS_DENSE_GRAD, KEY, IS_CUT = range(10, 21)
 INTEGERS = 21
 # The places in a row of reals. The last two are the reciprocals of a whole matrix's sides.
-BETA, REST, CORRECTION, EPS, LIMIT, LR, DECAY, PER_ROW, PER_COLUMN = range(9)
-REALS = 9
+BETA, REST, CORRECTION, EPS, LIMIT, LR, DECAY, CLIP, PER_ROW, PER_COLUMN = range(10)
+REALS = 10
 
 SumOverShards = Callable[[Tensor], Tensor]
 
@@ -65,6 +64,7 @@ class AdafactorJob(NamedTuple):
     beta: float
     eps: float
     decay: float
+    clip: float  # the largest RMS of a row of the update
     noise_key: int
     grad_scales: Tensor | None = None  # for a compact gradient of int8 codes, in rows of `code_width`
 
@@ -90,7 +90,7 @@ def _integers_of(job: AdafactorJob) -> tuple[int, ...]:
 
 def _reals_of(job: AdafactorJob) -> tuple[float, ...]:
     moments = job.beta, 1 - job.beta, 1 - job.beta**job.age, job.eps, gradient_limit(job.weights.dtype)
-    return *moments, job.lr, job.decay, 1 / job.matrices.all_rows, 1 / len(job.where.columns)
+    return *moments, job.lr, job.decay, job.clip, 1 / job.matrices.all_rows, 1 / len(job.where.columns)
 
 
 class Table:

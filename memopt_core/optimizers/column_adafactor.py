@@ -15,7 +15,7 @@ from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.compact.store import SelectedStore
 from memopt_core.gradients.freed.hooked import FixedStorage
 from memopt_core.kernels import is_reference
-from memopt_core.kernels.adafactor import CLIP, TINY
+from memopt_core.kernels.adafactor import TINY
 from memopt_core.kernels.layout import selected_count
 from memopt_core.optimizers.columns.factored import Means, declare_factors, run_factored_rule, run_fused
 from memopt_core.optimizers.columns.layers import LayerKinds, LinearOnly
@@ -73,15 +73,17 @@ class ColumnAdafactorOptions(ColumnOptions):
         return min(width, self.rank or -(-selected_count(width, self.density or _DENSITY) // 8) * 8)
 
 
-def adafactor(grad: Tensor, state: State, options: ColumnAdafactorOptions, mean: Means) -> tuple[Tensor, State]:
+def adafactor(
+    grad: Tensor, state: State, options: ColumnAdafactorOptions, mean: Means, clip: float
+) -> tuple[Tensor, State]:
     """Return the update for a stack of matrices with `k` columns, and the new second moments."""
     beta2, squares = options.betas[1], grad * grad
     r = beta2 * state["row_var"] + (1 - beta2) * (mean.of_each_row(squares) + TINY)
     c = beta2 * state["col_var"] + (1 - beta2) * (mean.of_each_column(squares) + TINY)
     relative = c / (c / c.shape[-1]).sum(-1, keepdim=True)
     update = grad / ((r / (1 - beta2 ** state["step"])).sqrt() * relative.sqrt() + options.eps)
-    # By row, or a row that seldom has a gradient, such as a rare token's, would take a huge step.
-    update = update / (mean.of_each_row(update * update).sqrt() / CLIP).clamp(min=1)
+    # By row, or a row that seldom has a gradient would take a huge step.
+    update = update / (mean.of_each_row(update * update).sqrt() / clip).clamp(min=1)
     # The lower median, without the columns that have had no gradient: if those were most, the rest would never move.
     unused = (c <= 2 * TINY).sum(-1, keepdim=True)
     median = c.sort().values.gather(-1, (c.shape[-1] + unused - 1) // 2)

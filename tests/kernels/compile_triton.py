@@ -64,7 +64,7 @@ def launch_all(dtype, rows, columns, block_size):
     state = weights[:rows].to(state_dtype)
     kernels.adamw_many([AdamJob(weights, compact[:1].repeat(rows), state, state, 1, step, first_column)])
     factors = torch.ones(rows, dtype=real), *torch.ones(2, 1, dtype=real)
-    shapes, scalars = (first_column, Matrices(1, rows, rows, rows)), (1, 0.1, 0.999, 1e-8, 0.99, 5)
+    shapes, scalars = (first_column, Matrices(1, rows, rows, rows)), (1, 0.1, 0.999, 1e-8, 0.99, 2.0, 5)
     kernels.adafactor_many([AdafactorJob(weights, factors[0], True, *factors, *shapes, *scalars)])
     codes = factors[0].to(torch.int8)
     if dtype != torch.bfloat16:

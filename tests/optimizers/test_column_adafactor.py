@@ -23,12 +23,12 @@ class Oracle:
     def __init__(self):
         self.r, self.c, self.t = 0, 0, 0
 
-    def update(self, grad, beta2):
+    def update(self, grad, beta2, clip):
         self.t += 1
         self.r = beta2 * self.r + (1 - beta2) * (grad**2 + 1e-30).mean(1)
         self.c = beta2 * self.c + (1 - beta2) * (grad**2 + 1e-30).mean(0)
         update = grad / (np.sqrt(np.outer(self.r / (1 - beta2**self.t), self.c / self.c.mean())) + 1e-8)
-        update /= np.maximum(1, np.sqrt((update**2).mean(1, keepdims=True)) / 2)
+        update /= np.maximum(1, np.sqrt((update**2).mean(1, keepdims=True)) / clip)
         return update / np.maximum(1, np.sqrt(self.c / sorted(self.c)[(len(self.c) - 1) // 2]))
 
 
@@ -58,7 +58,8 @@ def test_it_follows_the_rule(backend, device, kind):
         columns = optimizer.state[layer.weight]["columns"].tolist()
         weights, grads = (np.moveaxis(each, axis, -1) for each in (expected, grad.numpy()))
         thin = grads[..., columns]
-        updates = [oracle.update(part, 0.9) for oracle, part in zip(oracles, thin.reshape(count, -1, 8), strict=True)]
+        clip, parts = 32 if kind == "embedding" else 2, thin.reshape(count, -1, 8)
+        updates = [oracle.update(part, 0.9, clip) for oracle, part in zip(oracles, parts, strict=True)]
         weights[..., columns] = weights[..., columns] * (1 - lr * 30) - lr * scale * np.reshape(updates, thin.shape)
         np.testing.assert_allclose(layer.weight.detach().cpu(), expected, rtol=1e-11, atol=1e-14)
 
@@ -96,6 +97,18 @@ def test_a_row_with_its_first_gradient_takes_at_most_two_steps(backend, device):
         param.grad[step] = 1
         optimizer.step()
     torch.testing.assert_close(param[4:10].detach(), torch.full_like(param[4:10], 0.98))
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight", "embed_tokens.weight"])
+def test_a_rare_token_gets_its_true_probability(name):
+    head, tokens = torch.zeros(2, 8, requires_grad=True), torch.tensor([1] + [0] * 49)
+    head.data[1] = -np.log(49) / 8  # it starts at the truth
+    optimizer = ColumnAdafactor([(name, head)], 1e-3)
+    for token in tokens.repeat(10):
+        nn.functional.cross_entropy(head.sum(1), token).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert head.detach().sum(1).softmax(0)[1] == pytest.approx(1 / 50, rel=0.15)
 
 
 @every_backend

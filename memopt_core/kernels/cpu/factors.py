@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from memopt_core.kernels import adafactor as field
-from memopt_core.kernels.adafactor import CLIP, TINY
+from memopt_core.kernels.adafactor import TINY
 from memopt_core.kernels.cpu.intrinsics import array_at
 from memopt_core.kernels.cpu.runtime import Array, helper, inline, serial
 
@@ -95,4 +95,4 @@ def row_root(reals: Array, row_var: Array, row_means: Array, row: int, advances:
 @inline
 def clipping(reals: Array, mean_square: Any) -> Any:
     one = reals.dtype.type(1)
-    return one / max(np.sqrt(mean_square) / reals.dtype.type(CLIP), one)
+    return one / max(np.sqrt(mean_square) / reals[field.CLIP], one)

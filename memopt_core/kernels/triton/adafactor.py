@@ -13,7 +13,7 @@ from memopt_core.kernels.triton.formats import load, noise_bits, store
 from memopt_core.kernels.triton.runtime import compute_type, launch
 from memopt_core.kernels.triton.tables import MOST_JOBS, address, device_table, own_tile, real_at, type_of
 
-_BAND, _TINY, _CLIP, _INTEGERS = map(tl.constexpr, (field.BAND, field.TINY, field.CLIP, field.INTEGERS))
+_BAND, _TINY, _INTEGERS = map(tl.constexpr, (field.BAND, field.TINY, field.INTEGERS))
 _ROW = tl.constexpr(field.INTEGERS + field.REALS)
 _WEIGHTS, _GRAD, _ROW_VAR, _COL_VAR = map(tl.constexpr, (field.WEIGHTS, field.GRAD, field.ROW_VAR, field.COL_VAR))
 _COLUMNS, _SCALE, _ROW_MEANS = map(tl.constexpr, (field.COLUMNS, field.SCALE, field.ROW_MEANS))
@@ -22,7 +22,7 @@ _MEAN_AND_MEDIAN, _ROWS, _BANDS = map(tl.constexpr, (field.MEAN_AND_MEDIAN, fiel
 _CHOSEN, _WIDTH, _INNER, _ORIGIN = map(tl.constexpr, (field.CHOSEN, field.WIDTH, field.INNER, field.ORIGIN))
 _FIRST_COLUMN, _IS_DENSE_GRAD, _KEY = map(tl.constexpr, (field.FIRST_COLUMN, field.IS_DENSE_GRAD, field.KEY))
 _BETA, _REST, _CORRECTION, _EPS = map(tl.constexpr, (field.BETA, field.REST, field.CORRECTION, field.EPS))
-_LIMIT, _LR, _DECAY = map(tl.constexpr, (field.LIMIT, field.LR, field.DECAY))
+_LIMIT, _LR, _DECAY, _CLIP = map(tl.constexpr, (field.LIMIT, field.LR, field.DECAY, field.CLIP))
 _PER_ROW, _PER_COLUMN = map(tl.constexpr, (field.PER_ROW, field.PER_COLUMN))
 
 _ACROSS = tl.constexpr(32)  # the columns of a band that are read at once
@@ -199,7 +199,7 @@ def _apply(
         return
     chosen, squares = tl.load(job + _CHOSEN), tl.load(address(job, _ROW_MEANS, REAL, False) + rows, exists, 0.0)
     rate = _real(job, _LR, REAL) * tl.load(address(job, _SCALE, REAL, False))
-    rate /= tl.maximum(tl.sqrt(squares) / _CLIP, 1)[:, None]
+    rate /= tl.maximum(tl.sqrt(squares) / _real(job, _CLIP, REAL), 1)[:, None]
     moments = tl.load(address(job, _ROW_VAR, REAL, False) + rows, mask=exists, other=0.0)
     roots, key, first = tl.sqrt(moments / _real(job, _CORRECTION, REAL))[:, None], tl.load(job + _KEY).to(tl.int32), 0
     while first < chosen:

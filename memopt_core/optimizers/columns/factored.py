@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 from torch import Tensor
 
 from memopt_core.distributed.shards import Shard
+from memopt_core.engine.roles import is_token_table
 from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.freed.codes import QuantisedGradient
 from memopt_core.gradients.selection import SelectedGradient
@@ -63,7 +64,16 @@ class Means(NamedTuple):
         return self._summed((values / self.all_rows).sum(1, keepdim=True))
 
 
-FactoredRule = Callable[[Tensor, State, Any, Means], tuple[Tensor, State]]
+def row_clip(member: Member[Any]) -> float:
+    """Return the largest RMS of a row of the update.
+
+    A token's row in a head is pushed down a little at most steps, and up by much when the token occurs. Clipping only
+    the latter would make rare tokens too unlikely, so it may move about as far as one gradient moves it under Adam.
+    """
+    return 32.0 if is_token_table(member.role) else 2.0
+
+
+FactoredRule = Callable[[Tensor, State, Any, Means, float], tuple[Tensor, State]]
 
 
 def run_factored_rule(rule: FactoredRule, member: Member[Any], grad: SelectedGradient[Columns]) -> Tensor:
@@ -72,9 +82,8 @@ def run_factored_rule(rule: FactoredRule, member: Member[Any], grad: SelectedGra
     (outer, chosen, inner), state = layout.thin_shape, member.state
     factors = {"row_var": state["row_var"].view(number, rows, 1), "col_var": state["col_var"].view(number, 1, chosen)}
     matrices = thin_gradient(member, grad).mT.reshape(number, rows, chosen)
-    update, changed = rule(
-        matrices, state | factors, member.options, Means(all_rows, _spread_over(member), layout.is_cut)
-    )
+    means = Means(all_rows, _spread_over(member), layout.is_cut)
+    update, changed = rule(matrices, state | factors, member.options, means, row_clip(member))
     for name, value in changed.items():
         factors[name].copy_(value)
     return update.reshape(outer, inner, chosen).mT
@@ -86,8 +95,8 @@ def _job(member: Member[Any], grad: SelectedGradient[Columns], weights: Tensor) 
     if (codes := QuantisedGradient.contents_of(values)) is not None:
         values, scales = codes.codes, codes.scales
     tensors = weights, values, grad.is_compact, state["row_var"], state["col_var"], state["scale"]
-    scalars = member.steps_taken, options.lr, options.betas[1], options.eps, member.decay, member.noise_key
-    return AdafactorJob(*tensors, grad.selection.layout, _matrices(member), *scalars, scales)
+    scalars = member.steps_taken, options.lr, options.betas[1], options.eps, member.decay, row_clip(member)
+    return AdafactorJob(*tensors, grad.selection.layout, _matrices(member), *scalars, member.noise_key, scales)
 
 
 def run_fused(gradients: Iterable[tuple[Member[Any], SelectedGradient[Columns]]]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from memopt_core.engine.roles import is_token_table
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.reference.chunks import chunks
 from memopt_core.optimizers.columns.layout import base_of, layer_width
@@ -121,7 +122,7 @@ class RateAdvice(Part):
 
 
 def _full_scale(member: Member[Any]) -> float:
-    share = 0.5 if member.role in ("embedding", "vocabulary_head") else 1
+    share = 0.5 if is_token_table(member.role) else 1
     return max(1, share * layer_width(member) / count_of(member))
 
 
