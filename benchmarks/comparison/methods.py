@@ -154,6 +154,9 @@ METHODS = {
     "column_adafactor_int8": _ours(
         "column_adafactor", "ColumnAdafactor, `density=1`, int8 gradients", density=1, grad_storage="int8"
     ),
+    "column_adafactor_release": _ours(
+        "column_adafactor", "ColumnAdafactor, `density=1`, released and unclipped", density=1, grad_storage="release"
+    ),
     "column_adafactor_nf4": replace(_ours("column_adafactor", "ColumnAdafactor over NF4", 3), load_in_4bit=True),
     "column_adam": _ours("column_adam", "ColumnAdam"),
     "nanoadam": _ours("nanoadam", "NanoAdam", 30),

@@ -20,7 +20,7 @@ DENSITIES = {
 # These are plotted against the learning rate, so on these tasks their searches go two rates past the best.
 SWEPT_METHODS, SWEPT_TASKS = ["adamw", "column_adafactor", "lora_equal"], ["german", "long"]
 
-_COLUMNS = ["adamw", *DENSITIES.values(), "column_adafactor_int8", "column_adam"]
+_COLUMNS = ["adamw", *DENSITIES.values(), "column_adafactor_int8"]
 _LOW_RANK = ["apollo", "apollo_int8", "ldadamw", "dct_adamw"]
 _ADAPTERS = ["lora", "lora_equal", "paca", "shira"]
 _SECOND_ORDER = ["sparse_mfac", "adahessian"]
@@ -30,8 +30,10 @@ _FEW = ["adamw", "column_adafactor", "column_adam", "nanoadam"]
 
 PLANS = {
     "translation": Plan(3e-4, [*SWEPT_METHODS, "column_adafactor_nf4", "qlora"], untrained=("lora_equal", "qlora")),
-    "long": Plan(3e-4, [*_COLUMNS, "lora_equal"]),
-    "german": Plan(1e-3, [*_COLUMNS, "column_adafactor_linear", "nanoadam", *_LOW_RANK, *_ADAPTERS, *_PEERS]),
+    "long": Plan(3e-4, [*_COLUMNS, "column_adafactor_release", "column_adam", "lora_equal"]),
+    "german": Plan(
+        1e-3, [*_COLUMNS, "column_adam", "column_adafactor_linear", "nanoadam", *_LOW_RANK, *_ADAPTERS, *_PEERS]
+    ),
     "english": Plan(3e-4, [*SWEPT_METHODS, *_LINEAR_ONLY, "lora_1", "lora_fixed", "paca"]),
     "banking77": Plan(1e-3, [*_FEW, "lora_equal"], has_new_weights=True),
     "scratch": Plan(

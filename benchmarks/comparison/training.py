@@ -69,7 +69,8 @@ def forward(setting: Setting, model: nn.Module, batch: Batch) -> object:
 def training_step(setting: Setting, model: nn.Module, optimizers: list[Optimizer], batch: Batch) -> torch.Tensor:
     loss = forward(setting, model, batch).loss
     backward(optimizers[0], loss)
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    if optimizers[0].defaults.get("grad_storage") != "release":  # which has stepped already
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     for optimizer in optimizers:
         optimizer.step()
         optimizer.zero_grad()

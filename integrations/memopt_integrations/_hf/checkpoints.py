@@ -40,7 +40,7 @@ def _not_restored(model: Any, load_result: Any) -> set[str]:
 def _restore(model: Any, folder: str, names: set[str]) -> None:
     saved, absent = None, names
     if hasattr(model, "config") and hasattr(model, "from_pretrained"):
-        logger.info(f"Loading {len(names)} tensors that Trainer has passed over, through from_pretrained().")
+        logger.info(f"Restoring the checkpoint's remaining tensors ({len(names)}) through from_pretrained().")
         options = {"config": model.config, "dtype": model.dtype, "output_loading_info": True}
         saved, report = type(model).from_pretrained(folder, **options)
         absent = names & set(report["missing_keys"])
