@@ -11,14 +11,13 @@ import torch
 from torch import nn
 
 from memopt_core import REGISTRY, create_optimizer
-from memopt_core.engine.roles import roles_in
+from memopt_core.engine.roles import is_token_table, roles_in
 from memopt_core.optimizers.column_adafactor import ColumnAdafactorOptions
 
 RANK = 16
 GALORE_INTERVAL = 50
 WINDOW = 128
 HEAD_RATE = 1e-2
-_TABLES = ("embedding", "vocabulary_head")
 
 Named = list[tuple[str, nn.Parameter]]
 Optimizer = torch.optim.Optimizer
@@ -90,7 +89,7 @@ def _adapter(kind: str, equal: bool, model: nn.Module, named: Named, lr: float, 
     import peft
 
     roles = roles_in(model)
-    tables = [param.shape for name, param in model.named_parameters() if roles[name] in _TABLES]
+    tables = [param.shape for name, param in model.named_parameters() if is_token_table(roles[name])]
     layers = [name.removesuffix(".weight") for name, _ in named]
     named.clear()  # or the transposed weights would stay in memory
     for name in layers:
@@ -195,7 +194,8 @@ def optimizers_for(
     rest = "frozen" if shared_lr is None and chosen.embeddings == "frozen" else "dense"
     for name, param in model.named_parameters():
         places = {"other": "own" if param.dim() == 2 else rest, "task_head": "head"}
-        places |= dict.fromkeys(_TABLES, chosen.embeddings) if pretrained else {}
+        if pretrained and is_token_table(roles[name]):
+            places[roles[name]] = chosen.embeddings
         named[places.get(roles[name], rest)].append((name, param))
     own = chosen.build(model, named["own"], lr)
     for place, trained in (("dense", True), ("head", True), ("frozen", False)):
