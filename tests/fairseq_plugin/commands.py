@@ -36,6 +36,13 @@ def write_corpus(folder):
             (folder / f"{split}.{language}").write_text("\n".join(sentences) + "\n")
 
 
+def preprocessed_corpus(folder):
+    write_corpus(folder)
+    prefixes = [f"--{split}pref={folder / split}" for split in ("train", "valid", "test")]
+    run_commands(["preprocess", "-s", "de", "-t", "en", *prefixes, "--destdir", folder / "bin"])
+    return folder / "bin"
+
+
 def optimizer_flags(name, **options):
     flags = ["--optimizer", name]
     for option, value in small_options(name, **options).items():
