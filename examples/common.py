@@ -16,7 +16,7 @@ from transformers import Trainer, TrainingArguments
 
 import memopt_integrations.hf  # noqa: F401  (this is what makes optim="column_adafactor" work)
 from memopt_core import OptionError, load_adapter, state_bytes
-from memopt_core.stats.devices import format_bytes, peak_memory
+from memopt_core.stats.recording import format_bytes, peak_memory
 
 HELD_OUT_SHARE = 0.1
 

@@ -1,4 +1,4 @@
-"""Every optimizer by name. Adapters, the docs and the contract tests read this and nothing else."""
+"""Every optimizer by name. Integrations, the docs and the contract tests read this and nothing else."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
@@ -15,10 +15,10 @@ from memopt_core.optimizers.column_adam import ColumnAdam
 from memopt_core.optimizers.columns.quantised.setup import prepare_quantised
 from memopt_core.optimizers.dct_adamw import DCTAdamW
 from memopt_core.optimizers.ldadamw import LDAdamW
-from memopt_core.optimizers.local import LocalAdamW, LocalSGD
+from memopt_core.optimizers.local.named import LocalAdamW, LocalSGD
 from memopt_core.optimizers.local.wrapper import LocalOptimizer
 from memopt_core.optimizers.nanoadam import NanoAdam
-from memopt_core.optimizers.sparse_mfac import SparseMFAC
+from memopt_core.optimizers.sparse_mfac.rule import SparseMFAC
 from memopt_core.options import OptionError, Options, suggestion
 
 

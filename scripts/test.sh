@@ -9,7 +9,7 @@ cd "$root"
 unset PYTHONDONTWRITEBYTECODE  # or each of the many processes that the tests start would compile memopt again
 if [[ ${1-} == fast ]]; then
     exec python -m pytest --numprocesses 2 --dist worksteal -q -k "not triton" "${@:2}" \
-        tests/{compact,contract,core,optimizers} tests/hf/test_adapter.py tests/test_old_checkpoints.py
+        tests/{compact,contract,core,optimizers} tests/hf/test_trainer.py tests/test_old_checkpoints.py
 elif [[ ${1-} == families ]]; then
     MEMOPT_EVERY_FAMILY=1 exec python -m pytest --numprocesses 2 --dist worksteal -q "${@:2}" tests/deltas/test_families.py
 elif (($#)); then

@@ -18,7 +18,7 @@ from torch import nn
 import models
 from memopt_core import REGISTRY, OptionError, create_optimizer
 from memopt_core.distributed.averaging import rank, world_size
-from memopt_core.gradients.compact.tensor import CompactGradient
+from memopt_core.gradients.entries import CompactGradient
 from memopt_integrations.lightning import MemoptCallback, setup_fabric
 from support import assert_identical, randn, small_options
 from workers import refusal, results_of

@@ -10,8 +10,7 @@ from memopt_integrations._extras import needs_extra
 from memopt_integrations._hf import creation, quantised
 from memopt_integrations._hf.accelerator import refuse_unsupported_mode
 from memopt_integrations._hf.arguments import chosen_entry
-from memopt_integrations._hf.run import TrainerRun
-from memopt_integrations._hf.stats import logging_stats
+from memopt_integrations._hf.run import TrainerRun, logging_stats
 from memopt_integrations.hf_factory import make_optimizer
 from memopt_integrations.hf_names import require
 

@@ -1,23 +1,12 @@
 """An optimizer from `TrainingArguments`, for `Trainer(optimizers=...)`. This module patches nothing."""
 
-from collections.abc import Collection
 from typing import Any
 
 from torch import nn
 
 from memopt_core import MemoptOptimizer, OptionError
-from memopt_core.binding import Entry, announce_summary, lookup, parse_options
+from memopt_core.binding import announce_summary, lookup, parse_options
 from memopt_integrations._hf.arguments import options_from
-
-
-def build(
-    entry: Entry, model: nn.Module, args: Any, decaying: Collection[str], options: dict[str, Any]
-) -> MemoptOptimizer[Any]:
-    no_decay = {name for name, _ in model.named_parameters()} - set(decaying)
-    optimizer = entry.create(model, no_decay=no_decay, **options)
-    if args.should_log:
-        announce_summary(optimizer)
-    return optimizer
 
 
 def make_optimizer(name: str, model: nn.Module, args: Any, **options: Any) -> MemoptOptimizer[Any]:
@@ -35,8 +24,11 @@ def make_optimizer(name: str, model: nn.Module, args: Any, **options: Any) -> Me
 
     entry = lookup(name)
     options = options_from(entry, args, parse_options(entry.schema, args.optim_args) | options)
-    optimizer = build(entry, model, args, Trainer.get_decay_parameter_names(None, model), options)
-    if optimizer.needs_adapter:
+    no_decay = {name for name, _ in model.named_parameters()} - set(Trainer.get_decay_parameter_names(None, model))
+    optimizer = entry.create(model, no_decay=no_decay, **options)
+    if args.should_log:
+        announce_summary(optimizer)
+    if optimizer.needs_integration:
         optimizer.remove_hooks()
         raise OptionError(
             f"An unpatched Trainer would not clip, differentiate or synchronise as {name} needs with these options. "

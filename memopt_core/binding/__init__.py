@@ -1,4 +1,4 @@
-"""What every adapter does, written once. An adapter imports this package and `memopt_core`, and nothing below."""
+"""What every integration does, written once. Integrations import this package and `memopt_core`, and nothing below."""
 
 from memopt_core._logs import logger, quietly
 from memopt_core._overrides import Original, Overrides
@@ -8,8 +8,7 @@ from memopt_core.binding.ddp import ddp_in, hidden_from_ddp
 from memopt_core.binding.sizes import Footprint, adamw_footprint, footprint
 from memopt_core.binding.summary import announce_summary
 from memopt_core.distributed.averaging import average_, rank, world_size
-from memopt_core.engine.quantised import UNSHARDABLE
-from memopt_core.engine.roles import described_groups, model_groups, roles_in
+from memopt_core.engine.roles import UNSHARDABLE, described_groups, model_groups, roles_in
 from memopt_core.optimizers.columns.quantised.adapter import Adapter, former_vocabulary_size, save_as_adapter
 from memopt_core.optimizers.columns.quantised.building import add_saved_deltas, frozen_copy
 from memopt_core.optimizers.columns.quantised.layer import deltas_in
@@ -18,8 +17,7 @@ from memopt_core.options import Betas, Fragments, Group, KernelOptions, OptionSp
 from memopt_core.options.text import parse_options, parse_value, split_options
 from memopt_core.registry import Capabilities, Entry, capabilities_of, lookup
 from memopt_core.state import unwrap
-from memopt_core.stats.devices import format_bytes
-from memopt_core.stats.recording import PREFIX, on_new_stats
+from memopt_core.stats.recording import PREFIX, format_bytes, on_new_stats
 
 __all__ = [
     "PREFIX",

@@ -11,12 +11,10 @@ from torch import Tensor, nn
 from memopt_core._logs import logger
 from memopt_core._overrides import Overrides
 from memopt_core.binding import ddp as ddp_setup
-from memopt_core.binding.worker_files import loading_own_state, save_worker
+from memopt_core.binding.checkpoints import loading_own_state, save_worker
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.gradients.clipping import clip_factor, scale_
-from memopt_core.gradients.compact.chunked import routed_backward
-from memopt_core.gradients.freed.hooked import FreeingStore
-from memopt_core.gradients.hooked import HookedStore
+from memopt_core.gradients.routing.chunked import routed_backward
+from memopt_core.gradients.scaling import clip_factor, scale_
 from memopt_core.options import OptionError
 from memopt_core.registry import Entry, capabilities_of
 from memopt_core.stats.norms import joint_norm, total_norm
@@ -41,17 +39,15 @@ class Binding:
     def __init__(self, optimizer: Any, model: nn.Module) -> None:
         capabilities = capabilities_of(optimizer)
         if capabilities is None:
-            raise OptionError(f"{type(optimizer).__name__} is not one of memopt's optimizers, and needs no adapter.")
+            raise OptionError(f"{type(optimizer).__name__} is not one of memopt's optimizers, and needs no binding.")
         self.optimizer, self.model, self.capabilities = optimizer, model, capabilities
         inner = optimizer.optim if capabilities.wraps else optimizer
         self.rule: MemoptOptimizer[Any] | None = inner if capabilities_of(inner) else None  # None for a torch one
         self.overrides = Overrides()
         optimizer.attach(model)
         if self.rule is not None:
-            self.overrides.on_removal((store := self.rule.store).discard_held_gradients)
-            if isinstance(store, FreeingStore):  # any backward pass after the run is none of its business
-                store.begin_run()
-                self.overrides.on_removal(store.remove_hooks)
+            self.rule.store.begin_run()
+            self.overrides.on_removal(self.rule.store.end_run)
 
     def remove(self) -> None:
         self.overrides.remove()
@@ -131,7 +127,7 @@ class Binding:
         """Run `prepare()`, which returns `model` perhaps inside DDP, and set that wrapper up."""
         if not any(module is self.model for module in model.modules()):
             return prepare()
-        with ddp_setup.hidden_from_ddp(model, ddp_setup.compact_parameters(self.optimizer)):
+        with ddp_setup.hidden_from_ddp(model, ddp_setup.taken_parameters(self.optimizer)):
             prepared = prepare()
         self.adopt(prepared)
         return prepared
@@ -144,8 +140,8 @@ class Binding:
     def replicate_over(self, process_group: Any) -> None:
         """Set up for a wrapper other than torch's. Its framework must call `average_gradients()` where it reduces."""
         self.optimizer.process_group = process_group
-        if isinstance(self.optimizer.store, HookedStore):
-            self.optimizer.store.start_replicas()
+        if taken := self.optimizer.store.taken_parameters():
+            self.optimizer.store.start_replicas(taken)
 
     def average_gradients(self) -> None:
         if (replicas := self.optimizer.store.replicas) is not None:

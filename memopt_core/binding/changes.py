@@ -9,8 +9,8 @@ from torch import Tensor
 from memopt_core.distributed.shards import local, shard_of
 from memopt_core.gradients.block_entries import BlockEntries
 from memopt_core.gradients.columns import Columns
-from memopt_core.gradients.compact.store import is_narrowed
 from memopt_core.gradients.hooks import RemovableHandle
+from memopt_core.gradients.selected import is_narrowed
 from memopt_core.gradients.selection import Selection
 from memopt_core.optimizers.columns.layout import axis_of
 from memopt_core.options import OptionError

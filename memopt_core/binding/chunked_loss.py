@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memopt_core.gradients.compact.chunked import routed_backward
+from memopt_core.gradients.routing.chunked import routed_backward
 
 _TOKENS, _WORDS = 4096, 32768  # in a tile of logits
 _TILES_WITHOUT_TRITON = 8  # in fp32, at once

@@ -12,8 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from memopt_core._compat import ignored_by_ddp, never_compiled, runs_on_without_some_ranks
 from memopt_core.distributed.averaging import share_first_ranks_seeds
-from memopt_core.gradients.hooked import HookedStore
-from memopt_core.gradients.replicas import Replicas
+from memopt_core.gradients.store import Replicas
 from memopt_core.optimizers.columns.quantised.layer import deltas_in
 from memopt_core.options import OptionError
 from memopt_core.registry import capabilities_of
@@ -26,10 +25,10 @@ def ddp_in(model: nn.Module | None) -> DistributedDataParallel | None:
     return next((module for module in modules if isinstance(module, DistributedDataParallel)), None)
 
 
-def compact_parameters(optimizer: Any) -> list[Tensor]:
+def taken_parameters(optimizer: Any) -> list[Tensor]:
     capabilities = capabilities_of(optimizer)
-    is_hooked = capabilities and not capabilities.local and isinstance(optimizer.store, HookedStore)
-    return [param for param in optimizer.store.compact_parameters() if param.requires_grad] if is_hooked else []
+    taken = optimizer.store.taken_parameters() if capabilities and not capabilities.local else []
+    return [param for param in taken if param.requires_grad]
 
 
 @contextmanager
@@ -119,7 +118,7 @@ def adopt_ddp(ddp: DistributedDataParallel, optimizer: Any) -> None:
         ddp.require_backward_grad_sync = ddp.require_forward_param_sync = False
         _link(ddp, _Link([], weakref.ref(optimizer)))
         return
-    if not leaves_alone(ddp, hidden := compact_parameters(optimizer)):
+    if not leaves_alone(ddp, hidden := taken_parameters(optimizer)):
         raise OptionError("The model was wrapped in DDP before compact gradients were set up. Use wrap_ddp().")
     share_first_ranks_seeds([optimizer.defaults, *optimizer.param_groups], ddp.process_group, ddp.device)
     for buffer in (buffer for delta in deltas_in(ddp).values() for buffer in delta.buffers()):
@@ -127,11 +126,8 @@ def adopt_ddp(ddp: DistributedDataParallel, optimizer: Any) -> None:
     ignored = _ignored_by(ddp)
     # DDP never reduces a parameter that was frozen when it began, even once that is trained.
     frozen = [param for param in ddp.module.parameters() if not param.requires_grad and param not in ignored]
-    if isinstance(store := optimizer.store, HookedStore):
-        store.start_replicas([*hidden, *frozen])
-    else:
-        store.replicas = Replicas(store, frozen)
-    _link(ddp, _Link(hidden, weakref.ref(optimizer), store.replicas))
+    optimizer.store.start_replicas([*hidden, *frozen])
+    _link(ddp, _Link(hidden, weakref.ref(optimizer), optimizer.store.replicas))
 
 
 def wrap_ddp(model: nn.Module, optimizer: torch.optim.Optimizer, **ddp_options: Any) -> DistributedDataParallel:
@@ -142,7 +138,7 @@ def wrap_ddp(model: nn.Module, optimizer: torch.optim.Optimizer, **ddp_options: 
         optimizer: Any optimizer, ours or not, that already holds the model's parameters.
         **ddp_options: Passed to torch's wrapper.
     """
-    with hidden_from_ddp(model, compact_parameters(optimizer)):
+    with hidden_from_ddp(model, taken_parameters(optimizer)):
         ddp = DistributedDataParallel(model, **ddp_options)
     adopt_ddp(ddp, optimizer)
     return ddp

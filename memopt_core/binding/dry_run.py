@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from memopt_core._overrides import Overrides
 from memopt_core.binding.sizes import trial_optimizer, will_be_compact
-from memopt_core.gradients.compact import experts, layers
+from memopt_core.gradients.routing import experts, layers
 from memopt_core.kernels.layout import BlockLayout, BlockSelection
 from memopt_core.state.member import Member
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from memopt_core.binding.binding import refuse_if_requested, take_compact_request
 from memopt_core.distributed.shards import Shard
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.gradients.compact.store import SelectedStore
+from memopt_core.gradients.selected import SelectedStore
 from memopt_core.gradients.store import GradientStore
 from memopt_core.registry import create_optimizer, lookup
 

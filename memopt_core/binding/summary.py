@@ -1,4 +1,4 @@
-"""The one line that adapters log about a new optimizer."""
+"""The one line that integrations log about a new optimizer."""
 
 import re
 from dataclasses import replace
@@ -9,7 +9,7 @@ from memopt_core.distributed.shards import local
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.registry import REGISTRY
 from memopt_core.state.member import Member
-from memopt_core.stats.devices import format_bytes
+from memopt_core.stats.recording import format_bytes
 
 _MOST_NAMES = 8
 _LARGE_SHARE = 0.01  # of AdamW's state

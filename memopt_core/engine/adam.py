@@ -1,13 +1,15 @@
 """AdamW's state and updates: for the parameters that a method leaves dense, and for methods built on Adam."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from memopt_core.kernels.jobs import AdamJob, AdamStep
 from memopt_core.state import Buffer, Declaration, flat
-from memopt_core.state.member import Member
+from memopt_core.state.member import Member, Members
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -26,29 +28,25 @@ def adam_step(member: Member[Any], lr_scale: float = 1.0) -> AdamStep:
     return member.adam_step(options.lr * lr_scale, options.betas, options.eps)
 
 
-class Launches:
-    """Queues AdamW updates until the step's last bucket, so that like ones share a launch whatever their groups."""
+def adam_job(member: Member[Any], grad: Tensor, age: int, step: AdamStep, **selection: Any) -> AdamJob:
+    """Describe an update of the member's weights, `exp_avg` and `exp_avg_sq`. `selection` goes to `AdamJob`."""
+    return AdamJob(member.weights, grad, member.state["exp_avg"], member.state["exp_avg_sq"], age, step, **selection)
 
-    is_optimizer_state = False
 
-    def __init__(self) -> None:
-        self._waiting: dict[tuple[Any, ...], list[AdamJob]] = defaultdict(list)
-
-    def add(self, member: Member[Any], grad: torch.Tensor, age: int, step: AdamStep, **selection: Any) -> None:
-        """Queue an update of the member's weights, `exp_avg` and `exp_avg_sq`. `selection` goes to `AdamJob`."""
-        weights, state = member.weights, member.state
-        job = AdamJob(weights, grad, state["exp_avg"], state["exp_avg_sq"], age, step, **selection)
+def run_adamw(members: Members, job_of: Callable[[Member[Any]], AdamJob]) -> None:
+    """Run each member's job. Like ones share a launch, whatever their groups."""
+    alike: dict[tuple[Any, ...], list[AdamJob]] = defaultdict(list)
+    for member in members:
+        weights, grad = (job := job_of(member)).weights, job.grad
         if weights.is_contiguous() and grad.is_contiguous():
-            alike = member.kernels, type(job.where), weights.device, weights.dtype, grad.dtype, job.exp_avg.dtype
-            self._waiting[alike].append(job)
+            key = member.kernels, type(job.where), weights.device, weights.dtype, grad.dtype, job.exp_avg.dtype
+            alike[key].append(job)
         else:  # at once, so that only one copy is alive
             with member.flat_weights() as entries:
                 member.kernels.adamw_many([job._replace(weights=entries, grad=flat(grad))])
+    for (kernels, *_), jobs in alike.items():
+        kernels.adamw_many(jobs)
 
-    def add_dense(self, member: Member[Any]) -> None:
-        self.add(member, member.grad, member.state["step"], member.adam_step(*member.options.dense_adam))
 
-    def run(self) -> None:
-        while self._waiting:
-            (kernels, *_), jobs = self._waiting.popitem()
-            kernels.adamw_many(jobs)
+def dense_job(member: Member[Any]) -> AdamJob:
+    return adam_job(member, member.grad, member.steps_taken, member.adam_step(*member.options.dense_adam))

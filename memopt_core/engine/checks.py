@@ -1,19 +1,26 @@
-"""The checks before a step, of all that a user can resize, replace or edit: a kernel gets raw pointers."""
+"""The checks that make a step safe.
 
+Kernels get raw pointers, so everything that a user can resize, replace or edit is checked first. A step that is cut
+short stops the run, and Ctrl-C waits for the step to end.
+"""
+
+import signal
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from memopt_core._compat import fsdp_units, is_flattened_by_fsdp1, version
+from memopt_core._logs import logger
 from memopt_core.options import OptionError, Options
 from memopt_core.state import Buffer, Declaration, Scalar, checkpoint
 from memopt_core.state.buffers import mismatch
 from memopt_core.state.checkpoint import CheckpointError
-from memopt_core.state.member import Member
-from memopt_core.state.part import Members, Owner, Part
+from memopt_core.state.member import Member, Members, Owner, Part
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -138,3 +145,49 @@ class ReplacedParameters(Part):
                         "optimizer after fully_shard(), and call model.reshard() first if the model has already run."
                     )
         self._unchecked = None
+
+
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+    waiting: list[Any] = []
+
+    def defer(number: int, frame: Any) -> None:
+        if waiting:
+            waiting.clear()
+            previous(number, frame)
+        else:
+            waiting.extend((number, frame))
+            logger.warning("Finishing this optimizer step first. Press Ctrl-C again to abandon it.")
+
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if waiting:
+        previous(*waiting)
+
+
+class Interruptions:
+    def __init__(self) -> None:
+        self._cause: str | None = None
+
+    @contextmanager
+    def whole_step(self) -> Iterator[None]:
+        with _ctrl_c_deferred():
+            try:
+                yield
+            except BaseException as error:
+                self._cause = repr(error)
+                raise
+
+    def refuse_if_broken(self) -> None:
+        if self._cause is not None:
+            raise RuntimeError(
+                f"An earlier step was cut short by {self._cause}, so this optimizer's state is only partly updated. "
+                "Load a checkpoint, or keep the model's weights and make a new optimizer."
+            )

@@ -13,16 +13,14 @@ from memopt_core.distributed.averaging import rank
 from memopt_core.engine.adam import declare_dense
 from memopt_core.engine.advice import GeneralAdvice
 from memopt_core.engine.checks import ReplacedParameters, StateChecks, check_steppable, check_trainable
-from memopt_core.engine.members import MemberIndex, members_of
-from memopt_core.engine.param_groups import normalised_group
-from memopt_core.engine.quantised import UNSHARDABLE
-from memopt_core.gradients.freed.hooked import take_over
+from memopt_core.engine.groups import MemberIndex, members_of, normalised_group
+from memopt_core.engine.roles import UNSHARDABLE
+from memopt_core.gradients.owners import take_over
 from memopt_core.gradients.store import GradientStore
-from memopt_core.kernels import Kernels, require_backend
+from memopt_core.kernels import require_backend
 from memopt_core.options import Group, OptionError, Options, OptionsT
 from memopt_core.state import Declaration, State, allocate, checkpoint, declared_bytes
-from memopt_core.state.member import Member, Role
-from memopt_core.state.part import Owner, Part
+from memopt_core.state.member import Member, Owner, Part, Role
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 PartT = TypeVar("PartT")
@@ -55,6 +53,7 @@ class Method(torch.optim.Optimizer, Generic[OptionsT]):
     schema: type[OptionsT]
     parts: ClassVar[Parts] = Parts()
     group_switch: ClassVar[str | None] = None  # the group key that overrides `compresses`
+    updates_all_at_once: ClassVar[bool] = False  # whether `update` gets one bucket of all, so as to share launches
     averageable_state: ClassVar[bool] = False  # whether its moments mean the same on workers that step alone
 
     # Whether the processes of `process_group` train one model in step, as under DDP.
@@ -108,14 +107,6 @@ class Method(torch.optim.Optimizer, Generic[OptionsT]):
     def finish(self, members: Sequence[Member[OptionsT]]) -> None:
         """Complete the step after the last bucket, for a rule that couples the buckets."""
 
-    # Release 0.1 had subclasses override `_compresses`, `_declare`, `_update` and `_measure`, and call `_kernels`.
-
-    def _compresses(self, param: Tensor, name: str, role: Role, options: OptionsT) -> bool:
-        return self.compresses(param, name, role, options)
-
-    def _kernels(self, member: Member[Any]) -> Kernels:
-        return member.kernels
-
     # Groups
 
     def add_param_group(self, param_group: Group) -> None:
@@ -130,10 +121,9 @@ class Method(torch.optim.Optimizer, Generic[OptionsT]):
             group["roles"] = ["task_head" if role == "other" else role for role in group["roles"]]
         options, forced = schema.of_group(group), group.get(switch or "")
         group["compressed"] = [
-            self._compresses(param, name, role, options) if forced is None else forced
+            self.compresses(param, name, role, options) if forced is None else forced
             for param, name, role in zip(group["params"], group["names"], group["roles"], strict=True)
         ]
-        schema.drop_unused(group)
         groups.append(group)
         if self._is_built:
             self._check_groups(first=len(groups) - 1)
@@ -184,6 +174,7 @@ class Method(torch.optim.Optimizer, Generic[OptionsT]):
         Args:
             **options: Any of the method's options.
         """
+        options = self.schema.respelled(options, self.defaults)
         checked = {name: self.schema.spec(name).checked(value) for name, value in options.items()}
         for group in self.param_groups:
             self.schema.of_group(group | checked)

@@ -3,21 +3,19 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from memopt_core._compat import is_called_by_checkpointer, never_compiled
-from memopt_core._moved import STORE_METHODS
 from memopt_core.distributed.shards import share_seeds_among_shards
 from memopt_core.engine import saving
-from memopt_core.engine.adam import Launches
-from memopt_core.engine.checks import StateChecks
-from memopt_core.engine.interruptions import Interruptions
-from memopt_core.engine.members import buckets_of
+from memopt_core.engine.adam import dense_job, run_adamw
+from memopt_core.engine.checks import Interruptions, StateChecks
+from memopt_core.engine.groups import buckets_of
 from memopt_core.engine.method import Method
-from memopt_core.gradients.clipping import clip_factor, scale_
+from memopt_core.gradients.scaling import clip_factor, scale_
 from memopt_core.options import OptionError, OptionsT
 from memopt_core.state.member import Member
 from memopt_core.stats.norms import joint_norm
@@ -41,27 +39,22 @@ class MemoptOptimizer(Reporting, Method[OptionsT]):
         **options: The method's own, which a group may override.
     """
 
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            return getattr(self.store, name) if name in STORE_METHODS else super().__getattribute__(name)
-
     def _start_process_state(self) -> None:
         super()._start_process_state()
         self._forget_steps()
         self.latest_record = None
 
     def _forget_steps(self) -> None:
-        self._checks, self._interruptions, self.launches = StateChecks(), Interruptions(), Launches()
+        self._checks, self._interruptions = StateChecks(), Interruptions()
         self._stepped_early: set[int] = set()  # the members that `step_alone` has updated
         self._groups_with_shared_seeds = 0
 
     # Gradients
 
     @property
-    def needs_adapter(self) -> bool:
+    def needs_integration(self) -> bool:
         """Whether a framework that knows only `loss.backward()` and `.grad` would get it wrong."""
-        return self.store.limits.needs_adapter
+        return self.store.limits.needs_integration
 
     def backward(self, loss: Tensor) -> None:
         """Run `loss.backward()`, and whatever else this optimizer needs from the pass.
@@ -195,14 +188,10 @@ class MemoptOptimizer(Reporting, Method[OptionsT]):
             self._stepped_early.add(member.index)
 
     def _update(self, members: Sequence[Member[OptionsT]]) -> None:
-        for bucket in buckets_of(members):
-            if bucket[0].compressed:
-                self.update(bucket)
-            else:
-                for member in bucket:
-                    self.launches.add_dense(member)
-        self.launches.run()
+        run_adamw([member for member in members if not member.compressed], dense_job)
         if compressed := [member for member in members if member.compressed]:
+            for bucket in [compressed] if self.updates_all_at_once else buckets_of(compressed):
+                self.update(bucket)
             self.finish(compressed)
 
     def _measure(self, members: Sequence[Member[OptionsT]], record: Record) -> None:
@@ -225,8 +214,6 @@ class MemoptOptimizer(Reporting, Method[OptionsT]):
         """Restore a copy. torch also calls this during a load."""
         super().__setstate__(state)
         self.defaults.pop("differentiable")  # torch adds it, and it is no option of ours
-        for group in self.param_groups:
-            self.schema.drop_unused(group)
         self._forget_steps() if "store" in vars(self) else self._start_process_state()
         for part in self._parts:
             part.restart()

@@ -1,7 +1,7 @@
-"""What each parameter is for, as far as its name or the model shows, and the groups that follow."""
+"""Each parameter's role, as its name and the model show, whether it is quantised, and the groups that follow."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,6 +23,9 @@ _WRAPPERS = re.compile(r"^((module|_orig_mod|base_model\.model|timm_model)\.)*")
 _ADAPTER_NAME = re.compile(r"(^|[._])(lora|ia3)_|trainable_tokens|prompt_encoder")
 _PROJECTOR_NAME = re.compile(r"projector|(^|\.)(connector|visual_projection|text_projection)\.")
 _EMBEDDING_NAME = re.compile(r"embed|(^|[._])(wte|wpe|emb|shared)\.weight$|^(wte|wpe|emb)\b")
+UNSHARDABLE = "FSDP2 would shard quantised weights apart from their scales; use DDP or device_map, or load it in bf16"
+
+_PACKED_BUFFERS = ("qweight", "weight_packed")
 
 
 def role_by_name(name: str, is_product: bool = False) -> Role:
@@ -198,3 +201,22 @@ def described_groups(params: Iterable[Any], *models: nn.Module) -> list[Group]:
         pairs = [known.get(param, ("", "task_head")) for param in tensors]
         groups.append(group | {"params": tensors, "names": [name for name, _ in pairs], "roles": [r for _, r in pairs]})
     return groups
+
+
+def _is_packed(tensor: Tensor) -> bool:
+    is_subclass = type(tensor) not in (Tensor, nn.Parameter) and type(tensor).__name__ not in ("DTensor", "FakeTensor")
+    return tensor.dim() > 1 and (not tensor.is_floating_point() or tensor.itemsize == 1 or is_subclass)
+
+
+def own_quantised_tensors(module: nn.Module) -> Iterator[str]:
+    """Yield the names of this module's own quantised tensors, without its children's."""
+    buffers = [(name, buffer) for name, buffer in module.named_buffers(recurse=False) if name in _PACKED_BUFFERS]
+    for name, tensor in [*module.named_parameters(recurse=False), *buffers]:
+        if not nn.parameter.is_lazy(tensor) and not tensor.requires_grad and _is_packed(tensor):
+            yield name
+
+
+def quantised_tensors(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the full name of each quantised tensor, with the module that owns it."""
+    modules = model.named_modules()
+    return {f"{path}.{name}".lstrip("."): module for path, module in modules for name in own_quantised_tensors(module)}

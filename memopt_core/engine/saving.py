@@ -16,6 +16,7 @@ def state_dict(optimizer: Method[Any]) -> dict[str, Any]:
         for member in optimizer.members():
             if member.state:
                 saved["state"][member.index] = sharded.for_checkpoint(member, optimizer._declare)
+        saved["param_groups"] = list(map(optimizer.schema.resolved, saved["param_groups"]))
         templates.fit_for_checkpointer(saved, optimizer.members(), optimizer._declare)
 
     with optimizer.register_state_dict_post_hook(shard, prepend=True):

@@ -1,6 +1,8 @@
 """A selection of whole columns, whose gradient is a thin ordinary product."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +11,11 @@ from torch.nn import functional
 
 from memopt_core._compat import version
 from memopt_core.distributed.shards import Shard, local
-from memopt_core.gradients.selection import Gathered, add_each_expert
+from memopt_core.gradients.selection import Gathered, Selector, add_each_expert
 from memopt_core.kernels.layout import ColumnLayout
 from memopt_core.kernels.reference.columns import selected_columns
+from memopt_core.options import Group
+from memopt_core.state.member import Member
 
 _ALIGNMENT = 16  # tensor cores need rows of half-precision operands to be a multiple of this long
 
@@ -102,3 +106,32 @@ class Columns:
             places = torch.searchsorted(columns, ids.int()).clamp_(max=self._chosen - 1)
             chosen = grads.where((columns[places] == ids)[:, None], 0).to(out.dtype)
             out.view(self._chosen, -1).index_add_(0, places, chosen)
+
+
+@functools.cache
+def _all_columns(width: int, device: torch.device) -> Tensor:
+    return torch.arange(width, dtype=torch.int32, device=device)
+
+
+class EveryColumn(Selector[Columns]):
+    """Selects everything, for a method that reads each gradient as rows of `width_of(member)` entries."""
+
+    def __init__(self, width_of: Callable[[Member[Any]], int]) -> None:
+        self._width_of = width_of
+
+    def choose(self, member: Member[Any], step: int) -> Columns:
+        weights, width = member.weights, self._width_of(member)
+        layout = ColumnLayout(weights.numel() // width, width, 1, _all_columns(width, weights.device))
+        return Columns(layout, weights.shape, weights.dim() - 1)
+
+    def count(self, member: Member[Any]) -> int:
+        return member.weights.numel()
+
+    def row_length(self, member: Member[Any]) -> int:
+        return self._width_of(member)
+
+    def selects_all(self, member: Member[Any]) -> bool:
+        return True
+
+    def compact_obstacle(self, group: Group) -> str | None:
+        return "it reads the whole gradient"

@@ -14,10 +14,9 @@ from torch import Tensor
 from memopt_core._compat import after_backward, version
 from memopt_core.distributed.averaging import broadcast_, world_size
 from memopt_core.gradients.hooks import HookSet, weakly
-from memopt_core.gradients.scaler import show_to_scalers
+from memopt_core.gradients.scaling import show_to_scalers
 from memopt_core.gradients.store import GradientStore, Limits
-from memopt_core.state.member import Member
-from memopt_core.state.part import Members, Owner
+from memopt_core.state.member import Member, Members, Owner
 
 _REMEDY = "Use error_storage='int8' or 'full'."
 
@@ -61,7 +60,7 @@ class InErrorStore(GradientStore):
         if not any_error_in_grad(self.owner):
             return Limits()
         obstacle = "error_storage='grad' keeps the error inside the gradient; use 'int8' or 'full'"
-        return Limits(scaling=obstacle, needs_adapter=True, talks_to_replicas=True)
+        return Limits(scaling=obstacle, needs_integration=True, talks_to_replicas=True)
 
     def _lend(self, param: Tensor) -> None:
         if param.grad is None or param.grad.is_sparse:

@@ -91,25 +91,35 @@ class SelectedGradient(Generic[SelectionT_co]):
     values: Tensor
     selection: SelectionT_co
     is_compact: bool  # whether `values` has one entry for each slot, and not for each weight
+    scales: Tensor | None = None  # if `values` are rows of int8 codes
 
 
-class Selector(Protocol[SelectionT_co]):
+class Selector(Generic[SelectionT_co]):
     """Chooses a method's selection for each parameter and step."""
 
-    chooses_ahead: bool  # whether the forward pass may choose, as it must if the selection narrows anything
-    spans_shards: bool  # whether it chooses a `ShardSelection`, as compact gradients under FSDP2 need
+    chooses_ahead = False  # whether the forward pass may choose, as it must if the selection narrows anything
+    spans_shards = False  # whether it chooses a `ShardSelection`, as compact gradients under FSDP2 need
 
     def choose(self, member: Member[Any], step: int) -> SelectionT_co:
         """Return the selection that this step will use. It leaves the state alone: the step may yet be skipped."""
+        raise NotImplementedError
 
     def count(self, member: Member[Any]) -> int:
         """Return how many entries are selected, for a parameter that may be on the meta device."""
+        raise NotImplementedError
 
-    def is_whole(self, member: Member[Any]) -> bool:
+    def row_length(self, member: Member[Any]) -> int:
+        """Return how many selected entries form a row of int8 codes, for a method with `grad_storage`."""
+        raise NotImplementedError
+
+    def selects_all(self, member: Member[Any]) -> bool:
         """Whether every entry is always selected, so that autograd's own gradient is the cheapest."""
+        return False
 
     def kept_inputs(self, member: Member[Any], side: int) -> int | None:
         """Return how many features of that factor its selections need, if not all."""
+        return None
 
     def compact_obstacle(self, group: Group) -> str | None:
         """Return why this group cannot select before its gradients exist."""
+        return None

@@ -1,17 +1,24 @@
-"""The gradient store, and its plainest kind: an ordinary `.grad`."""
+"""The gradient store in its plainest form, an ordinary `.grad`, and when it averages gradients over replicas."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import is_dataclass
+from itertools import compress
+from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
-from memopt_core._moved import former_store_method
+from memopt_core._compat import accumulates_into_all, after_backward, tree_leaves
 from memopt_core.distributed.averaging import average_
 from memopt_core.distributed.shards import local
-from memopt_core.gradients.replicas import Replicas, gradient_to_reduce
 from memopt_core.options import OptionError
-from memopt_core.state.member import Member
-from memopt_core.state.part import Members, Part
+from memopt_core.state.member import Member, Members, Part
+
+NOT_UNDER_FSDP = (
+    "FSDP2 owns the gradient's memory; use grad_storage='dense'. Under FSDP2 no method can release gradients, "
+    "and only column_adafactor holds them in int8"
+)
 
 
 class Limits(NamedTuple):
@@ -20,7 +27,7 @@ class Limits(NamedTuple):
     scaling: str | None = None  # clipping or scaling gradients between the backward pass and the step
     accumulation: str | None = None
     sharding: str | None = None
-    needs_adapter: bool = False  # a framework that knows only `loss.backward()` and `.grad` would get it wrong
+    needs_integration: bool = False  # a framework that knows only `loss.backward()` and `.grad` would get it wrong
     talks_to_replicas: bool = False  # it sends data itself, so that no rank may stop before the others
 
     def refuse_scaling(self, cause: str) -> None:
@@ -31,10 +38,8 @@ class Limits(NamedTuple):
 class GradientStore(Part):
     """Holds gradients between the backward pass and the step. A parameter steps if it has a `.grad`."""
 
-    replicas: Replicas | None = None  # set under DDP
-
-    if not TYPE_CHECKING:
-        __getattr__ = former_store_method
+    storage: ClassVar[str] = "dense"  # the value of `grad_storage` that chooses it
+    replicas: "Replicas | None" = None  # set under DDP
 
     @property
     def limits(self) -> Limits:
@@ -62,6 +67,20 @@ class GradientStore(Part):
     def discard_held_gradients(self) -> None:
         pass
 
+    def begin_run(self) -> None:
+        """Called when an integration starts to train with the optimizer."""
+
+    def end_run(self) -> None:
+        self.discard_held_gradients()
+
+    def taken_parameters(self) -> list[Tensor]:
+        """Return the parameters whose gradients this store takes from autograd, and DDP must leave alone."""
+        return []
+
+    def start_replicas(self, params: Sequence[Tensor]) -> None:
+        """From now on, average the gradients of these parameters, which DDP does not."""
+        self.replicas = Replicas(self, params)
+
     def average(self, flags: Tensor, params: Sequence[Tensor]) -> None:
         """Average these parameters' gradients over the replicas, and `flags` with them."""
         average_([flags, *map(gradient_to_reduce, params)], self.owner.process_group)
@@ -73,6 +92,76 @@ class GradientStore(Part):
 
     before_clipping = collect  # whatever must see the gradients unclipped; a subclass's checks wait for the step
 
+    def prepare(self, members: Members) -> None:
+        if any(group.get("grad_storage", self.storage) != self.storage for group in self.owner.param_groups):
+            raise OptionError(
+                f"This optimizer was made with grad_storage={self.storage!r}. To change that, make a new one, "
+                "and load this one's state_dict() into it."
+            )
+
     def end(self, members: Members) -> None:
         if self.replicas is not None:
             self.replicas.after_step()
+
+
+def _tensors_in(output: Any) -> list[Tensor]:
+    leaves = tree_leaves(output)
+    nested = [tensor for leaf in leaves if is_dataclass(leaf) for tensor in _tensors_in(vars(leaf))]
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)] + nested
+
+
+def gradient_to_reduce(param: Tensor) -> Tensor:
+    """Return a parameter's gradient, after making it zeros if this rank has none."""
+    if param.grad is None:
+        param.grad = torch.zeros_like(param)
+    return param.grad
+
+
+class Replicas:
+    """Decides when a store averages the gradients that DDP does not: those that it takes, and those frozen at first.
+
+    As in DDP, that is when a backward pass ends. `params` must be in the same order on every rank.
+    """
+
+    def __init__(self, store: GradientStore, params: Sequence[Tensor]) -> None:
+        self.params, self._store = params, weakref.ref(store)
+        self._is_averaged = self.is_wanted = self._is_queued = False
+
+    def trainable(self) -> list[Tensor]:
+        return [param for param in self.params if param.requires_grad]
+
+    def after_forward(self, output: Any, synchronises: bool) -> None:
+        self._is_averaged, self.is_wanted, self._is_queued = False, synchronises, False
+        # From the outputs, because a rank may use none of the parameters, and checkpointing may nest passes.
+        for tensor in _tensors_in(output) if synchronises and self.trainable() else ():
+            if tensor.grad_fn is not None:
+                tensor.register_hook(lambda _: self.during_backward() if accumulates_into_all() else None)
+
+    def during_backward(self) -> None:
+        self._is_averaged = False
+        if self.is_wanted and not self._is_queued:
+            self._is_queued = True
+            after_backward(self.average)
+
+    def complete(self) -> None:
+        """Average now, if the backward pass has not, as when no DDP wrapper announced it."""
+        if not self._is_averaged:
+            self.average()
+
+    def after_step(self) -> None:
+        self._is_averaged = self.is_wanted = False
+
+    @torch.no_grad()
+    def average(self) -> None:
+        """Average the gradients, and drop those that no rank had. Averaging twice changes nothing."""
+        store, params = self._store(), self.trainable()
+        if store is not None and store.owner_is_alive and params:
+            missing = [param.grad is None for param in params]
+            unused = params[0].new_zeros(len(params), dtype=torch.float32)
+            for place in compress(range(len(params)), missing):
+                unused[place] = 1
+            store.average(unused, params)
+            if any(missing):  # only then does the host need the answer
+                for param in compress(params, (unused == 1).tolist()):
+                    param.grad = None
+        self._is_averaged, self._is_queued = True, False

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from memopt_core import _compat
+from memopt_core.distributed.shards import local
 
 aten = torch.ops.aten
 
@@ -196,6 +197,10 @@ class VirtualGradient(Tensor):
         return f"{type(self).__name__}({self.clone()})"
 
 
+def has_virtual_gradient(param: Tensor) -> bool:
+    return param.grad is not None and isinstance(local(param.grad), VirtualGradient)
+
+
 @functools.cache
 def _guard_data_assignment() -> Any:
     """Refuse `tensor.data = virtual`, which would leave an ordinary tensor without memory."""
@@ -218,21 +223,16 @@ def is_plain_addend(grad: Tensor, other: Any) -> bool:
     return plain and (other.shape, other.device) == (grad.shape, grad.device)
 
 
-def foreach_on(held: str) -> Callable[..., Any]:
-    """Return a shortcut that runs an in-place foreach operation on this attribute of each gradient's contents."""
-
-    def shortcut(operation: Any, grads: Sequence[Tensor], *args: Any) -> Any:
-        virtual = [grad for grad in grads if isinstance(grad, VirtualGradient)]
-        own = [getattr(grad.contents_of(grad), held, None) for grad in virtual]
-        if any(each is None for each in own) or not all(map(is_scalar, args)):
-            return NotImplemented
-        # Apart, because a list of one dtype takes the fused way, and ours may be wider than their neighbours.
-        for alike in (own, [grad for grad in grads if not isinstance(grad, VirtualGradient)]):
-            if alike:
-                operation(alike, *args)
-        return None
-
-    return shortcut
+def foreach_on_scalable(operation: Any, grads: Sequence[Tensor], *args: Any) -> Any:
+    """Run an in-place foreach operation on what each virtual gradient's contents let it scale."""
+    own = [getattr(grad.contents_of(grad), "scalable", None) for grad in grads if isinstance(grad, VirtualGradient)]
+    if any(each is None for each in own) or not all(map(is_scalar, args)):
+        return NotImplemented
+    # Apart, because a list of one dtype takes the fused way, and ours may be wider than their neighbours.
+    for alike in (own, [grad for grad in grads if not isinstance(grad, VirtualGradient)]):
+        if alike:
+            operation(alike, *args)
+    return None
 
 
 def one_by_one(single: Callable[..., Any]) -> Callable[..., Any]:

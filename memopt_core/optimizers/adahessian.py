@@ -11,7 +11,7 @@ import torch
 from memopt_core.engine.adam import adam_step
 from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.gradients.probed.store import ProbedStore
+from memopt_core.gradients.probed import ProbedStore
 from memopt_core.kernels.interface import Curvature
 from memopt_core.options import AdamOptions, option
 from memopt_core.state import Buffer, Declaration, Scalar, flat

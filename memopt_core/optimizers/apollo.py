@@ -14,18 +14,16 @@ from torch import Tensor
 from memopt_core._compat import foreach_copy_
 from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.gradients.freed.hooked import FixedStorage
+from memopt_core.gradients.store import GradientStore
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.noise import PROJECTION_STREAM, noise_key
 from memopt_core.kernels.reference.rounding import noise_bits
 from memopt_core.optimizers.lowrank import layout
 from memopt_core.optimizers.lowrank.batch import Batch
 from memopt_core.optimizers.lowrank.options import SubspaceOptions
-from memopt_core.optimizers.lowrank.stores import store_for
 from memopt_core.options import option
 from memopt_core.state import Buffer, Declaration, Replicated
-from memopt_core.state.member import Member, Role
-from memopt_core.state.part import Members, Owner, Part
+from memopt_core.state.member import Member, Members, Owner, Part, Role
 
 _GROWTH = 1.01  # of an update's norm, from one step to the next
 _NEGLIGIBLE = 0.1
@@ -108,7 +106,7 @@ class Apollo(MemoptOptimizer[ApolloOptions]):
 
     method = "apollo"
     schema = ApolloOptions
-    parts = Parts(store_for, (FixedStorage, _Projections))
+    parts = Parts(layout.stores(GradientStore), (_Projections,))
     group_switch = "enable_lowrank"
 
     def compresses(self, param: Tensor, name: str, role: Role, options: ApolloOptions) -> bool:

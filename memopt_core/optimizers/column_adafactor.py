@@ -6,25 +6,25 @@ are PaCA's (Woo and others, "Partial Connection Adaptation"). Clipping by row, t
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from torch import Tensor
 
+from memopt_core.engine.advice import MAX_RELATIVE_STEP, RateAdvice
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.gradients.columns import Columns
-from memopt_core.gradients.compact.store import SelectedStore
-from memopt_core.gradients.freed.hooked import FixedStorage
+from memopt_core.gradients.selected import SelectedStore
 from memopt_core.kernels import is_reference
 from memopt_core.kernels.adafactor import TINY
 from memopt_core.kernels.layout import selected_count
 from memopt_core.optimizers.columns.factored import Means, declare_factors, run_factored_rule, run_fused
 from memopt_core.optimizers.columns.layers import LayerKinds, LinearOnly
 from memopt_core.optimizers.columns.layout import has_columns
-from memopt_core.optimizers.columns.parts import column_parts
 from memopt_core.optimizers.columns.quantised.target import DeltaTarget
-from memopt_core.optimizers.columns.scale import MAX_RELATIVE_STEP, CappedScale
+from memopt_core.optimizers.columns.rule import WeightTarget, column_parts
+from memopt_core.optimizers.columns.scale import CappedScale, capped_rates
 from memopt_core.optimizers.columns.selection import ColumnOptions, FixedColumns
-from memopt_core.optimizers.columns.target import WeightTarget
 from memopt_core.options import Betas, Group, OptionError, option
 from memopt_core.state import Declaration, State
 from memopt_core.state.member import Member, Role
@@ -62,6 +62,11 @@ class ColumnAdafactorOptions(ColumnOptions):
     def respelled(cls, group: Group, defaults: Mapping[str, Any]) -> Group:
         """Let a group's `rank` override the optimizer's `density`, and the reverse."""
         return {"rank": None, "density": None} | group if group.keys() & {"rank", "density"} else group
+
+    @classmethod
+    def resolved(cls, group: Group) -> Group:
+        density = group["density"] or (None if group["rank"] else _DENSITY)
+        return group | {"density": density, "layers": group["layers"] or "all"}
 
     def check_combination(self) -> None:
         if self.rank is not None and self.density is not None:
@@ -101,9 +106,12 @@ class ColumnAdafactor(MemoptOptimizer[ColumnAdafactorOptions]):
 
     method = "column_adafactor"
     schema = ColumnAdafactorOptions
-    parts = column_parts(_SELECTION, FixedStorage, CappedScale, DeltaTarget, LinearOnly, LayerKinds)
+    parts = column_parts(
+        _SELECTION, CappedScale, partial(RateAdvice, rates=capped_rates), DeltaTarget, LinearOnly, LayerKinds
+    )
     store: SelectedStore[Columns]
     group_switch = "sparse"
+    updates_all_at_once = True
 
     def compresses(self, param: Tensor, name: str, role: Role, options: ColumnAdafactorOptions) -> bool:
         is_plain = role == "pooler" and options.layers == "linear"  # a dense change would be no low-rank adapter
@@ -113,14 +121,10 @@ class ColumnAdafactor(MemoptOptimizer[ColumnAdafactorOptions]):
         return declare_factors(member) | CappedScale.declare(member) | _SELECTION.declare(member)
 
     def update(self, bucket: Sequence[Member[ColumnAdafactorOptions]]) -> None:
-        for member in bucket:
-            _SELECTION.advance(member, self.store.selected(member).selection)
-
-    def finish(self, members: Sequence[Member[ColumnAdafactorOptions]]) -> None:
-        """Run the rule and the target for all groups at once, fused where the back end can."""
-        CappedScale.set_for(members)
-        gradients = [(member, self.store.selected(member)) for member in members]
+        CappedScale.set_for(bucket)
+        gradients = [(member, self.store.selected(member)) for member in bucket]
         for member, grad in gradients:
+            _SELECTION.advance(member, grad.selection)
             if is_reference(member.kernels):
                 update = run_factored_rule(adafactor, member, grad) * member.state["scale"]
                 self.part(WeightTarget).apply(member, grad.selection, update, member.options.lr, member.decay)

@@ -6,26 +6,29 @@ columns (Woo and others, "Partial Connection Adaptation").
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from memopt_core.engine.adam import MOMENTS
+from memopt_core.engine.adam import MOMENTS, adam_job, run_adamw
+from memopt_core.engine.advice import Rate, RateAdvice
+from memopt_core.engine.groups import peak_rate
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.gradients.columns import Columns
-from memopt_core.gradients.compact.store import SelectedStore
+from memopt_core.gradients.selected import SelectedStore
+from memopt_core.gradients.selection import SelectedGradient
 from memopt_core.kernels import is_reference
+from memopt_core.kernels.jobs import AdamJob, AdamStep
 from memopt_core.kernels.layout import selected_count
 from memopt_core.optimizers.columns.layout import has_columns, width_of
-from memopt_core.optimizers.columns.parts import column_parts
-from memopt_core.optimizers.columns.rule import like_columns, run_rule
-from memopt_core.optimizers.columns.scale import MAX_RELATIVE_STEP, Rate, RateAdvice, peak_rate
+from memopt_core.optimizers.columns.rule import WeightTarget, column_parts, like_columns, run_rule
+from memopt_core.optimizers.columns.scale import measured_sizes
 from memopt_core.optimizers.columns.selection import ColumnOptions, RotatingColumns
-from memopt_core.optimizers.columns.target import WeightTarget
 from memopt_core.options import option
 from memopt_core.state import Declaration, State
-from memopt_core.state.member import Member, Role
+from memopt_core.state.member import Member, Members, Role
 
 _SELECTION = RotatingColumns()
 _MOVING = (
@@ -60,17 +63,13 @@ class ColumnAdamOptions(ColumnOptions):
         return torch.bfloat16 if self.state_dtype == "bfloat16" else super().moment_dtype(weights)
 
 
-class UncappedRate(RateAdvice):
-    """Warns of a rate above the cap that ColumnAdafactor would apply."""
-
-    def column_rate(self, member: Member[ColumnAdamOptions], rms: float) -> float:
-        return replace(member.options, lr=peak_rate(member.group)).column_lr_among(width_of(member))
-
-    def is_too_high(self, rate: Rate) -> bool:
-        return rate.rate > MAX_RELATIVE_STEP * rate.rms
-
-    def remedy(self, highest_rate: float, member: Member[ColumnAdamOptions]) -> str:
-        return f"Use column_adafactor, which caps that rate, or keep lr times lr_scale below {highest_rate:.1g}."
+def _rates(members: Members) -> list[Rate]:
+    return [
+        Rate(
+            member, lr := peak_rate(member.group), replace(member.options, lr=lr).column_lr_among(width_of(member)), rms
+        )
+        for member, rms in measured_sizes(members)
+    ]
 
 
 def _steps_in_round(state: State) -> int:
@@ -85,6 +84,16 @@ def adam(grad: Tensor, state: State, options: ColumnAdamOptions) -> tuple[Tensor
     return m / (1 - beta1**t) / ((v / (1 - beta2**t)).sqrt() + options.eps), {"exp_avg": m, "exp_avg_sq": v}
 
 
+def _step(member: Member[ColumnAdamOptions]) -> AdamStep:
+    options = member.options
+    return member.adam_step(options.column_lr_among(width_of(member)), options.betas, options.eps)
+
+
+def _fused_job(member: Member[ColumnAdamOptions], grad: SelectedGradient[Columns]) -> AdamJob:
+    age, where = _steps_in_round(member.state), grad.selection.layout
+    return adam_job(member, grad.values, age, _step(member), where=where, is_compact=grad.is_compact)
+
+
 class ColumnAdam(MemoptOptimizer[ColumnAdamOptions]):
     """Trains the next few columns of every matrix in each round, with AdamW from zero moments.
 
@@ -96,9 +105,10 @@ class ColumnAdam(MemoptOptimizer[ColumnAdamOptions]):
 
     method = "column_adam"
     schema = ColumnAdamOptions
-    parts = column_parts(_SELECTION, UncappedRate)
+    parts = column_parts(_SELECTION, partial(RateAdvice, rates=_rates))
     store: SelectedStore[Columns]
     group_switch = "sparse"
+    updates_all_at_once = True
 
     def compresses(self, param: Tensor, name: str, role: Role, options: ColumnAdamOptions) -> bool:
         return has_columns(param, name, role, options.exclude_layers)
@@ -108,16 +118,16 @@ class ColumnAdam(MemoptOptimizer[ColumnAdamOptions]):
         return {"exp_avg": moment, "exp_avg_sq": moment} | _SELECTION.declare(member)
 
     def update(self, bucket: Sequence[Member[ColumnAdamOptions]]) -> None:
+        gradients = {member.index: self.store.selected(member) for member in bucket}
         for member in bucket:
-            grad, options, state = self.store.selected(member), member.options, member.state
+            grad = gradients[member.index]
             if _SELECTION.advance(member, grad.selection):
                 for name in MOMENTS:
-                    state[name].zero_()
-                if grad.selection.round and options.density < 1:
+                    member.state[name].zero_()
+                if grad.selection.round and member.options.density < 1:
                     self.warn(_MOVING)
-            step = member.adam_step(options.column_lr_among(width_of(member)), options.betas, options.eps)
             if is_reference(member.kernels):
+                step = _step(member)
                 self.part(WeightTarget).apply(member, grad.selection, run_rule(adam, member, grad), step.lr, step.decay)
-            else:  # the rule and the target, fused
-                where, age = grad.selection.layout, _steps_in_round(state)
-                self.launches.add(member, grad.values, age, step, where=where, is_compact=grad.is_compact)
+        fused = [member for member in bucket if not is_reference(member.kernels)]
+        run_adamw(fused, lambda member: _fused_job(member, gradients[member.index]))

@@ -11,7 +11,6 @@ from torch import Tensor
 from memopt_core import transforms
 from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.gradients.freed.hooked import FixedStorage
 from memopt_core.gradients.in_error import InErrorStore
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.optimizers.lowrank import layout
@@ -19,11 +18,9 @@ from memopt_core.optimizers.lowrank.batch import Batch
 from memopt_core.optimizers.lowrank.fixed_basis import FixedBasis, tables_for
 from memopt_core.optimizers.lowrank.observers import LowRankFigures
 from memopt_core.optimizers.lowrank.options import LowRankOptions
-from memopt_core.optimizers.lowrank.stores import store_for
 from memopt_core.options import OptionError, option
 from memopt_core.state import Buffer, Declaration
-from memopt_core.state.member import Member, Role
-from memopt_core.state.part import Members, Owner, Part
+from memopt_core.state.member import Member, Members, Owner, Part, Role
 from memopt_core.transforms import Table
 
 _MATRIX_UP_TO = 128  # the longest side that `auto` transforms by a matrix, on a CPU
@@ -116,9 +113,7 @@ class DCTAdamW(MemoptOptimizer[DCTAdamWOptions]):
 
     method = "dct_adamw"
     schema = DCTAdamWOptions
-    parts = Parts(
-        partial(store_for, dense=InErrorStore), (FixedStorage, _Tables, partial(LowRankFigures, basis_of=_basis))
-    )
+    parts = Parts(layout.stores(InErrorStore), (_Tables, partial(LowRankFigures, basis_of=_basis)))
     group_switch = "enable_lowrank"
 
     def compresses(self, param: Tensor, name: str, role: Role, options: DCTAdamWOptions) -> bool:

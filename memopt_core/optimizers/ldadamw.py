@@ -10,14 +10,12 @@ from torch import Tensor
 
 from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.gradients.freed.hooked import FixedStorage
 from memopt_core.gradients.in_error import InErrorStore
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.optimizers.lowrank import layout
 from memopt_core.optimizers.lowrank.batch import Batch
 from memopt_core.optimizers.lowrank.observers import LowRankFigures
 from memopt_core.optimizers.lowrank.options import LowRankOptions
-from memopt_core.optimizers.lowrank.stores import store_for
 from memopt_core.optimizers.lowrank.subspace import Blend, exact_leading, power_iteration, randomised_leading
 from memopt_core.options import Betas, Group, option
 from memopt_core.state import Buffer, Declaration
@@ -105,7 +103,7 @@ class LDAdamW(MemoptOptimizer[LDAdamWOptions]):
 
     method = "ldadamw"
     schema = LDAdamWOptions
-    parts = Parts(partial(store_for, dense=InErrorStore), (FixedStorage, partial(LowRankFigures, basis_of=_basis)))
+    parts = Parts(layout.stores(InErrorStore), (partial(LowRankFigures, basis_of=_basis),))
     group_switch = "enable_lowrank"
 
     def compresses(self, param: Tensor, name: str, role: Role, options: LDAdamWOptions) -> bool:

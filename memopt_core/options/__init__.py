@@ -1,7 +1,18 @@
 """Typed option schemas. Constructors, groups, flags, `optim_args` and the docs all read the same one."""
 
-from memopt_core.options.schema import AdamOptions, Group, KernelOptions, Options, OptionsT
-from memopt_core.options.spec import Betas, Fragments, OptionError, OptionSpec, option, suggestion
+from memopt_core.options.schema import (
+    AdamOptions,
+    Betas,
+    Fragments,
+    Group,
+    KernelOptions,
+    OptionError,
+    Options,
+    OptionSpec,
+    OptionsT,
+    option,
+    suggestion,
+)
 
 __all__ = [
     "AdamOptions",

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from memopt_core.options.schema import Options
-from memopt_core.options.spec import Betas, Fragments, OptionError, OptionSpec
+from memopt_core.options.schema import Betas, Fragments, OptionError, Options, OptionSpec
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # A value runs up to the next `name=`, so the commas and spaces inside it need no quoting.
@@ -76,7 +75,7 @@ def _pairs(given: Any) -> list[tuple[str, Any]]:
 
 
 def parse_options(schema: type[Options], text: Any, extra: Iterable[OptionSpec] = ()) -> dict[str, Any]:
-    """Read options from text, or from the mapping or list that a YAML file gives. `extra` are an adapter's own."""
+    """Read options from text, or from a YAML file's mapping or list. `extra` are an integration's own options."""
     options, own = {}, {spec.name: spec for spec in extra}
     for name, value in _pairs(text):
         spec = own.get(name) or schema.spec(str(name))

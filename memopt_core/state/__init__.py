@@ -9,9 +9,10 @@ from memopt_core.state.buffers import (
     allocate,
     declared_bytes,
     flat,
+    state_bytes,
+    unwrap,
     write_back,
 )
-from memopt_core.state.size import state_bytes, unwrap
 
 __all__ = [
     "Buffer",

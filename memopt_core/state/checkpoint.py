@@ -14,7 +14,14 @@ from memopt_core._logs import logger
 from memopt_core.options import Group, OptionError, Options
 from memopt_core.state.buffers import State
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# For each earlier format and method: what an option meant there, where a checkpoint lacks it or holds None.
+# Format 3 holds every option, resolved, so changing a default never changes a resumed run.
+_IMPLIED_OPTIONS: dict[tuple[int, str], Group] = {
+    (1, "nanoadam"): {"decay_selected_only": False},
+    (2, "nanoadam"): {"decay_selected_only": False},
+    (2, "column_adafactor"): {"density": 0.05, "layers": "all"},
+}
 
 _SCHEDULED = {"lr", "betas", "total_steps", "warmup_steps"}
 
@@ -65,10 +72,20 @@ def _check_group(group: Group, schema: type[Options]) -> None:
         raise damaged(str(error).rstrip(".")) from None
 
 
+def _with_implied_options(group: Group) -> Group:
+    key = group.get("format_version"), group.get("method")
+    implied = next((dict(options) for known, options in _IMPLIED_OPTIONS.items() if known == key), {})
+    if group.get("rank"):  # it takes the place of `density`
+        implied.pop("density", None)
+    return group | {name: value for name, value in implied.items() if group.get(name) is None}
+
+
 def upgraded(state_dict: dict[str, Any], schema: type[Options]) -> dict[str, Any]:
-    """Fill in the defaults of options that are newer than the checkpoint. They must mean the earlier behaviour."""
+    """Give each group the options that its run had. Only one that no table knows takes its present default."""
     defaults = {name: spec.default for name, spec in schema.specs().items()}
-    return state_dict | {"param_groups": [defaults | group for group in state_dict["param_groups"]]}
+    return state_dict | {
+        "param_groups": [defaults | _with_implied_options(each) for each in state_dict["param_groups"]]
+    }
 
 
 def check_groups(saved: Sequence[Group], current: Sequence[Group], method: str, schema: type[Options]) -> None:
@@ -105,21 +122,17 @@ def _as_tuple(value: object) -> object:
 
 def resumed_groups(saved: Sequence[Group], current: Sequence[Group], schema: type[Options]) -> list[Group]:
     """Merge the groups. The saved options win, as in torch, except for those that say how this process runs."""
-    specs = schema.specs()
+    specs, pairs = schema.specs(), list(zip(saved, map(schema.resolved, current), strict=True))
     replaced = {
-        f"{name}={old[name]!r} (not {new.get(name, spec.default)!r})"
-        for old, new in zip(saved, current, strict=True)
+        f"{name}={old[name]!r} (not {new[name]!r})"
+        for old, new in pairs
         for name, spec in specs.items()
-        if spec.saved and name not in _SCHEDULED and _as_tuple(old[name]) != _as_tuple(new.get(name, spec.default))
+        if spec.saved and name not in _SCHEDULED and _as_tuple(old[name]) != _as_tuple(new[name])
     }
     if replaced:
         logger.warning("Resuming with the checkpoint's options: %s.", ", ".join(sorted(replaced)))
-    return [
-        old
-        | stamp(old["method"])
-        | {name: new.get(name, spec.default) for name, spec in specs.items() if not spec.saved}
-        for old, new in zip(saved, current, strict=True)
-    ]
+    own = [name for name, spec in specs.items() if not spec.saved]
+    return [old | stamp(old["method"]) | {name: new[name] for name in own} for old, new in pairs]
 
 
 def check_shape(label: str, state: State, param: Tensor) -> None:

@@ -1,11 +1,13 @@
-"""A parameter together with everything that an update rule needs to know about it."""
+"""What a method works with: a `Member` for each parameter, and the `Part`s that it is given and does not inherit."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Generic, Literal
+from typing import Any, Generic, Literal, Protocol
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from memopt_core.distributed.shards import Shard, local, shard_of
 from memopt_core.kernels import Kernels, kernels_for
@@ -111,3 +113,81 @@ class Member(Generic[OptionsT]):
         entries = flat(self.weights)
         yield entries
         write_back(self.weights, entries)
+
+
+Members = Sequence[Member[Any]]
+
+
+class Owner(Protocol):
+    """The optimizer, as its parts see it."""
+
+    defaults: dict[str, Any]
+    param_groups: list[Group]
+    replicated: bool
+    process_group: "torch.distributed.ProcessGroup | None"
+
+    @property
+    def method(self) -> str: ...
+
+    def members(self) -> Iterator[Member[Any]]: ...
+
+    def checked_member(self, param: Tensor) -> Member[Any]: ...
+
+    def step_alone(self, member: Member[Any]) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+
+class Part:
+    """A set of callbacks for the events of an optimizer's life. A copy of the optimizer gets new parts."""
+
+    is_optimizer_state = False  # whether `state_bytes` counts the tensors that it holds
+
+    def __init__(self, owner: Owner) -> None:
+        self._owner = weakref.ref(owner)  # so that hooks go as soon as the optimizer does
+
+    @property
+    def owner(self) -> Owner:
+        owner = self._owner()
+        assert owner is not None
+        return owner
+
+    @property
+    def owner_is_alive(self) -> bool:
+        return self._owner() is not None
+
+    def admit(self, members: Members) -> None:
+        """Called with the parameters of new groups. An exception refuses them."""
+
+    def attach(self, model: nn.Module) -> None:
+        """Called with the model that the parameters belong to."""
+
+    def remove_hooks(self) -> None:
+        """Leave the model as it was before."""
+
+    def restart(self) -> None:
+        """Called when a load or a copy has replaced the groups and the state."""
+
+    def prepare(self, members: Members) -> None:
+        """Called before a step allocates any missing state. An exception refuses the step."""
+
+    def begin(self, members: Members) -> None:
+        """Called as the step begins. The members' counts include it, and no weight has moved."""
+
+    def end(self, members: Members) -> None:
+        """Called when the step has ended."""
+
+    def summary(self) -> str:
+        """Return what this part adds to the line that integrations log at set-up."""
+        return ""
+
+    def before_saving(self) -> None:
+        """Write to the groups whatever must outlast this process."""
+
+    def check_loaded(self, members: Members) -> str | None:
+        """Return what is wrong with the loaded state that belongs to no one parameter."""
+        return None
+
+    def shared_bytes(self, members: Members) -> int:
+        """Return the size of that state, once these parameters have stepped."""
+        return 0

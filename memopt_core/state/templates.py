@@ -71,7 +71,7 @@ def _fit_to_metadata(state_dict: Any, saved: Mapping[str, Any]) -> None:
     for path, template in ours:
         for number, group in enumerate(template["param_groups"]):
             if outline := outlines.get(where := f"{path}param_groups.{number}"):
-                template["param_groups"][number] = {  # a newer option then takes its default
+                template["param_groups"][number] = {  # `upgraded` supplies a newer option
                     name: value for name, value in group.items() if name in outline or f"{where}.{name}" in outlines
                 }
         for key, state in template["state"].items():

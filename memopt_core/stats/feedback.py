@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memopt_core.state.member import Member
-from memopt_core.state.part import Members, Owner
+from memopt_core.state.member import Member, Members, Owner
 from memopt_core.stats.norms import corrected_moments, joint_norm, total_norm
 from memopt_core.stats.recording import Observer, Record
 

@@ -41,7 +41,7 @@ def _as_field(value: Any) -> Any:
 
 
 def _default(spec: OptionSpec) -> Any:
-    return None if spec.name == "compact_grads" else _as_field(spec.default)  # None lets the adapter decide
+    return None if spec.name == "compact_grads" else _as_field(spec.default)  # None lets the binding decide
 
 
 def config_class(entry: Entry) -> type:
@@ -98,7 +98,7 @@ def refuse_later_clashes(entry: Entry, flags: argparse.Namespace) -> None:
 
 
 def options_from(entry: Entry, config: Any) -> dict[str, Any]:
-    """Return the constructor's keywords, without those that are left to the adapter."""
+    """Return the constructor's keywords, without those that are left to the binding."""
     options = {"lr": config.lr[0], "seed": config.seed}
     for field, spec in _own_options(entry):
         value = getattr(config, field)

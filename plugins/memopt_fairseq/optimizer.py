@@ -1,4 +1,4 @@
-"""The `FairseqOptimizer` around one of ours."""
+"""The `FairseqOptimizer` around one of ours, with its checkpoints and its lines in fairseq's logs."""
 
 import argparse
 import math
@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from fairseq.dataclass.utils import merge_with_parent
+from fairseq.logging import metrics
 from fairseq.optim import FairseqOptimizer
 from torch import Tensor, nn
 
@@ -26,11 +27,50 @@ from memopt_core.binding import (
 )
 from memopt_fairseq import config, modes
 from memopt_fairseq.local import drive_rounds, own_part
-from memopt_fairseq.logs import log_stats
-from memopt_fairseq.packing import pack, unpack
 
+_PACKED = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.int16)}
+_PREFIX = "memopt_"
+_AFTER_FAIRSEQS_OWN = 2000
 # fairseq hands an optimizer a bare list of tensors, so the trainer that is building one waits here.
 building_trainer: ContextVar[Any] = ContextVar("building_trainer", default=None)
+
+
+def pack(value: Any) -> Any:
+    """Turn tensors into bytes where fairseq would widen them (half precision) or NCCL could not send them (int16)."""
+    if isinstance(value, Tensor) and str(value.dtype) in _PACKED:
+        data = value.reshape(-1).view(torch.uint8)
+        return {"packed_bytes": data, "dtype": str(value.dtype), "shape": tuple(value.shape)}
+    if isinstance(value, list):
+        return [pack(item) for item in value]
+    return {key: pack(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def unpack(value: Any) -> Any:
+    if isinstance(value, list):
+        return [unpack(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "packed_bytes" in value:
+        return value["packed_bytes"].view(_PACKED[value["dtype"]]).view(value["shape"])
+    return {key: unpack(item) for key, item in value.items()}
+
+
+def _log(stats: dict[str, float]) -> None:
+    for name, value in stats.items():
+        metrics.log_scalar(name, value, weight=0, priority=_AFTER_FAIRSEQS_OWN)
+
+
+def _drop_printed(*_: Any) -> None:
+    """Remove our meters that fairseq has printed and reset, or it would print `None` until the next record."""
+    for meters in metrics.get_active_aggregators():
+        for name in [name for name, meter in meters.items() if name.startswith(_PREFIX) and meter.val is None]:
+            del meters[name]
+            meters.priorities = [entry for entry in meters.priorities if entry[-1] != name]
+
+
+def log_stats(binding: Binding) -> None:
+    binding.optimizer.register_step_pre_hook(_drop_printed)
+    binding.log_stats(_log, _PREFIX)
 
 
 def _group(params: list[Tensor], model: nn.Module, criterion: nn.Module) -> Group:
@@ -99,7 +139,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
             raise OptionError(str(error).replace("needs total_steps", "needs --max-update")) from None
 
     @classmethod
-    def compact_parameters(cls, trainer: Any) -> list[Tensor]:
+    def taken_parameters(cls, trainer: Any) -> list[Tensor]:
         """Return the parameters that will have compact gradients, once this trainer builds its optimizer."""
         options = config.options_from(
             cls.entry, merge_with_parent(getattr(cls, "__dataclass")(), trainer.cfg.optimizer)

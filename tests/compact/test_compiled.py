@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 import models
-from memopt_core.gradients.compact import compiled as compiled_route
+from memopt_core.gradients.routing import compiled as compiled_route
 from runs import BUILDERS, column_adafactor
 from support import randn
 

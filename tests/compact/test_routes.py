@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import models
-from memopt_core.gradients.compact import store
+from memopt_core.gradients.selected import SelectedStore
 from runs import BUILDERS, assert_compact_equals_dense, column_adafactor, column_adam, model_loss, nanoadam
 from support import randn
 
@@ -38,7 +38,7 @@ MIXTURES = [(mixtral, "eager"), (mixtral, "grouped_mm"), (gpt_oss, "eager"), (gp
 def formed(monkeypatch):
     """The names of the weights whose dense gradient was formed."""
     names = []
-    monkeypatch.setattr(store.SelectedStore, "note_dense", lambda self, param: names.append(self.label(param)))
+    monkeypatch.setattr(SelectedStore, "note_dense", lambda self, param: names.append(self.label(param)))
     return names
 
 

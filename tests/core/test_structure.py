@@ -5,7 +5,7 @@ import inspect
 import pytest
 
 from memopt_core import REGISTRY, LocalOptimizer, MemoptOptimizer, create_optimizer
-from memopt_core.gradients.compact.store import SelectedStore
+from memopt_core.gradients.selected import SelectedStore
 from memopt_core.registry import Capabilities, capabilities_of
 from models import ConvNet
 from support import ENTRIES, ROOT, small_options
@@ -26,7 +26,7 @@ def test_declared_capabilities_are_true(name):
     assert entry.capabilities.compact == entry.takes("compact_grads") == isinstance(optimizer.store, SelectedStore)
     assert entry.capabilities.shards == (optimizer.sharding_obstacle(next(optimizer.members())) is None)
     assert entry.local == (not optimizer.replicated)
-    assert optimizer.needs_adapter == (entry.local or entry.second_order)
+    assert optimizer.needs_integration == (entry.local or entry.second_order)
 
 
 def test_a_wrapper_needs_what_its_optimizer_does():

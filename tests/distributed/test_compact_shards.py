@@ -18,7 +18,7 @@ from interpreter import patch_once_for_each_launch
 from memopt_core import ColumnAdam, create_optimizer
 from memopt_core.distributed.averaging import rank, world_size
 from memopt_core.distributed.shards import is_sharded, local
-from memopt_core.gradients.compact.tensor import CompactGradient
+from memopt_core.gradients.entries import CompactGradient
 from support import GPU, randn
 from traffic import bytes_sent
 from workers import refusal, shared_results_of

@@ -23,6 +23,7 @@ from memopt_core.distributed.shards import is_sharded
 from memopt_core.options import KernelOptions
 from memopt_core.registry import Entry
 from memopt_core.state import Buffer
+from memopt_core.state.checkpoint import FORMAT_VERSION
 from support import ENTRIES, ROOT, assert_identical, randn, small_options
 from workers import refusal, results_of
 
@@ -131,7 +132,7 @@ def from_the_release(name, through_a_full_state_dict=False):
         (model, optimizer), options = writes_shards.start(name), {"full_state_dict": True, "broadcast_from_rank0": True}
     if (outcome := refusal(lambda: restore(model, optimizer, saved[name], **options))) != "accepted":
         return outcome
-    assert {group["format_version"] for group in optimizer.param_groups} == {2}
+    assert {group["format_version"] for group in optimizer.param_groups} == {FORMAT_VERSION}
     return writes_shards.train(model, optimizer, range(2, 4))
 
 

@@ -12,7 +12,7 @@ import transformers
 import models
 from memopt_core import REGISTRY, create_optimizer, state_bytes
 from memopt_core.binding.dry_run import dry_run
-from memopt_core.gradients.probed.graphs import nodes_behind
+from memopt_core.gradients.second_order import nodes_behind
 from memopt_integrations._meta import tensors
 from memopt_integrations._meta.tensors import FakeMemoryMode
 from memopt_integrations._sizing import depth, peers, trace

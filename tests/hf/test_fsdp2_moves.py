@@ -12,7 +12,7 @@ import models
 from memopt_core import REGISTRY, OptionError
 from memopt_core.distributed.averaging import rank, world_size
 from memopt_core.distributed.shards import local
-from memopt_core.gradients.compact.tensor import CompactGradient
+from memopt_core.gradients.entries import CompactGradient
 from memopt_integrations.accelerate import MemoptCallback
 from test_fsdp2 import KINDS, allow_fsdp_on_the_cpu, reset, whole
 from trainers import InOrderTrainer, arguments, new_trainer

@@ -1,5 +1,5 @@
 import models
-from memopt_integrations.hf import make_optimizer
+from memopt_integrations.hf_factory import make_optimizer
 from trainers import arguments, every_method, new_trainer, trained
 
 

@@ -18,7 +18,6 @@ import memopt_integrations.hf  # noqa: F401
 import models
 from memopt_core import REGISTRY, OptionError, create_optimizer, wrap_ddp
 from memopt_core.distributed.averaging import rank, world_size
-from memopt_core.gradients.freed.codes import QuantisedGradient
 from memopt_integrations.accelerate import MemoptCallback
 from support import assert_identical, every_backend, randn, through_disk
 from workers import refusal, results_of
@@ -141,8 +140,8 @@ def test_columns_cost_their_own_products_and_hold_what_they_declare(storage, den
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         model(torch.ones(1, 512, requires_grad=True)).sum().backward()
     assert counter.get_total_flops() == 2 * 2 * 512 * 256 * (2 + density)
-    contents = [QuantisedGradient.contents_of(grad) or grad for grad in optimizer.store.gradients()]
-    held = sum(each.nbytes if torch.is_tensor(each) else each.codes.nbytes + each.scales.nbytes for each in contents)
+    held = sum(grad.nbytes for grad in optimizer.store.gradients())
+    held += sum(param.grad.contents.values.nbytes for param in model.parameters() if storage == "int8")
     assert held == sum(map(optimizer.store.declared_compact_bytes, optimizer.members()))
     assert held / (2 * 512 * 256 * density) == pytest.approx(
         {"dense": 4, "int8": 1.04, "release": 0}[storage], abs=0.01
@@ -212,7 +211,7 @@ def test_the_storage_belongs_to_the_run_and_not_to_the_checkpoint():
     (model, optimizer), (_, dense) = start("ldadamw", "int8"), start("ldadamw", "dense")
     trained(model, optimizer, range(1))
     dense.load_state_dict(optimizer.state_dict())
-    assert all("grad_storage" not in group for group in dense.state_dict()["param_groups"])
+    assert all(group["grad_storage"] == "dense" for group in dense.state_dict()["param_groups"])
     optimizer.set_options(grad_storage="release")
     with pytest.raises(OptionError, match="make a new one"):
         trained(model, optimizer)

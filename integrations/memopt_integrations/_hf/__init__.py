@@ -1,1 +1,1 @@
-"""The machinery of the Trainer and Accelerate adapters."""
+"""The machinery of the Trainer and Accelerate integrations."""

@@ -1,18 +1,57 @@
-"""Routing an `Accelerator`'s own calls to a binding. `Trainer` runs on one too."""
+"""Routing an `Accelerator`'s calls to a binding, in FSDP2 mode too. `Trainer` runs on an accelerator as well."""
 
+import sys
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 from packaging.version import Version
 from torch import Tensor, nn
 
 from memopt_core import OptionError, use_saved_layout
-from memopt_core.binding import UNSHARDABLE, Binding, Capabilities, Original, deltas_in
-from memopt_integrations._hf.sharding import follow_sharding, refuse_unless_bf16
+from memopt_core.binding import UNSHARDABLE, Binding, Capabilities, Original, Overrides, deltas_in
 
 _SUPPORTED_MODES = ("NO", "MULTI_")
+
+
+class AcceleratorView:
+    """An accelerator with some attributes replaced, for one call into Accelerate."""
+
+    def __init__(self, accelerator: Any, **attributes: Any) -> None:
+        vars(self).update(attributes, _accelerator=accelerator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
+
+
+def refuse_unless_bf16(model: nn.Module) -> None:
+    for name, param in model.named_parameters():
+        if param.requires_grad and param.dtype != torch.bfloat16:
+            raise OptionError(
+                f"keep_bf16=true needs the trainable weights in bf16, but {name} is {param.dtype}. Load the model "
+                "with dtype=torch.bfloat16, or remove that option. Under FSDP2, Trainer.evaluate() upcasts the "
+                "weights: use eval_on_start=True in place of evaluating before train()."
+            )
+
+
+def _without_upcast(shard: Original, accelerator: Any, model: nn.Module) -> Any:
+    """Shard the model without upcasting its weights. The plugin's policy still sets the passes' precision."""
+    return shard(AcceleratorView(accelerator, mixed_precision="no"), model)
+
+
+def follow_sharding(accelerator: Any, binding: Binding, keep_bf16: bool) -> None:
+    def prepare(original: Original, *args: Any, **kwargs: Any) -> Any:
+        models = [each for each in args if isinstance(each, nn.Module)]
+        if not any(module is binding.model for model in models for module in model.modules()):
+            return original(*args, **kwargs)
+        with Overrides() as overrides:
+            if keep_bf16:
+                overrides.add(sys.modules["accelerate.accelerator"], "fsdp2_prepare_model", _without_upcast)
+            return binding.shard(lambda: original(*args, **kwargs))
+
+    binding.overrides.add(accelerator, "prepare", prepare)
 
 
 def _shards(accelerator: Any) -> bool:

@@ -20,7 +20,7 @@ def _changed(args: Any, field: str) -> bool:
 
 
 def given_options(entry: Entry, optim_args: Any) -> tuple[dict[str, Any], bool]:
-    """Return the optimizer's options from text or a mapping, and `keep_bf16`, which is the adapters' own."""
+    """Return the optimizer's options from text or a mapping, and `keep_bf16`, which no optimizer takes."""
     options = parse_options(entry.schema, optim_args, extra=[_KEEP_BF16, _SAVE])
     options.pop("save", None)
     return options, options.pop("keep_bf16", False)

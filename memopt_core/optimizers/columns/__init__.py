@@ -1,10 +1,8 @@
 """The three parts of a column method: a selection, a rule on a thin matrix, and a target."""
 
 from memopt_core.optimizers.columns.layout import has_columns
-from memopt_core.optimizers.columns.parts import column_parts
-from memopt_core.optimizers.columns.rule import like_columns, run_rule
+from memopt_core.optimizers.columns.rule import WeightTarget, column_parts, like_columns, run_rule
 from memopt_core.optimizers.columns.selection import ColumnOptions, FixedColumns, RotatingColumns
-from memopt_core.optimizers.columns.target import WeightTarget
 
 __all__ = [
     "ColumnOptions",

@@ -10,7 +10,6 @@ from torch import Tensor
 from memopt_core.distributed.shards import Shard
 from memopt_core.engine.roles import is_token_table
 from memopt_core.gradients.columns import Columns
-from memopt_core.gradients.freed.codes import QuantisedGradient
 from memopt_core.gradients.selection import SelectedGradient
 from memopt_core.kernels.adafactor import AdafactorJob, FusedAdafactor, Matrices
 from memopt_core.kernels.interface import compute_dtype
@@ -18,7 +17,7 @@ from memopt_core.optimizers.columns.layers import is_stacked
 from memopt_core.optimizers.columns.layout import axis_of, sides_of, width_of
 from memopt_core.optimizers.columns.rule import thin_gradient
 from memopt_core.optimizers.columns.selection import count_of
-from memopt_core.state import Buffer, Declaration, Replicated, State, flat
+from memopt_core.state import Buffer, Declaration, Replicated, State
 from memopt_core.state.member import Member
 
 
@@ -91,12 +90,10 @@ def run_factored_rule(rule: FactoredRule, member: Member[Any], grad: SelectedGra
 
 def _job(member: Member[Any], grad: SelectedGradient[Columns], weights: Tensor) -> AdafactorJob:
     state, options = member.state, member.options
-    values, scales = grad.values if grad.values.is_contiguous() else flat(grad.values), None
-    if (codes := QuantisedGradient.contents_of(values)) is not None:
-        values, scales = codes.codes, codes.scales
+    values = grad.values.contiguous()
     tensors = weights, values, grad.is_compact, state["row_var"], state["col_var"], state["scale"]
     scalars = member.steps_taken, options.lr, options.betas[1], options.eps, member.decay, row_clip(member)
-    return AdafactorJob(*tensors, grad.selection.layout, _matrices(member), *scalars, member.noise_key, scales)
+    return AdafactorJob(*tensors, grad.selection.layout, _matrices(member), *scalars, member.noise_key, grad.scales)
 
 
 def run_fused(gradients: Iterable[tuple[Member[Any], SelectedGradient[Columns]]]) -> None:

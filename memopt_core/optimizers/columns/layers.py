@@ -10,8 +10,7 @@ from memopt_core.engine.roles import layer_kinds
 from memopt_core.gradients.hooks import HookSet
 from memopt_core.optimizers.columns.layout import has_chosen_columns, is_excluded
 from memopt_core.options import OptionError
-from memopt_core.state.member import Member
-from memopt_core.state.part import Members, Owner, Part
+from memopt_core.state.member import Member, Members, Owner, Part
 
 _KINDS = "layer_kinds"  # a list beside each group's parameters
 _FROZEN_BY: "weakref.WeakValueDictionary[int, LinearOnly]" = weakref.WeakValueDictionary()

@@ -6,10 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from memopt_core.engine.roles import input_axes, is_new_or_small
-from memopt_core.gradients.hooked import has_virtual_gradient
+from memopt_core.gradients.virtual import has_virtual_gradient
 from memopt_core.options import Fragments
-from memopt_core.state.member import Member, Role
-from memopt_core.state.part import Members, Part
+from memopt_core.state.member import Member, Members, Part, Role
 
 _AXES = "column_axes"  # a list beside each group's parameters
 BASES = "delta_bases"  # another, which describes the layer beneath each `ColumnDelta`

@@ -1,23 +1,31 @@
-"""Running a rule in plain torch. It is the definition that a method's fused kernels are tested against."""
+"""Running a column method's rule in plain torch, and adding its update to the weights.
+
+This is the definition that fused kernels are tested against.
+"""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from memopt_core.engine.advice import FragmentAdvice
+from memopt_core.engine.method import Parts
+from memopt_core.gradients import store_for
 from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.selection import SelectedGradient
-from memopt_core.gradients.virtual import VirtualGradient
 from memopt_core.kernels.interface import compute_dtype
+from memopt_core.kernels.matrices import MatrixSum
 from memopt_core.kernels.noise import MOMENT_STREAM
-from memopt_core.kernels.reference.columns import selected_columns, store_slots
+from memopt_core.kernels.reference.columns import add_to_columns, selected_columns, store_slots
 from memopt_core.kernels.reference.rounding import bounded
-from memopt_core.optimizers.columns.layout import axis_of, sides_of
-from memopt_core.optimizers.columns.selection import count_of
+from memopt_core.optimizers.columns.layout import ColumnAxes, axis_of, layer_width, sides_of, width_of
+from memopt_core.optimizers.columns.selection import FixedColumns, count_of
 from memopt_core.state import Buffer, Replicated, State
-from memopt_core.state.member import Member
+from memopt_core.state.member import Member, Members, Owner, Part
+from memopt_core.stats.recording import Observer, Record
 
 # From the columns' gradient, the state and the options, to the columns' update and the state's new values.
 Rule = Callable[[Tensor, State, Any], tuple[Tensor, State]]
@@ -42,8 +50,9 @@ def like_columns(member: Member[Any], dtype: torch.dtype) -> Buffer:
 
 def thin_gradient(member: Member[Any], grad: SelectedGradient[Columns]) -> Tensor:
     """Return the selected columns' gradient in their thin shape, in fp32 or better."""
-    layout = grad.selection.layout
-    values = grad.values.clone() if isinstance(grad.values, VirtualGradient) else grad.values
+    layout, values = grad.selection.layout, grad.values
+    if grad.scales is not None:
+        values = member.kernels.read_sum(MatrixSum(None, values, grad.scales), slice(None), slice(None))
     thin = values.view(layout.thin_shape) if grad.is_compact else selected_columns(values, layout)
     return bounded(thin.to(compute_dtype(member.param.dtype)))
 
@@ -57,3 +66,24 @@ def run_rule(rule: Rule, member: Member[Any], grad: SelectedGradient[Columns]) -
     for place, (name, value) in enumerate(changed.items()):
         store_slots(member.state[name], value, layout, member.noise_key ^ MOMENT_STREAM, high=place % 2 == 1)
     return update
+
+
+class WeightTarget(Observer):
+    """Adds each update to the weight itself, and reports how many columns have ever changed."""
+
+    def apply(self, member: Member[Any], columns: Columns, update: Tensor, lr: float, decay: float) -> None:
+        """`w[I] ← decay·w[I] - lr·update`, rounded stochastically if the weights are in half precision."""
+        with member.flat_weights() as weights:
+            add_to_columns(weights, columns.layout, update, lr, decay, member.noise_key)
+
+    def measure(self, members: Members, record: Record) -> None:
+        for member in (member for member in members if member.compressed):
+            share = count_of(member) / layer_width(member)
+            weights = member.param.numel() // width_of(member) * layer_width(member)
+            record.add_share("density", share * weights, weights)
+            record.add_share("ever_updated_share", min(1, share * (member.state["round"] + 1)) * weights, weights)
+
+
+def column_parts(selection: FixedColumns, *others: Callable[[Owner], Part]) -> Parts:
+    """Return the parts of a method that trains this selection, with any of its own."""
+    return Parts(partial(store_for, selector=selection), (*others, ColumnAxes, WeightTarget, FragmentAdvice))

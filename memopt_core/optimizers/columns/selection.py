@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from memopt_core.gradients.columns import Columns
+from memopt_core.gradients.selection import Selector
+from memopt_core.kernels.adafactor import code_width
 from memopt_core.kernels.layout import ColumnLayout
 from memopt_core.kernels.noise import noise_key
 from memopt_core.kernels.reference.rounding import noise_bits
 from memopt_core.optimizers.columns.layout import axis_of, sides_of, width_of
-from memopt_core.options import AdamOptions, Fragments, Group, option
+from memopt_core.options import AdamOptions, Fragments, option
 from memopt_core.state import Buffer, Declaration, Replicated, Scalar
 from memopt_core.state.member import Member
 
@@ -44,7 +46,7 @@ def columns_of_round(member: Member[Any], number: int) -> Tensor:
     return (columns.pin_memory() if member.param.is_cuda else columns).to(member.param.device, non_blocking=True)
 
 
-class FixedColumns:
+class FixedColumns(Selector[Columns]):
     """Selects the first round's columns for the whole run."""
 
     chooses_ahead = spans_shards = True
@@ -84,14 +86,14 @@ class FixedColumns:
         outer, _, inner = sides_of(member)
         return outer * count_of(member) * inner
 
-    def is_whole(self, member: Member[Any]) -> bool:
+    def row_length(self, member: Member[Any]) -> int:
+        return code_width(count_of(member), sides_of(member)[2])
+
+    def selects_all(self, member: Member[Any]) -> bool:
         return count_of(member) == width_of(member)
 
     def kept_inputs(self, member: Member[Any], side: int) -> int | None:
         return count_of(member) if axis_of(member) == member.param.dim() - 2 + side else None
-
-    def compact_obstacle(self, group: Group) -> str | None:
-        return None
 
 
 class RotatingColumns(FixedColumns):
@@ -100,7 +102,3 @@ class RotatingColumns(FixedColumns):
     def round_at(self, member: Member[Any], step: int) -> int:
         interval: int = member.options.interval
         return (step - 1) // interval if interval else 0
-
-    def is_whole(self, member: Member[Any]) -> bool:
-        """Return False, so that a run of release 0.2 sums its gradients as it did."""
-        return False

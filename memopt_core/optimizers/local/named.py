@@ -6,12 +6,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from memopt_core.engine.adam import MOMENTS, declare_dense
+from memopt_core.engine.adam import MOMENTS, declare_dense, dense_job, run_adamw
 from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.optimizers.local.figures import GradientNorm
-from memopt_core.optimizers.local.rounds import LocalTraining
-from memopt_core.optimizers.local.schedule import RoundOptions
+from memopt_core.optimizers.local.rounds import GradientNorm, LocalTraining, RoundOptions
 from memopt_core.options import AdamOptions, KernelOptions, OptionError, option
 from memopt_core.state import Declaration, allocate
 from memopt_core.state.member import Member
@@ -76,13 +74,13 @@ class LocalAdamW(_LocalMethod[LocalAdamWOptions]):
 
     method = "local_adamw"
     schema = LocalAdamWOptions
+    updates_all_at_once = True
 
     def declare(self, member: Member[LocalAdamWOptions]) -> Declaration:
         return declare_dense(member)
 
     def update(self, bucket: Sequence[Member[LocalAdamWOptions]]) -> None:
-        for member in bucket:
-            self.launches.add_dense(member)
+        run_adamw(bucket, dense_job)
 
 
 @dataclass(frozen=True)

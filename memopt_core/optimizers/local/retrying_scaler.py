@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memopt_core.gradients.clipping import scale_
+from memopt_core.gradients.scaling import scale_
 from memopt_core.options import OptionError
 from memopt_core.stats.norms import total_norm
 

@@ -1,7 +1,13 @@
-"""What the wrapper and the named local optimizers share: counting rounds, averaging, and workers' checkpoints."""
+"""The rounds of local training: their length, the averaging at their end, and each worker's checkpoint.
 
-from collections.abc import Callable, Iterator, Sequence
+Gu and others, "A Quadratic Synchronization Rule", arXiv 2310.14423.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,14 +17,62 @@ from torch import Tensor, nn
 from memopt_core._compat import StepsOnOverflow
 from memopt_core._logs import logger
 from memopt_core.distributed.averaging import average_, rank, world_size
+from memopt_core.engine.adam import MOMENTS
 from memopt_core.optimizers.local.batchnorm import running_statistics
-from memopt_core.optimizers.local.figures import record_norms
-from memopt_core.optimizers.local.schedule import RoundOptions
+from memopt_core.options import Options, option
 from memopt_core.state.buffers import Scalar, mismatch
 from memopt_core.state.checkpoint import CheckpointError, check_outline, damaged
-from memopt_core.stats.recording import Record, Reporting
+from memopt_core.state.member import Members
+from memopt_core.stats.norms import total_norm
+from memopt_core.stats.recording import Observer, Record, Reporting
 
+_whole = partial(option, per_group=False)
 _START = {"steps_done": 0, "length": 0, "steps_left": 0, "bytes_sent": 0}
+
+
+@dataclass(frozen=True)
+class RoundOptions(Options):
+    warmup_steps: int | None = _whole(
+        None, "Steps during which rounds last `init_h`; integrations supply it", at_least=0
+    )
+    total_steps: int | None = _whole(None, "Length of the run, which ends averaged; integrations supply it", at_least=1)
+    alpha: float = _whole(0.0, "A round lasts `(alpha / lr) ** power` steps; 0 keeps it at `init_h`", at_least=0)
+    power: float = _whole(2.0, "Exponent of the rule", above=0)
+    min_h: int = _whole(1, "Shortest round under the rule", at_least=1)
+    init_h: int = _whole(1, "Steps in a round during warm-up, or always if `alpha` is 0", at_least=1)
+
+    @property
+    def averaged_fields(self) -> Sequence[str]:
+        """The state that is averaged with the weights."""
+        return ()
+
+    def sharding_obstacle(self) -> str | None:
+        return "local rounds need a whole model on each worker; use DDP, or ldadamw"
+
+    def round_length(self, steps_done: int) -> int:
+        remaining = math.inf if self.total_steps is None else self.total_steps - steps_done
+        length: float = self.init_h
+        if self.alpha and steps_done >= (self.warmup_steps or 0):
+            exponent = self.power * (math.log(self.alpha) - math.log(self.lr)) if self.lr > 0 else math.inf
+            # The small factor keeps (0.3 / 0.1) ** 2, which is 8.999..., from becoming 8.
+            length = max(math.exp(exponent) * (1 + 1e-12), self.min_h) if exponent < 40 else math.inf
+        length = min(length, remaining)
+        return max(1, self.min_h if length == math.inf else int(length))
+
+
+class GradientNorm(Observer):
+    def measure(self, members: Members, record: Record) -> None:
+        record.set("grad_norm", total_norm(member.grad for member in members))
+
+
+def record_norms(record: Record, params: Iterable[Tensor], states: Mapping[Tensor, Mapping[str, Any]]) -> None:
+    trained = [param for param in params if param.requires_grad]
+    record.set("weight_norm", total_norm(param.detach() for param in trained))
+    for name in (*MOMENTS, "momentum_buffer"):
+        held = (states.get(param, {}).get(name) for param in trained)
+        if moments := [moment for moment in held if isinstance(moment, Tensor) and moment.is_floating_point()]:
+            record.set(f"{name}_l1", total_norm(moments, 1))
+            record.set(f"{name}_l2", total_norm(moments))
 
 
 class LocalTraining(Reporting, StepsOnOverflow):
@@ -43,7 +97,7 @@ class LocalTraining(Reporting, StepsOnOverflow):
         raise NotImplementedError
 
     @property
-    def needs_adapter(self) -> bool:
+    def needs_integration(self) -> bool:
         return True
 
     @property

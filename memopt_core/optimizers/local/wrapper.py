@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from memopt_core.distributed.shards import is_sharded
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.gradients.clipping import scale_
-from memopt_core.optimizers.local.rounds import LocalTraining
-from memopt_core.optimizers.local.schedule import RoundOptions
+from memopt_core.gradients.scaling import scale_
+from memopt_core.optimizers.local.rounds import LocalTraining, RoundOptions
 from memopt_core.options import OptionError, suggestion
 from memopt_core.stats.norms import total_norm
 from memopt_core.stats.recording import Record

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from memopt_core._compat import foreach_copy_
 from memopt_core.engine.adam import adam_step
-from memopt_core.gradients.freed.codes import Codes, QuantisedGradient
+from memopt_core.gradients.int8 import Int8Entries, Int8Gradient
 from memopt_core.gradients.virtual import VirtualGradient
 from memopt_core.kernels import Kernels
 from memopt_core.kernels.matrices import MatrixSum, runs_in
@@ -29,10 +29,10 @@ def unit_scaled(stack: Tensor) -> Tensor:
     return stack.div_(extremes.clamp_(min=torch.finfo(stack.dtype).tiny))
 
 
-def codes_of(member: Member[Any], geometry: Geometry) -> Codes | None:
+def codes_of(member: Member[Any], geometry: Geometry) -> Int8Entries | None:
     """Return the member's int8 gradient, if a kernel can read it as it is."""
-    codes: Codes | None = QuantisedGradient.contents_of(member.grad)
-    return codes if codes is not None and codes.codes.shape[1] == geometry.columns else None
+    codes: Int8Entries | None = Int8Gradient.contents_of(member.grad)
+    return codes if codes is not None and codes.values.shape[1] == geometry.columns else None
 
 
 class Batch:

@@ -2,13 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from memopt_core.engine.adam import MOMENTS
+from memopt_core.gradients import store_for
+from memopt_core.gradients.columns import EveryColumn
+from memopt_core.gradients.store import GradientStore
 from memopt_core.kernels import is_reference
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.matrices import runs_in
@@ -19,8 +23,7 @@ from memopt_core.optimizers.lowrank.options import SubspaceOptions
 from memopt_core.optimizers.lowrank.sharded_batch import ShardedBatch
 from memopt_core.options import OptionError
 from memopt_core.state import Buffer, Declaration
-from memopt_core.state.member import Member, Role
-from memopt_core.state.part import Members
+from memopt_core.state.member import Member, Members, Owner, Role
 
 _CPU_BATCH_ENTRIES = 1 << 20  # in one stacked thin tensor
 _GPU_BATCH_ENTRIES = 1 << 24
@@ -31,6 +34,11 @@ def geometry_of(member: Member[Any]) -> Geometry:
     stacked = (count, rows, columns) == member.param.shape  # then a shard holds whole matrices
     left, split = member.options.basis_is_left(rows, columns), member.shard is not None and not stacked
     return Geometry(len(member.weights) if stacked else count, rows, columns, left, split)
+
+
+def stores(dense: type[GradientStore]) -> Callable[[Owner], GradientStore]:
+    """Return what makes a method's gradient store, given its store for dense gradients."""
+    return partial(store_for, selector=EveryColumn(lambda member: geometry_of(member).columns), dense=dense)
 
 
 def compresses(param: Tensor, role: Role, options: SubspaceOptions) -> bool:

@@ -11,7 +11,7 @@ class SubspaceOptions(AdamOptions):
     rank: int = option(16, "Size of each matrix's subspace", at_least=1, fixed=True)
     compress_heads: bool = option(False, "Compress embeddings and heads too")
     grad_storage: Literal["dense", "int8", "release"] = option(
-        "dense", "How gradients wait for the step", per_group=False, saved=False, added=True
+        "dense", "How gradients wait for the step", per_group=False, saved=False
     )
 
     def basis_is_left(self, rows: int, columns: int) -> bool:

@@ -2,8 +2,3 @@
 
 Modoranu and others, "Error Feedback Can Accurately Compress Preconditioners".
 """
-
-from memopt_core.optimizers.sparse_mfac.options import SparseMFACOptions
-from memopt_core.optimizers.sparse_mfac.rule import SparseMFAC
-
-__all__ = ["SparseMFAC", "SparseMFACOptions"]

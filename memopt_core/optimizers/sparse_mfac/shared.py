@@ -3,6 +3,7 @@
 It lives in the first group, where every checkpointer keeps it.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -11,16 +12,17 @@ from torch import Tensor
 from memopt_core._compat import version
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.layout import selected_count
-from memopt_core.optimizers.sparse_mfac import windows
-from memopt_core.optimizers.sparse_mfac.capacity import check_fits
-from memopt_core.optimizers.sparse_mfac.global_selection import MAX_ENTRIES
+from memopt_core.optimizers.sparse_mfac import rows
+from memopt_core.optimizers.sparse_mfac.rows import MAX_ENTRIES
 from memopt_core.options import OptionError
 from memopt_core.state import Buffer, Declaration, Scalar, State, allocate, checkpoint, declared_bytes
 from memopt_core.state.buffers import mismatch
-from memopt_core.state.member import Member
-from memopt_core.state.part import Members, Owner, Part
+from memopt_core.state.member import Member, Members, Owner, Part
+from memopt_core.stats.recording import format_bytes, total_memory
 
 _GLOBAL_OPTIONS = ("m", "k_init", "block_size", "use_bf16", "strategy", "damp")
+_SOLVE_BYTES = 3 * 8  # per entry of the m by m matrix: itself, its damped copy, and the factors
+_SUGGESTED_SHARE = 0.5  # of the free memory, since activations need room too
 
 
 def value_dtype(member: Member[Any]) -> torch.dtype:
@@ -50,7 +52,7 @@ def _check_window_fits(members: Members) -> None:
         raise OptionError("Sparse M-FAC needs float64, which MPS lacks. Train on the CPU, or use ldadamw.")
     if members and members[0].options.strategy == "global":
         kinds = {(member.param.device, value_dtype(member)) for member in members}
-        padded = sum(windows.layout_of(member).blocks * member.options.block_size for member in members)
+        padded = sum(rows.layout_of(member).blocks * member.options.block_size for member in members)
         if len(kinds) > 1 or padded > MAX_ENTRIES:
             raise OptionError(
                 "strategy='global' needs at most 2**32 weights, on one device and none or all in fp64. "
@@ -59,7 +61,7 @@ def _check_window_fits(members: Members) -> None:
     for device in {member.param.device for member in members}:
         here = [member for member in members if member.param.device == device]
         other = sum(each.weights.numel() * (2 * each.param.itemsize + value_dtype(each).itemsize) for each in here)
-        row = sum(windows.layout_of(member).count * (value_dtype(member).itemsize + 2) for member in here)
+        row = sum(rows.layout_of(member).count * (value_dtype(member).itemsize + 2) for member in here)
         check_fits(device, other, max(row, 1), here[0].options.m, here[0].options.k_init)
 
 
@@ -71,7 +73,7 @@ def _find_problem(members: Members, shared: Any, read_offsets: bool) -> str | No
     if problem := mismatch(shared, _declare(members, width)):
         return f"for the window, {problem}"
     for member in members if read_offsets and values is not None else ():
-        if member.state and member.weights.numel() and not windows.is_valid(windows.window_of(member, shared)):
+        if member.state and member.weights.numel() and not rows.is_valid(rows.window_of(member, shared)):
             return f"the window of {member.label} is out of range"
     return None
 
@@ -124,7 +126,7 @@ class SharedWindow(Part):
         if self.state["gram"].device != device:
             groups[0]["shared"] = checkpoint.copied_to(self.state, device)
         if "window_values" in self.state:
-            windows.widen([member for member in everyone if member.state], self.state, _width(everyone))
+            rows.widen([member for member in everyone if member.state], self.state, _width(everyone))
 
     def begin(self, members: Members) -> None:
         """Take the oldest row, and clear it for the parameters that have no gradient."""
@@ -132,9 +134,28 @@ class SharedWindow(Part):
             everyone = self._all_members()
             for member in everyone:
                 if member.state and member.index not in stepping:
-                    windows.clear_row(member, self.state, self.state["step"] % member.options.m)
+                    rows.clear_row(member, self.state, self.state["step"] % member.options.m)
             self.state["step"] += 1
 
     def end(self, members: Members) -> None:
         if _in_window(members) and members[0].options.strategy == "global":
             self._index_versions = [(each, version(each)) for each in self._global_indices(self._all_members())]
+
+
+def check_fits(device: torch.device, other_bytes: int, row_bytes: int, m: int, k_init: float) -> None:
+    """Raise if a window of `m` rows of `row_bytes` cannot fit beside `other_bytes` of weights, gradients and errors."""
+    total, needed = total_memory(device), m * row_bytes + _SOLVE_BYTES * m * m
+    if total is None or other_bytes + needed <= total:
+        return
+    room = max(0, total - other_bytes)
+    budget = room * _SUGGESTED_SHARE
+    fitting_m = int((math.sqrt(row_bytes**2 + 4 * _SOLVE_BYTES * budget) - row_bytes) / (2 * _SOLVE_BYTES))
+    fitting_density = k_init * (budget - _SOLVE_BYTES * m * m) / (m * row_bytes)
+    remedies = [f"m={fitting_m} with k_init={k_init:g}"] if fitting_m else []
+    if fitting_density >= 1e-3:  # below that, one entry per block sets the size
+        remedies.append(f"m={m} with k_init={fitting_density:.2g}")
+    remedy = f"{' or '.join(remedies)} would fit." if remedies else "No window fits: use nanoadam or ldadamw."
+    raise OptionError(
+        f"Sparse M-FAC's window needs {format_bytes(needed)} on {device}, which has {format_bytes(room)} "
+        f"beside the weights, gradients and errors. {remedy}"
+    )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from memopt_core._compat import is_left_out_of_running_ddp
-from memopt_core.engine.quantised import own_quantised_tensors
+from memopt_core.engine.roles import own_quantised_tensors
 from memopt_core.optimizers.columns.layers import start_graph
 from memopt_core.optimizers.columns.quantised.layer import CHILD, ColumnDelta, deltas_in, sides_of_layer
 from memopt_core.optimizers.columns.quantised.probe import checked_rms

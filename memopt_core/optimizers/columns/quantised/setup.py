@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from memopt_core._logs import logger
-from memopt_core.engine.quantised import own_quantised_tensors, quantised_tensors
-from memopt_core.engine.roles import roles_in
+from memopt_core.engine.roles import own_quantised_tensors, quantised_tensors, roles_in
 from memopt_core.optimizers.columns.layout import is_excluded
 from memopt_core.optimizers.columns.quantised.adapter import resized_embeddings, save_as_adapter
 from memopt_core.optimizers.columns.quantised.building import (

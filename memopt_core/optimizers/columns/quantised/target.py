@@ -10,8 +10,7 @@ from memopt_core.optimizers.columns.quantised.building import unsavable, whole_m
 from memopt_core.optimizers.columns.quantised.layer import CHILD, ColumnDelta, deltas_in
 from memopt_core.options import OptionError
 from memopt_core.state.checkpoint import CheckpointError
-from memopt_core.state.member import Member
-from memopt_core.state.part import Members, Owner, Part
+from memopt_core.state.member import Member, Members, Owner, Part
 
 _HAVE_MOVED = "deltas_have_moved"
 

@@ -1,1 +1,0 @@
-"""Stores that take each dense gradient as soon as it exists, and free it."""

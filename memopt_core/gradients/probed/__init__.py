@@ -1,1 +1,0 @@
-"""The second-order backward pass."""
