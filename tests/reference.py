@@ -25,15 +25,12 @@ METHODS = {
 }
 NAMES = {entry.optimizer: name for name, entry in REGISTRY.items()}
 SURFACE = """\
-These are public, and keep working in later releases:
+A program that uses only what the manual shows keeps working in later releases: the names on this page and in the
+manual's examples, the optimizers' names and options, the fairseq flags and the `memopt` command. Where a change is
+worth breaking one, the [changelog](../CHANGELOG.md) gives the upgrade step. Checkpoints, deltas and adapters open in
+every later release, and resume with the options that they had.
 
-- the names on this page, and those in a package's `__all__`;
-- whatever else the manual or the examples use, such as what [a new optimizer](contributing.md#adding-an-optimizer)
-  is built from;
-- the optimizers' names and options, the fairseq flags and the `memopt` command;
-- checkpoints and deltas.
-
-The rest is internal. Even so, a module that moves can still be imported by its old path."""
+Everything else is internal, and may move or go."""
 
 
 def call_of(value):

@@ -35,6 +35,16 @@ compiled_backends = pytest.mark.parametrize(("backend", "device"), COMPILED_TARG
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
 
 
+def exhaustive(*values):
+    """A case for `scripts/test.sh exhaustive`."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def sampled(cases, *default):
+    """The cases, of which only these are in the default tier."""
+    return [case if case in default else exhaustive(case) for case in cases]
+
+
 def randn(*shape, seed=0, dtype=torch.float32, device="cpu"):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
 

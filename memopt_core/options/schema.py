@@ -70,6 +70,7 @@ class OptionSpec:
     saved: bool
     bounds: Mapping[str, float]
     fixed: bool = False
+    optional: bool = False  # whether it may be None
 
     @property
     def accepts(self) -> str:
@@ -84,7 +85,7 @@ class OptionSpec:
 
     def checked(self, value: Any) -> Any:
         """Return `value` as a plain Python value, which `torch.load(weights_only=True)` can read back."""
-        if value is None and self.default is None:
+        if value is None and self.optional:
             return None
         if self.kind in (int, float):
             return self._number(value, self.kind)
@@ -125,11 +126,11 @@ def specs_of(schema: type) -> dict[str, OptionSpec]:
     specs = {}
     for field in dataclasses.fields(schema):
         kind, arguments, choices = hints[field.name], typing.get_args(hints[field.name]), ()
-        if type(None) in arguments:
+        if optional := type(None) in arguments:
             kind = arguments[0]
         if typing.get_origin(kind) is Literal:
             kind, choices = str, typing.get_args(kind)
-        specs[field.name] = OptionSpec(field.name, kind, field.default, choices, **field.metadata)
+        specs[field.name] = OptionSpec(field.name, kind, field.default, choices, optional=optional, **field.metadata)
     return specs
 
 

@@ -37,7 +37,7 @@ def parse_value(spec: OptionSpec, text: str) -> Any:
     word = _unquote(text)
     value: Any
     try:
-        if spec.default is None and word.lower() == "none":
+        if spec.optional and word.lower() == "none":
             value = None
         elif spec.kind is bool:
             value = _TRUTH[word.lower()]

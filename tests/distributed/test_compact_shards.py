@@ -140,8 +140,7 @@ def trained(
                 model.set_requires_gradient_sync(number == passes - 1)
             scaler.scale(model(ids[rank() :: world_size()], detour[rank() :: world_size()])).backward()
         grad = local(model.blocks[0].wide.weight.grad)
-        assert is_alone or type(grad) is CompactGradient
-        assert is_alone or "int8" not in method or grad.contents.codes.codes.dtype == torch.int8
+        assert is_alone or grad.contents.values.dtype == (torch.int8 if "int8" in method else torch.float64)
         scaler.unscale_(optimizer)
         norms.append(whole(clip(model, optimizer) if clip and not is_alone else optimizer.clip_grad_norm_(0.1)))
         scaler.step(optimizer)

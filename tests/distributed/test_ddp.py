@@ -33,7 +33,7 @@ def train(name, options, dtype=torch.float64):
             ids = models.batch(2 * step + micro_batch, 6)["input_ids"][rank() :: world_size()]
             with wrapped.no_sync() if world_size() > 1 and not micro_batch else torch.enable_grad():
                 optimizer.backward(wrapped(input_ids=ids, labels=ids).loss)
-        norms.append(optimizer.clip_grad_norm_(float("inf") if optimizer.scaling_obstacle() else 0.3))
+        norms.append(optimizer.clip_grad_norm_(float("inf") if optimizer.store.limits.scaling else 0.3))
         optimizer.step()
         optimizer.zero_grad()
     return model.state_dict(), norms

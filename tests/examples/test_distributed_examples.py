@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from processes import free_port, run_script
-from support import ROOT, assert_identical, python, torchrun
+from support import ROOT, assert_identical, exhaustive, python
 
 IMAGES = ROOT / "examples" / "classify_images.py"
 
@@ -20,8 +20,9 @@ def top1(output):
     return float(re.findall(r"top-1 ([\d.]+)%", output)[-1])
 
 
-@pytest.mark.parametrize(("processes", "optim"), [(1, ["nanoadam"]), (2, ["local_adamw", "--optim-args", "init_h=4"])])
-def test_accelerate_launch_trains_and_resumes(processes, optim, model_folder, text_file, tmp_path):
+@pytest.mark.parametrize(("processes", "by_launcher"), [(1, False), (2, False), exhaustive(2, True)])
+def test_accelerate_launch_trains_and_resumes(processes, by_launcher, model_folder, text_file, tmp_path):
+    optim = ["nanoadam"] if processes == 1 else ["local_adamw", "--optim-args", "init_h=4"]
     script = [ROOT / "examples" / "accelerate_lm.py", "--model", model_folder, "--text", text_file, "--optim", *optim]
     script += ["--output", tmp_path / "out", "--max-length", 8, "--steps", 10, "--save-every", 6, "--lr", 0.02]
     env = {"GLOO_SOCKET_IFNAME": "lo", "ACCELERATE_USE_CPU": "true"}
@@ -36,7 +37,7 @@ def test_accelerate_launch_trains_and_resumes(processes, optim, model_folder, te
         return output, load_file(tmp_path / "out" / "model.safetensors")
 
     # The launcher and each of its workers import everything anew, so it starts only one of the runs.
-    (first, weights), (second, resumed_weights) = launch(forked=processes == 1), launch(forked=True)
+    (first, weights), (second, resumed_weights) = launch(forked=not by_launcher), launch(forked=True)
     losses = [float(loss) for loss in re.findall(r"step \d+: loss ([\d.]+)", first)]
     assert losses[-1] < losses[0]
     assert "checkpoint-6" in second
@@ -65,7 +66,7 @@ def test_a_killed_worker_stops_the_other_and_the_job_resumes(tmp_path):
             assert survivor.wait(timeout=120) != 0
         finally:
             survivor.kill(), victim.kill()
-    assert "resumes from" in torchrun(2, IMAGES, *flags, tmp_path / "broken")
+    assert "resumes from" in run_script(IMAGES, *flags, tmp_path / "broken", processes=2)
     assert top1(run_script(IMAGES, *flags, tmp_path / "unbroken", processes=2)) > 95
     resumed, unbroken = (
         torch.load(tmp_path / run / "step-100" / "model.pt")["model"] for run in ("broken", "unbroken")

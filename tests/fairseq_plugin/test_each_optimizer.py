@@ -3,7 +3,7 @@ import torch
 
 from commands import TWO_PROCESSES, load, logged, needs_fairseq, optimizer_flags, run_commands, train_command
 from memopt_core import REGISTRY
-from support import assert_identical, one_of_each_kind, share_of
+from support import assert_identical, one_of_each_kind, sampled, share_of
 
 pytestmark = needs_fairseq
 
@@ -33,6 +33,20 @@ def assert_resumed_exactly(folder):
 
 
 @pytest.mark.parametrize("name", REGISTRY)
+def test_train_and_resume(name, data, tmp_path):
+    """The methods take turns at the precisions."""
+    entry, turn = REGISTRY[name], list(REGISTRY).index(name)
+    modes = precisions(entry) if entry.local or entry.second_order else [*HALF_MODES[::-1], "--amp", "--cpu"]
+    flags = [*optimizer_flags(name, log_every=2), *RECIPE, modes[turn % len(modes)], "--fp16-init-scale", 4]
+    unbroken, resumed = run_commands(*stop_and_resume(data, tmp_path, *flags), prelude="cpu_amp")
+    assert logged(resumed, "num_updates") == [4, 5, 6]
+    assert logged(unbroken, "memopt_step")[0] == 2
+    assert logged(unbroken, "loss")[-1] < logged(unbroken, "loss")[0]
+    assert_resumed_exactly(tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", REGISTRY)
 def test_train_resume_and_generate_in_every_precision(name, data, tmp_path):
     flags, modes = (
         [*optimizer_flags(name, log_every=2), *RECIPE],
@@ -59,7 +73,7 @@ def test_train_resume_and_generate_in_every_precision(name, data, tmp_path):
         torch.testing.assert_close(load(tmp_path / "--amp" / "unbroken")["model"], load(tmp_path / "unbroken")["model"])
 
 
-@pytest.mark.parametrize("name", one_of_each_kind([name for name in REGISTRY if name not in LOCAL], turn=1))
+@pytest.mark.parametrize("name", sampled([name for name in REGISTRY if name not in LOCAL], "column_adafactor"))
 def test_two_processes_equal_one_and_resume(name, data, tmp_path):
     flags = [*optimizer_flags(name), "--clip-norm", 0.5, "--dropout", 0]
     flags += ["--adam-eps", 1e-2] if REGISTRY[name].takes("eps") else []

@@ -34,6 +34,10 @@ def environment(tmp_path):
 
 def test_transformers_takes_our_names(environment):
     assert environment("-c", PARSE_OPTIM).endswith("nanoadam\n")
+
+
+@pytest.mark.exhaustive
+def test_the_hook_bears_an_import_and_can_be_switched_off(environment):
     assert environment("-c", "import memopt_integrations.hf\n" + PARSE_OPTIM).endswith("nanoadam\n")
     assert "invalid choice" in environment("-c", PARSE_OPTIM, env={"MEMOPT_DISABLE": "1"}, succeeds=False)
 
@@ -58,6 +62,10 @@ def test_fairseqs_installed_commands_take_our_names(environment, data, tmp_path)
     environment(installed("fairseq-train"), data, *MODEL, *flags, "--user-dir", checkout)
     assert load(tmp_path / "flags")["last_optimizer_state"]["param_groups"][0]["method"] == "nanoadam"
 
+
+@needs_fairseq
+@pytest.mark.exhaustive
+def test_fairseqs_hydra_command_takes_our_names(environment, data, tmp_path):
     (tmp_path / "run.yaml").write_text(f"""
 common: {{cpu: true}}
 distributed_training: {{distributed_world_size: 1}}

@@ -13,7 +13,7 @@ from commands import (
     write_corpus,
 )
 from processes import run_code, run_script
-from support import ROOT, documented_commands
+from support import ROOT, documented_commands, exhaustive
 
 pytestmark = needs_fairseq
 
@@ -100,11 +100,12 @@ def test_compact_gradients_change_nothing(data, tmp_path):
     )
 
 
-def test_every_scheduler_gives_the_rates_that_adam_gets(data, tmp_path):
+@pytest.mark.parametrize("schedulers", [["cosine"], exhaustive(list(SCHEDULERS))], ids=["one", "all"])
+def test_every_scheduler_gives_the_rates_that_adam_gets(schedulers, data, tmp_path):
     commands = [
         train_command(data, tmp_path / scheduler / name, "--optimizer", name, "--lr", 0.01, "--no-save",
-                      "--lr-scheduler", scheduler, *flags, updates=4)
-        for scheduler, flags in SCHEDULERS.items()
+                      "--lr-scheduler", scheduler, *SCHEDULERS[scheduler], updates=4)
+        for scheduler in schedulers
         for name in ("adam", "nanoadam")
     ]  # fmt: skip
     rates = [logged(output, "lr") for output in run_commands(*commands)]
@@ -154,16 +155,28 @@ def test_fairseqs_own_optimizer_keeps_all_its_parameters(data, tmp_path):
     assert len(saved["last_optimizer_state"]["param_groups"][0]["params"]) == len(weights) + 8  # the unused copies
 
 
-def test_the_example_prints_bleu(tmp_path):
+@pytest.mark.parametrize(("updates", "least"), [(2, 0), exhaustive(120, 8)])
+def test_the_example_prints_bleu(updates, least, tmp_path):
     write_corpus(tmp_path)
-    for language in ("de", "en"):  # so few sentences can only be learnt by heart
+    for language in ("de", "en") if least else ():  # so few sentences can only be learnt by heart
         (tmp_path / f"test.{language}").write_text((tmp_path / f"train.{language}").read_text())
-    flags = ["--output", tmp_path / "out", "--updates", 120, "--optimizer", "nanoadam", "--k-init", 0.5, "--lr", 5e-3]
+    flags = [
+        "--output",
+        tmp_path / "out",
+        "--updates",
+        updates,
+        "--optimizer",
+        "nanoadam",
+        "--k-init",
+        0.5,
+        "--lr",
+        5e-3,
+    ]
     flags += ["--dropout", 0]
     output = run_script(
         ROOT / "examples" / "translate.py", tmp_path, *flags, "--save-interval", 100, "--disable-validation"
     )
-    assert float(output.rpartition("BLEU: ")[2]) > 8
+    assert float(output.rpartition("BLEU: ")[2]) >= least
 
 
 def test_the_documented_commands_train(data, tmp_path):
@@ -175,7 +188,7 @@ def test_the_documented_commands_train(data, tmp_path):
     assert [logged(output, "num_updates") for output in run_commands(*commands)] == [[1, 2]] * len(documented)
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [exhaustive(1), 2])
 def test_freed_gradients_follow_dense_ones(data, tmp_path, processes):
     flags = [*optimizer_flags("apollo"), "--adam-eps", 1e-2, *(TWO_PROCESSES if processes > 1 else [])]
     flags += ["--ddp-backend", "legacy_ddp", "--update-freq", 2, "--clip-norm", 0.5]

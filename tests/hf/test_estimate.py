@@ -59,7 +59,7 @@ def test_it_matches_a_real_run(make, dtype, options, memopt, tmp_path):
             own = {key: value for key, value in wanted.items() if REGISTRY[name].takes(key)}
             optimizer = create_optimizer(name, model, **own)
             optimizer.backward(model(**models.batch(0)).loss)
-            gradients = list(optimizer.gradients())
+            gradients = list(optimizer.store.gradients())
         optimizer.step()
         assert [estimate[key] for key in ("weight_bytes", "grad_bytes", "state_bytes")] == [
             sum(param.nbytes for param in model.parameters()),

@@ -19,7 +19,7 @@ def loss_of(model, rows=slice(None)):
 
 
 def signed_estimate(optimizer):
-    return torch.cat([estimate.flatten() for estimate in optimizer.before_unscaling()])
+    return torch.cat([estimate.flatten() for estimate in optimizer.store.held_gradients()])
 
 
 def test_the_mean_estimate_approaches_the_explicit_diagonal():
