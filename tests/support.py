@@ -15,7 +15,6 @@ import torch
 from lion import Lion
 from memopt_core import REGISTRY
 from memopt_core.registry import Entry
-from processes import free_port
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -138,10 +137,3 @@ def documented_commands(start):
     lines = [line for page in PAGES for line in re.findall(rf"^{start}.*", page.read_text(), re.MULTILINE)]
     assert lines
     return [shlex.split(line, comments=True) for line in lines]
-
-
-def torchrun(processes, *arguments, env=None, **keywords):
-    """Real processes, on loopback."""
-    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1"]
-    env = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)} | (env or {})
-    return python(*launcher, f"--master-port={free_port()}", *arguments, env=env, **keywords)
