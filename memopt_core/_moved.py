@@ -61,7 +61,6 @@ _INTEGRATIONS = {
     "_hf.fused_weights": ["_hf.checkpoints"],
     "_hf.loading": ["_hf.checkpoints"],
     "binding": ["_hf.accelerator"],
-    "estimate": ["cli.estimate"],
     "extras": ["_extras"],
     "hf_meta": ["cli.meta_model"],
     "hf_run": ["_hf.run"],

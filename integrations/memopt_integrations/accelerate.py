@@ -14,8 +14,8 @@ from memopt_core.binding import (
     Binding,
     Original,
     announce_summary,
-    deltas_in,
     lookup,
+    overlays_in,
     take_compact_request,
     unwrap,
 )
@@ -106,7 +106,7 @@ class MemoptCallback:
         binding = self._binding = bind(self.accelerator, optimizer, model, wrapped, compact_grads, keep_bf16=keep_bf16)
         binding.log_stats(self._log)
         binding.overrides.add(self.accelerator, "load_state", self._load_state)
-        if deltas_in(model):
+        if overlays_in(model):
             binding.overrides.add(self.accelerator, "save_model", self._save_adapter)
         if binding.capabilities.local:
             binding.overrides.add(self.accelerator, "save_state", self._save_state)
@@ -138,7 +138,7 @@ class MemoptCallback:
         self, original: Original, model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any
     ) -> None:
         """`from_pretrained` would drop the changes over quantised layers from a whole model."""
-        if deltas_in(plain := self.accelerator.unwrap_model(model, keep_torch_compile=False)) and hasattr(
+        if overlays_in(plain := self.accelerator.unwrap_model(model, keep_torch_compile=False)) and hasattr(
             plain, "save_pretrained"
         ):
             plain.save_pretrained(save_directory, is_main_process=self.accelerator.is_main_process)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from memopt_core import OptionError
-from memopt_core.binding import Binding, Original, Overrides, add_saved_deltas, capabilities_of, save_as_adapter
+from memopt_core.binding import Binding, Original, Overrides, add_saved_overlays, capabilities_of, save_as_adapter
 from memopt_integrations._extras import needs_extra
 
 __all__ = ["MemoptCallback", "setup_fabric"]
@@ -78,7 +78,7 @@ def _backward(optimizer: Any, loss: Tensor, *args: Any, **kwargs: Any) -> None:
 
 def _load_model(model: nn.Module, original: Original, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
     """Lightning loads the weights before it creates the optimizer, which would add those over quantised layers."""
-    add_saved_deltas(model, checkpoint["state_dict"])
+    add_saved_overlays(model, checkpoint["state_dict"])
     save_as_adapter(model)
     original(checkpoint, *args, **kwargs)
 

@@ -5,15 +5,19 @@ from memopt_core._overrides import Original, Overrides
 from memopt_core.binding.binding import Binding, take_compact_request
 from memopt_core.binding.changes import before_new_entries_change, whole_values, write_whole_values
 from memopt_core.binding.ddp import ddp_in, hidden_from_ddp
-from memopt_core.binding.sizes import Footprint, adamw_footprint, footprint
 from memopt_core.binding.summary import announce_summary
 from memopt_core.distributed.averaging import average_, rank, world_size
 from memopt_core.engine.quantised import UNSHARDABLE
 from memopt_core.engine.roles import described_groups, model_groups, roles_in
-from memopt_core.optimizers.columns.quantised.adapter import Adapter, former_vocabulary_size, save_as_adapter
-from memopt_core.optimizers.columns.quantised.building import add_saved_deltas, frozen_copy
-from memopt_core.optimizers.columns.quantised.layer import deltas_in
-from memopt_core.optimizers.columns.quantised.refusals import refuse_beside_adapters
+from memopt_core.optimizers.columns.quantised.adapter import (
+    ADAPTER_FILE,
+    Adapter,
+    AdapterWriter,
+    former_vocabulary_size,
+    save_as_adapter,
+)
+from memopt_core.optimizers.columns.quantised.overlay import add_saved_overlays, frozen_copy, overlays_in
+from memopt_core.optimizers.columns.quantised.setup import refuse_beside_adapters
 from memopt_core.options import Betas, Fragments, Group, KernelOptions, OptionSpec, suggestion
 from memopt_core.options.text import parse_options, parse_value, split_options
 from memopt_core.registry import Capabilities, Entry, capabilities_of, lookup
@@ -22,30 +26,28 @@ from memopt_core.stats.devices import format_bytes
 from memopt_core.stats.recording import PREFIX, on_new_stats
 
 __all__ = [
+    "ADAPTER_FILE",
     "PREFIX",
     "UNSHARDABLE",
     "Adapter",
+    "AdapterWriter",
     "Betas",
     "Binding",
     "Capabilities",
     "Entry",
-    "Footprint",
     "Fragments",
     "Group",
     "KernelOptions",
     "OptionSpec",
     "Original",
     "Overrides",
-    "adamw_footprint",
-    "add_saved_deltas",
+    "add_saved_overlays",
     "announce_summary",
     "average_",
     "before_new_entries_change",
     "capabilities_of",
     "ddp_in",
-    "deltas_in",
     "described_groups",
-    "footprint",
     "format_bytes",
     "former_vocabulary_size",
     "frozen_copy",
@@ -54,6 +56,7 @@ __all__ = [
     "lookup",
     "model_groups",
     "on_new_stats",
+    "overlays_in",
     "parse_options",
     "parse_value",
     "quietly",

@@ -46,7 +46,7 @@ def _marks(member: Member[Any], selection: Selection | None) -> Tensor:
 
 
 def before_new_entries_change(optimizer: Any, note: Callable[[Tensor, Tensor], None]) -> RemovableHandle:
-    """Call `note(param, marks)` before each step that may train other entries of a parameter than its last.
+    """Call `note(param, marks)` before a step, for each parameter whose trained entries are new or have moved.
 
     The marks are booleans on the CPU, which broadcast to the parameter. The optimizer must take `compact_grads`.
     """

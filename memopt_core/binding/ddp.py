@@ -14,7 +14,7 @@ from memopt_core._compat import ignored_by_ddp, never_compiled, runs_on_without_
 from memopt_core.distributed.averaging import share_first_ranks_seeds
 from memopt_core.gradients.hooked import HookedStore
 from memopt_core.gradients.replicas import Replicas
-from memopt_core.optimizers.columns.quantised.layer import deltas_in
+from memopt_core.optimizers.columns.quantised.overlay import overlays_in
 from memopt_core.options import OptionError
 from memopt_core.registry import capabilities_of
 
@@ -122,7 +122,7 @@ def adopt_ddp(ddp: DistributedDataParallel, optimizer: Any) -> None:
     if not leaves_alone(ddp, hidden := compact_parameters(optimizer)):
         raise OptionError("The model was wrapped in DDP before compact gradients were set up. Use wrap_ddp().")
     share_first_ranks_seeds([optimizer.defaults, *optimizer.param_groups], ddp.process_group, ddp.device)
-    for buffer in (buffer for delta in deltas_in(ddp).values() for buffer in delta.buffers()):
+    for buffer in (buffer for overlay in overlays_in(ddp).values() for buffer in overlay.buffers()):
         torch.distributed.broadcast(buffer, group=ddp.process_group, group_src=0)  # DDP may have been told not to
     ignored = _ignored_by(ddp)
     # DDP never reduces a parameter that was frozen when it began, even once that is trained.

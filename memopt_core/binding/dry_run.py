@@ -1,4 +1,4 @@
-"""A method's gradient handling on tensors without values, so that a trace sees the memory that it would take."""
+"""A method's backward pass and TRL's loss on tensors without values. They allocate what the real ones would."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -11,8 +11,12 @@ from torch import Tensor, nn
 from memopt_core._overrides import Overrides
 from memopt_core.binding.sizes import trial_optimizer, will_be_compact
 from memopt_core.gradients.compact import experts, layers
+from memopt_core.gradients.compact.chunked import routed_backward
 from memopt_core.kernels.layout import BlockLayout, BlockSelection
 from memopt_core.state.member import Member
+
+_TOKENS, _WORDS = 4096, 32768  # in a tile of TRL's logits
+_TILES_WITHOUT_TRITON = 8  # in fp32, at once
 
 
 def _idle(*args: Any, **kwargs: Any) -> None:
@@ -43,16 +47,52 @@ def _routed(route: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..
 
 
 @contextmanager
-def dry_run(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Iterator[Callable[[Tensor], Any]]:
+def dry_run(name: str, model: nn.Module, **options: Any) -> Iterator[Callable[[Tensor], Any]]:
     """Yield the method's `backward`, for a model of fake tensors. It patches torch, so nothing may train meanwhile."""
     optimizer, requested = trial_optimizer(name, model, options)
     with Overrides().set(Member, "kernels", _IdleKernels()) as overrides:
         overrides.on_removal(optimizer.remove_hooks)
-        if will_be_compact(store := optimizer.store, shards, requested):
+        if will_be_compact(store := optimizer.store, 1, requested):
             # A fake tensor cannot carry the mark that routes a layer's product, so every product is offered.
             overrides.set(layers, "_mark_input", _idle)
-            overrides.set(experts, "_mark_weights", _idle)  # a layer's then count as dense
+            overrides.set(experts, "_mark_weights", _idle)  # the experts' gradients then count as dense
             cast(Any, store).use_compact_grads(model)
             for home, function in ((nn.functional, "linear"), (torch, "addmm"), (nn.functional, "embedding")):
                 overrides.set(home, function, _routed(layers._ROUTES[plain := getattr(home, function)], plain))
         yield optimizer.backward
+
+
+def _tile(hidden: Tensor, dtype: torch.dtype) -> Tensor:
+    return hidden.new_empty(min(len(hidden), _TOKENS), _WORDS, dtype=dtype)
+
+
+def _backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    hidden, weight = context.saved_tensors
+    hidden_grad, buffer = torch.zeros(hidden.shape), _tile(hidden, context.dtype)
+    weight_grad = torch.zeros(weight.shape) if context.needs_input_grad[1] else None
+    rows, words = hidden[:_TOKENS].to(context.dtype), weight[:_WORDS].to(context.dtype)
+    tile = buffer[:, : len(words)]
+    if not context.has_triton:
+        torch.empty(_TILES_WITHOUT_TRITON, *tile.shape)
+    del rows, words
+    return hidden_grad.to(hidden.dtype), None if weight_grad is None else weight_grad.to(weight.dtype), None
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, has_triton: bool) -> Tensor:
+        context.dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else hidden.dtype
+        context.has_triton = has_triton
+        context.save_for_backward(hidden, weight)
+        _tile(hidden, context.dtype)
+        return hidden.new_empty(len(hidden), dtype=torch.float32)
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> Any:
+        return routed_backward(_backward, context, grad)
+
+
+def chunked_loss(hidden: Tensor, weight: Tensor, has_triton: bool) -> Tensor:
+    """Return a stand-in for TRL's chunked loss, given a hidden state for each token and the head's weight."""
+    loss: Tensor = _ChunkedLoss.apply(hidden, weight, has_triton).mean()  # type: ignore[no-untyped-call]
+    return loss

@@ -32,10 +32,10 @@ class Footprint(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A footprint, and what else the method's gradient store declares."""
+    """A method's footprint, and what its way of storing gradients keeps and allows."""
 
     footprint: Footprint
-    gradient_bytes: Mapping[str, int] = MappingProxyType({})  # what stays of each parameter's, by its name
+    gradient_bytes: Mapping[str, int] = MappingProxyType({})  # what is kept of each gradient, by name
     scales: bool = True  # whether gradients may be clipped or unscaled
     accumulates: bool = True
 
@@ -88,7 +88,3 @@ def plan(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Plan:
     optimizer.remove_hooks()
     held = Footprint(_first_shards_bytes(model.parameters(), shards), sum(gradients.values()), state, probes, obstacle)
     return Plan(held, gradients, not store.limits.scaling, not store.limits.accumulation)
-
-
-def footprint(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Footprint:
-    return plan(name, model, shards, **options).footprint

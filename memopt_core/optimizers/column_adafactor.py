@@ -21,7 +21,7 @@ from memopt_core.optimizers.columns.factored import Means, declare_factors, run_
 from memopt_core.optimizers.columns.layers import LayerKinds, LinearOnly
 from memopt_core.optimizers.columns.layout import has_columns
 from memopt_core.optimizers.columns.parts import column_parts
-from memopt_core.optimizers.columns.quantised.target import DeltaTarget
+from memopt_core.optimizers.columns.quantised.target import OverlayTarget
 from memopt_core.optimizers.columns.scale import MAX_RELATIVE_STEP, CappedScale
 from memopt_core.optimizers.columns.selection import ColumnOptions, FixedColumns
 from memopt_core.optimizers.columns.target import WeightTarget
@@ -101,7 +101,7 @@ class ColumnAdafactor(MemoptOptimizer[ColumnAdafactorOptions]):
 
     method = "column_adafactor"
     schema = ColumnAdafactorOptions
-    parts = column_parts(_SELECTION, FixedStorage, CappedScale, DeltaTarget, LinearOnly, LayerKinds)
+    parts = column_parts(_SELECTION, FixedStorage, CappedScale, OverlayTarget, LinearOnly, LayerKinds)
     store: SelectedStore[Columns]
     group_switch = "sparse"
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 from transformers.models.auto import configuration_auto
 
-from memopt_integrations._meta.inputs import likely_inputs
+from memopt_integrations.deltas.peft_trace import likely_inputs
 
 FAMILIES = sorted(configuration_auto.CONFIG_MAPPING_NAMES)
 HEADS = ["ForSeq2SeqLM", "ForSpeechSeq2Seq", "ForImageTextToText", "ForMaskedLM", "ForCausalLM", "ForCTC"]

@@ -17,7 +17,8 @@ from sentence_transformers.sentence_transformer import modules
 
 import models
 from memopt_integrations import deltas
-from memopt_integrations.deltas import DeltaError, files
+from memopt_integrations.base import tensor_files as files
+from memopt_integrations.deltas import DeltaError
 from tuning import llava, mixtral, needs_transformers_5, saved, trained
 
 
@@ -173,7 +174,7 @@ def test_a_damaged_base(tmp_path):
 
 
 def test_sigterm_leaves_nothing_behind(tmp_path):
-    program = "import sys, time; from memopt_integrations.deltas.files import staged\n"
+    program = "import sys, time; from memopt_integrations.base.tensor_files import staged\n"
     program += "with staged(sys.argv[1], True): time.sleep(99)"
     process = subprocess.Popen([sys.executable, "-c", program, tmp_path / "out"])
     while not any(tmp_path.glob("*/draft")):

@@ -70,7 +70,7 @@ def test_changed_columns_are_a_lora_adapter(make, tmp_path):
     config = check(tmp_path, tuned)
     assert config["peft_type"] == "LORA"
     assert 2 <= config["r"] == config["lora_alpha"] <= 3
-    assert not config["rank_pattern"] | config["alpha_pattern"]
+    assert not config.keys() & {"rank_pattern", "alpha_pattern"}
     tensors = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
     assert {len(each) for name, each in tensors.items() if name.endswith(("_A.weight", "_A"))} == {config["r"]}
 

@@ -101,7 +101,7 @@ def test_each_change_takes_its_smallest_form(dtype, where, form, monkeypatch):
     old = torch.full((300, 300), 1.0)
     new = old.clone()
     new[where] = 2.0
-    change = forms.encode(old.to(dtype), new.to(dtype))
+    change = forms.encode(old != new, new.to(dtype))
     assert change.form == form
     assert torch.equal(forms.patch_(old.to(dtype, copy=True), change).float(), new)
 

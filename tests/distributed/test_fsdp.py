@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 import models
 from memopt_core import REGISTRY, CheckpointError, LocalOptimizer, NanoAdam, state_bytes
-from memopt_core.binding.sizes import footprint
+from memopt_core.binding.sizes import plan
 from memopt_core.distributed.averaging import rank, world_size
 from memopt_core.distributed.shards import local
 from support import ENTRIES, ROOT, assert_identical, randn, small_options
@@ -130,7 +130,7 @@ def stats_and_sizes(case):
     held = {"state_bytes": state_bytes(optimizer), "weight_bytes": sum(local(p).nbytes for p in model.parameters())}
     planned = held  # `memopt estimate` knows only registered names
     if name in REGISTRY:
-        planned = footprint(name, Network().double(), world_size(), **small_options(name, **options))._asdict()
+        planned = plan(name, Network().double(), world_size(), **small_options(name, **options)).footprint._asdict()
     train(model, optimizer, range(1, 3))
     return optimizer.stats(), held, {key: planned[key] for key in held}
 

@@ -11,6 +11,7 @@ import models
 from memopt_core import REGISTRY, create_optimizer, state_bytes
 from memopt_core.options.text import parse_options
 from memopt_integrations.cli import main
+from memopt_integrations.estimate.peers import PEERS, QUANTISED
 
 LLAMA_3_70B = {
     "model_type": "llama", "architectures": ["LlamaForCausalLM"], "hidden_size": 8192, "intermediate_size": 28672,
@@ -47,9 +48,9 @@ def test_it_matches_a_real_run(make, dtype, options, memopt, tmp_path):
     make().save_pretrained(tmp_path)
     text = ",".join(f"{name}={value}" for name, value in options.items())
     estimates = memopt("estimate", tmp_path, "--dtype", dtype, "--optim-args", text, "--json")
-    assert list(estimates) == ["adamw", *REGISTRY]
-    for name, estimate in estimates.items():
-        model = make().to(getattr(torch, dtype))
+    assert list(estimates) == ["adamw", *REGISTRY, *QUANTISED, *PEERS]
+    for name in ("adamw", *REGISTRY):
+        estimate, model = estimates[name], make().to(getattr(torch, dtype))
         if name == "adamw":
             optimizer = torch.optim.AdamW(model.parameters())
             model(**models.batch(0)).loss.backward()
@@ -72,7 +73,7 @@ def test_seventy_billion_weights_and_what_fits(memopt, tmp_path):
     folder = folder_with(tmp_path, LLAMA_3_70B)
     whole = memopt("estimate", folder, "--json", "--memory", "180GB")
     assert whole["adamw"]["weight_bytes"] == 2 * 70_553_706_496
-    assert [name for name, each in whole.items() if each["fits"]] == ["column_adafactor", "nanoadam"]
+    assert [name for name in ("adamw", *REGISTRY) if whole[name]["fits"]] == ["column_adafactor", "nanoadam"]
     sharded = memopt("estimate", folder, "--json", "--shards", 8)
     assert sharded["nanoadam"]["grad_bytes"] == sharded["nanoadam"]["weight_bytes"] == 2 * 70_553_706_496 // 8
     assert sharded["local_adamw"]["state_bytes"] == whole["local_adamw"]["state_bytes"]

@@ -11,10 +11,10 @@ import memopt_core
 import models
 from memopt_core import REGISTRY
 from memopt_core.binding import parse_options
-from memopt_integrations._meta.model import meta_model
-from memopt_integrations._sizing.recipe import Choice, code
-from memopt_integrations._sizing.rows import Sizer
-from memopt_integrations._sizing.workload import Workload
+from memopt_integrations.base.model import meta_model
+from memopt_integrations.estimate.recipe import Choice, code
+from memopt_integrations.estimate.rows import Sizer
+from memopt_integrations.estimate.trace import Workload
 from test_estimate import LLAMA_3_70B, folder_with, memopt  # noqa: F401
 
 LLAMA_3_8B = LLAMA_3_70B | {

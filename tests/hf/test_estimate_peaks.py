@@ -13,13 +13,11 @@ import models
 from memopt_core import REGISTRY, create_optimizer, state_bytes
 from memopt_core.binding.dry_run import dry_run
 from memopt_core.gradients.probed.graphs import nodes_behind
-from memopt_integrations._meta import tensors
-from memopt_integrations._meta.tensors import FakeMemoryMode
-from memopt_integrations._sizing import depth, peers, trace
-from memopt_integrations._sizing.convolutions import without_groups
-from memopt_integrations._sizing.quantised import QUANTISED
-from memopt_integrations._sizing.rows import Sizer
-from memopt_integrations._sizing.workload import Workload, loss_of
+from memopt_integrations.estimate import fake_tensors, peers, trace
+from memopt_integrations.estimate.fake_tensors import FakeMemoryMode, without_groups
+from memopt_integrations.estimate.peers import QUANTISED
+from memopt_integrations.estimate.rows import Sizer
+from memopt_integrations.estimate.trace import Workload, loss_of
 from test_estimate import memopt  # noqa: F401
 
 
@@ -112,9 +110,9 @@ def test_a_dry_run_saves_what_a_real_pass_does(name, make):
 )
 def test_two_shallow_models_predict_a_deep_one(workload, method, monkeypatch):
     model = on_meta(models.llama, num_hidden_layers=5)
-    assert depth.stack_of(model).shallow_depths == (2, 3)
+    assert trace.stack_of(model).shallow_depths == (2, 3)
     extrapolated = trace.pass_bytes(model, workload, method)
-    monkeypatch.setattr(trace, "stack_of", lambda _: depth.Stack("", 0, ()))
+    monkeypatch.setattr(trace, "stack_of", lambda _: trace.Stack("", 0, ()))
     assert extrapolated == pytest.approx(trace.pass_bytes(model, workload, method), rel=0.01)
 
 
@@ -135,7 +133,7 @@ def test_replayed_operations_give_the_peaks_of_torchs_own(checkpointing, monkeyp
         return trace._traced(on_meta(models.llama), Workload(2, 24, checkpointing), plainly, {}).peaks
 
     first, replayed = peaks(), peaks()
-    monkeypatch.setattr(tensors, "replayed", lambda operation, _, args, kwargs: operation(*args, **kwargs))
+    monkeypatch.setattr(fake_tensors, "_replayed", lambda operation, _, args, kwargs: operation(*args, **kwargs))
     assert first == replayed == peaks()
 
 
@@ -159,7 +157,7 @@ def test_layers_that_alternate_are_shortened_by_whole_periods():
         num_hidden_layers=13,
         layer_types=["sliding_attention", "full_attention"] * 6 + ["sliding_attention"],
     )
-    assert depth.stack_of(model).shallow_depths == (3, 5)
+    assert trace.stack_of(model).shallow_depths == (3, 5)
 
 
 @pytest.mark.one_transformers

@@ -15,11 +15,11 @@ from torch.utils._pytree import tree_leaves
 import models
 from memopt_core.distributed.averaging import rank
 from memopt_core.distributed.shards import local
-from memopt_integrations._meta.model import meta_model
-from memopt_integrations._sizing.advice import needed_bytes
-from memopt_integrations._sizing.recipe import Choice, code
-from memopt_integrations._sizing.rows import Sizer
-from memopt_integrations._sizing.workload import Workload
+from memopt_integrations.base.model import meta_model
+from memopt_integrations.estimate.advice import needed_bytes
+from memopt_integrations.estimate.recipe import Choice, code
+from memopt_integrations.estimate.rows import Sizer
+from memopt_integrations.estimate.trace import Workload
 from test_fsdp2 import allow_fsdp_on_the_cpu, reset
 from workers import results_of
 

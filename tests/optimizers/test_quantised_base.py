@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import models
 from memopt_core import CheckpointError, ColumnAdafactor, OptionError, create_optimizer
-from memopt_core.binding import deltas_in
+from memopt_core.binding import overlays_in
 from memopt_core.binding.summary import summarize
 from quantised import load, logits, saved_base, trainable
 from support import assert_identical, randn
@@ -66,10 +66,10 @@ def test_it_trains_as_the_unpacked_weights_would(backend, lr):
     run(packed, ours, range(5))
     run(plain, theirs, range(5))
     for place in (0, 2):
-        delta, change = packed[place].column_delta, plain[place].weight - packed[place].qweight / 256
+        overlay, change = packed[place].column_delta, plain[place].weight - packed[place].qweight / 256
         tolerance = (1e-3 if lr == 1e-4 else 0.05) * float(change.abs().max())  # the cap is from an estimate
-        torch.testing.assert_close(delta.weight, change[:, delta.columns], atol=tolerance, rtol=0)
-        assert delta.weight.grad is None
+        torch.testing.assert_close(overlay.weight, change[:, overlay.columns], atol=tolerance, rtol=0)
+        assert overlay.weight.grad is None
     assert ("caps the scale" in summarize(ours)) == (lr == 2e-3)
 
 
@@ -79,7 +79,7 @@ def test_it_trains_as_the_unpacked_weights_would(backend, lr):
 def test_by_default_all_layers_have_one_rank(width, dtype, rank):
     model = nn.Sequential(Int8(width, 200), Int8(200, 4), Int8(4, 4)).to(dtype)
     optimizer = create_optimizer(NAME, model, log_every=1)
-    assert [len(delta.columns) for delta in deltas_in(model).values()] == [rank, rank, 4]
+    assert [len(overlay.columns) for overlay in overlays_in(model).values()] == [rank, rank, 4]
     share = (204 * rank + 16) / (200 * width + 816)
     assert f"4 to {rank} columns each, {share:.1%} of their weights" in summarize(optimizer)
     model(randn(2, width).to(dtype)).sum().backward()
@@ -95,7 +95,7 @@ def test_checkpointing_recomputes_no_last_product_and_keeps_nothing():
             forward(randn(6, 48)).sum().backward()
         flops.append(counter.get_total_flops())
     assert flops[1] < 1.1 * flops[0]
-    assert all(delta.early is None for delta in deltas_in(model).values())
+    assert all(overlay.early is None for overlay in overlays_in(model).values())
 
 
 def test_compiled_and_copied_models_train_alike():
@@ -115,10 +115,10 @@ def test_a_second_optimizer_goes_on_with_the_same_columns():
         run(model, ColumnAdafactor(model.named_parameters()), range(1))
 
 
-def test_an_optimizer_is_not_resumed_without_the_changes():
+def test_an_optimizer_is_not_resumed_without_the_overlays():
     run(model := network(), optimizer := create_optimizer(NAME, model, 1e-3), range(2))
     (resumed := create_optimizer(NAME, fresh := network(), 1e-3)).load_state_dict(optimizer.state_dict())
-    with pytest.raises(CheckpointError, match="not the changes"):
+    with pytest.raises(CheckpointError, match="not the overlays"):
         run(fresh, resumed, range(1))
 
 
@@ -141,7 +141,7 @@ def test_a_quantiser_that_passes_no_gradient_is_refused(damage, cause):
     model = nn.Sequential(Int8(8, 48), *network(ForInference))
     with pytest.raises(OptionError, match=rf"1 \(ForInference\) passes {cause}"):
         create_optimizer(NAME, model)
-    assert not deltas_in(model)
+    assert not overlays_in(model)
 
 
 def test_what_cannot_be_reached_is_refused():

@@ -9,7 +9,7 @@ from packaging.version import Version
 from torch import Tensor, nn
 
 from memopt_core import OptionError, use_saved_layout
-from memopt_core.binding import UNSHARDABLE, Binding, Capabilities, Original, deltas_in
+from memopt_core.binding import UNSHARDABLE, Binding, Capabilities, Original, overlays_in
 from memopt_integrations._hf.sharding import follow_sharding, refuse_unless_bf16
 
 _SUPPORTED_MODES = ("NO", "MULTI_")
@@ -69,7 +69,7 @@ def bind(
 
     try:
         refuse_unsupported_mode(accelerator, optimizer.method, binding.capabilities)
-        if _shards(accelerator) and deltas_in(model):
+        if _shards(accelerator) and overlays_in(model):
             raise OptionError(f"A quantised model cannot be trained here: {UNSHARDABLE}.")
         if keep_bf16:
             refuse_unless_bf16(model)

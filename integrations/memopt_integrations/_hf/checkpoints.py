@@ -1,7 +1,7 @@
-"""The weights in Trainer's checkpoints, wherever its own saving or loading would not do.
+"""Saving and loading the weights in Trainer's checkpoints, where Trainer cannot.
 
-With `save=changes`, a checkpoint holds only what the run has changed. Over a quantised base it holds an adapter. And
-Trainer passes over the weights that Transformers saves under other names, such as fused experts.
+With `save=changes`, a checkpoint holds only what the run has changed. Over a quantised base it holds an adapter. On
+loading, Trainer skips the weights that Transformers saves under other names, such as fused experts.
 """
 
 import copy
@@ -13,11 +13,10 @@ from typing import Any
 import torch
 
 from memopt_core import CheckpointError, OptionError, load_adapter
-from memopt_core.binding import Binding, Original, Overrides, before_new_entries_change, deltas_in, logger
-from memopt_integrations.deltas.checkpoint import CHANGES_FILE
-from memopt_integrations.deltas.delta_file import Delta
-from memopt_integrations.deltas.files import DeltaError, staged
-from memopt_integrations.deltas.tracking import ChangeTracker
+from memopt_core.binding import Binding, Original, Overrides, before_new_entries_change, logger, overlays_in
+from memopt_integrations.base.files import CHANGES_FILE
+from memopt_integrations.base.model import load_pretrained
+from memopt_integrations.deltas import ChangeTracker, DeltaError
 from memopt_integrations.hf_names import require
 
 
@@ -41,9 +40,8 @@ def _restore(model: Any, folder: str, names: set[str]) -> None:
     saved, absent = None, names
     if hasattr(model, "config") and hasattr(model, "from_pretrained"):
         logger.info(f"Restoring the checkpoint's remaining tensors ({len(names)}) through from_pretrained().")
-        options = {"config": model.config, "dtype": model.dtype, "output_loading_info": True}
-        saved, report = type(model).from_pretrained(folder, **options)
-        absent = names & set(report["missing_keys"])
+        saved, missing = load_pretrained(type(model), folder, model.config, model.dtype)
+        absent = names & missing
     if saved is None or absent:
         raise CheckpointError(
             f"{folder} has no weights for {min(absent)}, which is being trained, and has others that the model "
@@ -97,11 +95,11 @@ class Checkpoints:
             else:
                 warn(load_result)
 
-        if deltas_in(model := self._trainer.model) and hasattr(model, "save_pretrained"):
+        if overlays_in(model := self._trainer.model) and hasattr(model, "save_pretrained"):
             load_adapter(model, folder)
         elif holds_changes(folder):
             try:
-                self._tracker().load(Delta(Path(folder, CHANGES_FILE)))
+                self._tracker().load(Path(folder, CHANGES_FILE))
             except DeltaError as error:
                 raise CheckpointError(f"Cannot load {folder}. {error} Load the model as that run did.") from error
         else:
@@ -113,7 +111,7 @@ class Checkpoints:
     def prepare(self, binding: Binding, resumed: Path | None) -> None:
         """Called with each new optimizer, before the model is sharded."""
         trainer, model = self._trainer, self._model
-        if deltas_in(model) or hasattr(model, "peft_config"):  # an adapter is all that Trainer saves anyway
+        if overlays_in(model) or hasattr(model, "peft_config"):  # an adapter is all that Trainer saves anyway
             self._saves_changes = False
         if self._saves_changes and resumed is not None and not holds_changes(resumed):
             logger.warning(
@@ -156,6 +154,5 @@ class Checkpoints:
         else:
             for stale in [*_whole_weights(folder), *Path(folder).glob(CHANGES_FILE)]:  # an earlier run's, at this step
                 shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
-            with staged(Path(folder, CHANGES_FILE), is_folder=False) as draft:
-                self._tracker().save(draft)
+            self._tracker().save(Path(folder, CHANGES_FILE))
             _save_settings(self._trainer, self._model, folder)

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from memopt_core import OptionError
-from memopt_core.binding import UNSHARDABLE, Original, Overrides, deltas_in, frozen_copy, refuse_beside_adapters
+from memopt_core.binding import UNSHARDABLE, Original, Overrides, frozen_copy, overlays_in, refuse_beside_adapters
 from memopt_integrations._hf.arguments import chosen_entry, given_options, options_from
 
 # TRL's trainers that load the base a second time, as their reference.
@@ -39,7 +39,7 @@ def initialise(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> N
 
     def admit(model: Any) -> Any:
         is_plain = hasattr(model, "modules") and not hasattr(model, "_orig_mod")  # Trainer wants to compile it itself
-        if is_plain and deltas_in(prepare_model(model, settings) if entry else model):
+        if is_plain and overlays_in(prepare_model(model, settings) if entry else model):
             if settings is not None:
                 _refuse_unsupported(settings)
             overrides.set(model, "_hf_peft_config_loaded", True)
@@ -64,7 +64,7 @@ def share_base_with_reference(kind: type[Any]) -> None:
 
     def build(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
         def load(load_model: Original, *args: Any, **kwargs: Any) -> Any:
-            has_changes = "model" in vars(trainer) and deltas_in(trainer.model)
+            has_changes = "model" in vars(trainer) and overlays_in(trainer.model)
             return _reference(trainer.model) if has_changes else load_model(*args, **kwargs)
 
         with Overrides().add(module, "create_model_from_path", load):

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from memopt_core import OptionError
-from memopt_core.binding import Binding, Original, Overrides, capabilities_of, deltas_in, unwrap
+from memopt_core.binding import Binding, Original, Overrides, capabilities_of, overlays_in, unwrap
 from memopt_integrations._extras import needs_extra
 from memopt_integrations._hf.accelerator import before_loading, bind, refuse_unsupported_mode
 from memopt_integrations._hf.arguments import chosen_entry, given_options, saves_changes
@@ -81,7 +81,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         optimizer = unwrap(trainer.optimizer)
         return chosen_entry(trainer.args) is not None or bool(
             capabilities_of(optimizer)
-            and (optimizer.needs_adapter or optimizer.defaults.get("compact_grads") or deltas_in(trainer.model))
+            and (optimizer.needs_adapter or optimizer.defaults.get("compact_grads") or overlays_in(trainer.model))
         )
 
     def __enter__(self) -> None:

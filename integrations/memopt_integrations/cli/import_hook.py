@@ -28,7 +28,7 @@ def _find(name: str, path: "Any" = None) -> "ModuleSpec | None":
 
 
 class _Loader:
-    """Imports the adapter, which imports the framework itself, with any fixes that must come first."""
+    """Imports the integration, which imports the framework itself, with any fixes that must come first."""
 
     def __init__(self, real: "Any") -> None:
         self._real = real
@@ -41,10 +41,10 @@ class _Loader:
         if name not in _WAITING or name not in sys.modules:
             self._real.exec_module(module)
             return
-        adapter = _WAITING.pop(name)
+        integration = _WAITING.pop(name)
         del sys.modules[name]
         try:
-            __import__(adapter)
+            __import__(integration)
         except ImportError as error:  # a program that does not use memopt must still run
             print(f"memopt's optimizers are not available: {error}", file=sys.stderr)
         finally:

@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 from memopt_core.binding import format_bytes
-from memopt_integrations.deltas.files import DeltaError, PathLike, Spool, TensorFile, raw_bytes
-from memopt_integrations.deltas.forms import Change, digest, fits, fitted
+from memopt_integrations.base.checksum import digest
+from memopt_integrations.base.files import CHANGES_FILE
+from memopt_integrations.base.tensor_files import DeltaError, PathLike, Spool, TensorFile, raw_bytes
+from memopt_integrations.deltas.forms import Change, fits, fitted, patch_
 
 _MARK = "memopt_delta"
-_FLAT, _LATEST = "1", "2"  # the second has subfolders, or a run's changes; it is written only for those
+_FORMATS = ("1", "2")  # the second added subfolders and a run's changes, and both are read alike
 _LARGEST_MANIFEST = 1 << 28  # bytes, which is over half a million tensors
 _PARTS = {"same": (), "whole": ("values",), "columns": ("indices", "values"), "entries": ("gaps", "values")}
 
@@ -55,20 +57,8 @@ class Record:
         return _dtype(self.dtype_name)
 
     def is_plausible(self, stored: int) -> bool:
-        """Whether the base's entries and the `stored` ones account for the shape, but for some that may be zeros."""
+        """Return whether the base's entries and the `stored` ones fill enough of the shape to justify allocating it."""
         return math.prod(self.shape) <= max(1 << 24, 16 * (math.prod(self.kept) * (self.source is not None) + stored))
-
-    def can_start_from(self, base: Tensor) -> bool:
-        return base.dim() == len(self.kept) and all(
-            has >= kept for has, kept in zip(base.shape, self.kept, strict=True)
-        )
-
-    def start(self, base: Tensor, may_share: bool = False) -> Tensor:
-        """Return the tensor that the change is written into: a new one, unless it `may_share` the base's memory."""
-        is_alike = list(base.shape) == self.kept == self.shape and base.dtype == self.dtype and base.is_contiguous()
-        if may_share and is_alike and not self.rounded_to:
-            return base
-        return fitted(base.to(_dtype(self.rounded_to)) if self.rounded_to else base, self.kept, self.shape, self.dtype)
 
 
 def _packed(data: bytes) -> Tensor:
@@ -97,22 +87,11 @@ class DeltaWriter:
         self, base: str, base_config: str | None, metadata: dict[str, dict[str, str]], files: dict[str, Path]
     ) -> None:
         records = {name: asdict(record) for name, record in self._records.items()}
-        for fields in (each for each in records.values() if each["rest"] is None):
-            del fields["rest"]
-        is_flat = not any("/" in name for name in (*files, *metadata)) and not any(
-            "rest" in each for each in records.values()
-        )
-        manifest = {
-            "base": base,
-            "metadata": metadata,
-            "files": [*files],
-            "tensors": records,
-            "base_config": base_config,
-        }
-        self._spool.add("manifest", _packed(json.dumps(manifest).encode()))
+        manifest = {"base": base, "base_config": base_config, "metadata": metadata, "files": [*files]}
+        self._spool.add("manifest", _packed(json.dumps(manifest | {"tensors": records}).encode()))
         for name, path in files.items():
             self._spool.add(f"file/{name}", _packed(path.read_bytes()))
-        self._spool.write(self._path, {_MARK: _FLAT if is_flat else _LATEST})
+        self._spool.write(self._path, {_MARK: _FORMATS[-1]})
 
 
 def _is_list_of(kind: type, values: Any) -> bool:
@@ -133,8 +112,10 @@ class Delta:
         self._file = TensorFile(self.path)
         if (version := self._file.metadata.get(_MARK)) is None:
             raise DeltaError(f"{path} is damaged, or is no delta. Give the file that `memopt diff` wrote.")
-        if version not in (_FLAT, _LATEST):
-            raise DeltaError(f"{path} has format {version}, and this memopt reads up to {_LATEST}. Upgrade memopt.")
+        if version not in _FORMATS:
+            raise DeltaError(
+                f"{path} has format {version}, and this memopt reads up to {_FORMATS[-1]}. Upgrade memopt."
+            )
         text = self.unpacked("manifest")
         try:
             manifest = json.loads(text)
@@ -219,3 +200,24 @@ class Delta:
         if not fits(change := Change(record.form, parts, record.dim), record.shape, record.dtype):
             raise self.damaged(f"the change of {name} does not fit its shape")
         return change
+
+    def patched(self, name: str, old: Tensor, base: str, dtype: torch.dtype) -> Tensor:
+        """Return a tuned tensor, made from its source `old`, which may be overwritten.
+
+        A source with other values than the delta's base is refused. They are compared in `dtype`.
+        """
+        record, change = self.records[name], self.change(name)
+        if old.dim() != len(record.kept) or any(has < kept for has, kept in zip(old.shape, record.kept, strict=True)):
+            raise self.wrong_base(base, f"its {record.source} has the shape {tuple(old.shape)}")
+        rounded = old.to(_dtype(record.rounded_to)) if record.rounded_to else old
+        start = fitted(rounded, record.kept, record.shape, record.dtype)
+        if digest(start, dtype=dtype) != record.start_digests[dtype_name(dtype)]:
+            raise self.wrong_base(base, f"its {record.source}, in {dtype_name(old.dtype)}, has other values")
+        return patch_(start, change)
+
+
+def changes_in(checkpoint: PathLike) -> Delta | None:
+    """Open a checkpoint that `save=changes` wrote, given its folder or its file. Return None for anything else."""
+    path = Path(checkpoint).expanduser()
+    path = path / CHANGES_FILE if path.is_dir() else path
+    return delta if path.name == CHANGES_FILE and path.is_file() and (delta := Delta(path)).is_from_a_run else None

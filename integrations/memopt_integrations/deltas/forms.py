@@ -1,6 +1,5 @@
-"""The change from one tensor to another, in its smallest form. New values are stored, since sums would round."""
+"""The change from one tensor to another, in its smallest form. It holds new values, since differences round."""
 
-import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,9 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from memopt_integrations.deltas.files import raw_bytes
-
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_GAP_DTYPES = (torch.uint8, torch.int16, torch.int32)
 _CHUNK = 1 << 20  # positions take 8 bytes each, so they are never all in memory
 
 
@@ -23,16 +21,6 @@ class Change(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts.values())
-
-
-def digest(*tensors: Tensor, dtype: torch.dtype | None = None) -> str:
-    """Hash the tensors. With a `dtype`, they are cast to it in chunks, so that no whole copy is made."""
-    hashed = hashlib.sha256()
-    for tensor in tensors:
-        hashed.update(f"{dtype or tensor.dtype}{tuple(tensor.shape)}".encode())
-        for chunk in tensor.reshape(-1).split(_CHUNK):
-            hashed.update(raw_bytes(chunk.to(dtype or tensor.dtype)))
-    return hashed.hexdigest()[:32]
 
 
 def bits(tensor: Tensor) -> Tensor:
@@ -49,7 +37,7 @@ def lines_with(changed: Tensor, dim: int) -> Tensor:
 
 
 def _gaps(changed: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
-    """Yield the entries skipped before each changed one. The dtype's largest value skips that many, and marks none."""
+    """Yield how many entries lie before each changed one. A longer gap than the dtype holds repeats its maximum."""
     most, last = torch.iinfo(dtype).max, -1
     for start in range(0, len(changed), _CHUNK):
         positions = changed[start : start + _CHUNK].nonzero().view(-1) + start
@@ -73,7 +61,7 @@ def _positions(gaps: Tensor) -> Iterator[Tensor]:
 
 def _entries(changed: Tensor, new: Tensor, count: int, to_beat: int) -> Change | None:
     best, room = None, to_beat - count * new.element_size()
-    for dtype in (torch.uint8, torch.int16, torch.int32):
+    for dtype in _GAP_DTYPES:
         if count * dtype.itemsize < room and (gaps := torch.cat(list(_gaps(changed, dtype)))).nbytes < room:
             best, room = gaps, gaps.nbytes
     if best is None:
@@ -82,23 +70,16 @@ def _entries(changed: Tensor, new: Tensor, count: int, to_beat: int) -> Change |
     return Change("entries", {"gaps": best, "values": values.view(new.dtype)}, differing=count)
 
 
-def encode(old: Tensor, new: Tensor) -> Change:
-    """Return the smallest encoding of the change from `old` to `new`, which have one shape and dtype."""
-    return encode_marked(bits(old) != bits(new), new)
-
-
 def _columns(new: Tensor, dim: int, indices: Tensor, count: int) -> Change:
     values = bits(new).index_select(dim, indices.to(new.device)).view(new.dtype)
     return Change("columns", {"indices": indices.int(), "values": values}, dim, count)
 
 
-def encode_marked(marks: Tensor, new: Tensor) -> Change:
+def encode(marks: Tensor, new: Tensor) -> Change:
     """Return the smallest encoding of these entries of `new`. The marks are booleans that broadcast to it."""
     if marks.shape != new.shape and marks.any():  # without a mask of the tensor's size, where that can be done
-        count, spread = (
-            int(marks.sum()) * new.numel() // marks.numel(),
-            [dim for dim, size in enumerate(marks.shape) if size > 1],
-        )
+        count = int(marks.sum()) * new.numel() // marks.numel()
+        spread = [dim for dim, size in enumerate(marks.shape) if size > 1]
         if count == new.numel():
             return Change("whole", {"values": new}, differing=count)
         if len(spread) == 1:
@@ -138,12 +119,7 @@ def fits(change: Change, shape: Sequence[int], dtype: torch.dtype) -> bool:
     values, where = change.parts["values"], change.parts.get("indices", change.parts.get("gaps"))
     if where is None or values.dtype != dtype:
         return (list(values.shape), values.dtype) == (list(shape), dtype)
-    if (
-        where.dim() != 1
-        or not len(where)
-        or where.dtype not in (torch.uint8, torch.int16, torch.int32)
-        or where.min() < 0
-    ):
+    if where.dim() != 1 or not len(where) or where.dtype not in _GAP_DTYPES or where.min() < 0:
         return False
     if change.form == "entries":
         count = int((where != torch.iinfo(where.dtype).max).sum())
@@ -153,11 +129,11 @@ def fits(change: Change, shape: Sequence[int], dtype: torch.dtype) -> bool:
 
 
 def patch_(tensor: Tensor, change: Change) -> Tensor:
-    """Write a change into a contiguous tensor, in place."""
+    """Write a change into a contiguous tensor, in place and in that tensor's dtype."""
     if change.form == "same":
         return tensor
     parts = {name: part.to(tensor.device) for name, part in change.parts.items()}
-    target, values = bits(tensor), bits(parts["values"])
+    target, values = bits(tensor), bits(parts["values"].to(tensor.dtype))
     if change.form == "whole":
         target.copy_(values)
     elif change.form == "columns":
@@ -169,8 +145,35 @@ def patch_(tensor: Tensor, change: Change) -> Tensor:
 
 
 def fitted(base: Tensor, kept: Sequence[int], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Return a new tensor of this shape and dtype, with the base's first `kept` entries along each dimension."""
+    """Return a contiguous tensor of this shape and dtype, with the base's first `kept` entries along each dimension.
+
+    Its other entries are zeros. If the base is such a tensor already, it is returned itself.
+    """
+    if list(base.shape) == list(kept) == list(shape) and base.dtype == dtype and base.is_contiguous():
+        return base
     corner = tuple(map(slice, kept))
     result = base.new_zeros(tuple(shape), dtype=dtype)
     result[corner] = base[corner]
     return result
+
+
+class UndoLog:
+    """What a tensor's entries held before they changed. It lies on the CPU, and is about as small as the changes."""
+
+    def __init__(self) -> None:
+        self._changes: list[Change] = []
+
+    def keep(self, values: Tensor, marks: Tensor) -> None:
+        """Record the marked entries, which are about to change."""
+        change = encode(marks, values)
+        parts = {name: part.to("cpu", copy=True).contiguous() for name, part in change.parts.items()}
+        self._changes.append(change._replace(parts=parts))
+
+    def reverted(self, values: Tensor) -> Tensor:
+        """Return the tensor as it was before all recorded changes, without writing into it."""
+        if self._changes:
+            values = values.clone(memory_format=torch.contiguous_format)
+        for change in reversed(self._changes):
+            is_whole = change.form == "whole"  # and so it may have another shape
+            values = change.parts["values"].to(values, copy=True) if is_whole else patch_(values, change)
+        return values

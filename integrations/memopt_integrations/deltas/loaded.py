@@ -2,40 +2,32 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
-from memopt_integrations.deltas.delta_file import Delta, dtype_name
-from memopt_integrations.deltas.files import DeltaError, PathLike
-from memopt_integrations.deltas.forms import Change, digest, encode, patch_
-from memopt_integrations.deltas.names import Locator
-from memopt_integrations.deltas.settings import changed_settings, is_free, is_vocabulary_size, settings_like
-from memopt_integrations.deltas.tracking import changes_in
+from memopt_integrations.base.checksum import digest
+from memopt_integrations.base.config import (
+    as_keywords,
+    changed_settings,
+    is_vocabulary_size,
+    settings_like,
+    vocabulary_size,
+)
+from memopt_integrations.base.names import Locator
+from memopt_integrations.base.tensor_files import DeltaError, PathLike
+from memopt_integrations.deltas.delta_file import Delta, changes_in, dtype_name
+from memopt_integrations.deltas.forms import UndoLog, bits
 
 _REBUILD = "Write the tuned model with `memopt apply`, and load that."
 _OTHER_WAY = "Or write the tuned model with `memopt apply`, and load that."
 _LOAD_AS_TUNED = f"Load the base with the tuned model's class and num_labels. {_OTHER_WAY}"
 
-
-class _Undo(NamedTuple):
-    name: str
-    change: Change  # on the CPU, and about as small as the delta's
-    digest: str  # of the tuned tensor, to notice later edits
-
-
-_UNDOS: "weakref.WeakKeyDictionary[nn.Module, list[_Undo]]" = weakref.WeakKeyDictionary()
-
-
-def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    return {name: each for name, each in model.state_dict(keep_vars=True).items() if isinstance(each, Tensor)}
-
-
-def _vocabulary_size(model: nn.Module) -> int | None:
-    config = getattr(model, "config", None)
-    return getattr(config.get_text_config(), "vocab_size", None) if isinstance(config, PretrainedConfig) else None
+# Each changed tensor's log, with the digest of its tuned values, by which later edits are noticed.
+_Undos = dict[str, tuple[UndoLog, str]]
+_UNDOS: "weakref.WeakKeyDictionary[nn.Module, _Undos]" = weakref.WeakKeyDictionary()
 
 
 def _write(model: Any, tensor: Tensor, values: Tensor) -> None:
@@ -52,7 +44,7 @@ def _write(model: Any, tensor: Tensor, values: Tensor) -> None:
 
 def _match_tensors(model: nn.Module, delta: Delta) -> dict[str, str]:
     """Map each of the model's tensors to its name in the delta, with one name for tied ones."""
-    tensors = _tensors_of(model)
+    tensors, tokens = model.state_dict(keep_vars=True), vocabulary_size(getattr(model, "config", None))
     locator, places = Locator(model), {}
     claimed: dict[Tensor, str] = {}
     for name, record in delta.records.items():
@@ -65,7 +57,7 @@ def _match_tensors(model: nn.Module, delta: Delta) -> dict[str, str]:
         tensor = tensors[place]
         if tensor.is_meta or type(tensor) not in (Tensor, nn.Parameter):
             raise DeltaError(f"{place} is offloaded, sharded or quantised. Apply the delta before that. {_OTHER_WAY}")
-        is_vocabulary = tensor.shape[:1] == (_vocabulary_size(model),) and list(tensor.shape[1:]) == record.shape[1:]
+        is_vocabulary = tensor.shape[:1] == (tokens,) and list(tensor.shape[1:]) == record.shape[1:]
         if list(tensor.shape) != record.shape and not is_vocabulary:
             raise DeltaError(f"{place} is {list(tensor.shape)} here, and {record.shape} when tuned. {_LOAD_AS_TUNED}")
         first = claimed.setdefault(tensor, name)
@@ -86,38 +78,22 @@ def _check_settings(model: nn.Module, delta: Delta) -> None:
     texts = delta.base_config, delta.unpacked("file/config.json")
     base, tuned = (settings_like(own, text) for text in texts)
     lacking = changed_settings(base, tuned).keys() & (wanted := changed_settings(own, tuned)).keys()
-    listed = [
-        f"{key}={wanted[key]!r}" for key in sorted(lacking) if not (is_free(key, model) or is_vocabulary_size(key))
-    ]
-    if listed:
-        raise DeltaError(f"The tuned config.json differs. Load the base with {', '.join(listed)}. {_OTHER_WAY}")
+    if listed := as_keywords({key: wanted[key] for key in lacking if not is_vocabulary_size(key)}, model):
+        raise DeltaError(f"The tuned config.json differs. Load the base with {listed}. {_OTHER_WAY}")
 
 
 def _tuned(delta: Delta, name: str, tensor: Tensor) -> Tensor:
     """Return the tuned tensor in the model's dtype, as loading the tuned model in that dtype would give it."""
-    record, change = delta.records[name], delta.change(name)
-    if record.source is None:
-        return change.parts["values"].to(tensor.device, tensor.dtype, copy=True)
-    if not record.can_start_from(tensor):
-        raise delta.wrong_base("This model", f"its {name} has the shape {tuple(tensor.shape)}")
-    start, own = record.start(tensor), dtype_name(tensor.dtype)
-    dtype = tensor.dtype if own in record.start_digests else record.dtype
-    if digest(start, dtype=dtype) != record.start_digests[dtype_name(dtype)]:
-        raise delta.wrong_base("This model", f"its {name}, in {own}, has other values")
-    return patch_(start, change).to(tensor.dtype)
+    if (record := delta.records[name]).source is None:
+        return delta.change(name).parts["values"].to(tensor, copy=True)
+    dtype = tensor.dtype if dtype_name(tensor.dtype) in record.start_digests else record.dtype
+    return delta.patched(name, tensor.clone(), "This model", dtype).to(tensor.dtype)
 
 
-def _undo(place: str, old: Tensor, new: Tensor) -> _Undo:
-    change = encode(new, old) if old.shape == new.shape else Change("whole", {"values": old})
-    parts = {name: part.to("cpu", copy=True) for name, part in change.parts.items()}
-    return _Undo(place, change._replace(parts=parts), digest(new))
-
-
-def _restore(model: nn.Module, undos: list[_Undo]) -> None:
-    tensors = _tensors_of(model)
-    for name, change, _ in reversed(undos):
-        tensor = tensors[name]
-        _write(model, tensor, change.parts["values"] if change.form == "whole" else patch_(tensor.contiguous(), change))
+def _restore(model: nn.Module, undos: _Undos) -> None:
+    tensors = model.state_dict(keep_vars=True)
+    for name, (log, _) in undos.items():
+        _write(model, tensors[name], log.reverted(tensors[name]))
 
 
 class AppliedDelta:
@@ -149,18 +125,20 @@ def apply_delta(model: nn.Module, delta: PathLike) -> AppliedDelta:
         raise DeltaError(f"A {type(model).__name__} is no torch module. {_REBUILD}")
     if model in _UNDOS:
         raise DeltaError("This model already has a delta on it. Call remove_delta(model) first.")
-    changes, tensors = Delta(changes_in(delta) or delta), _tensors_of(model)
+    changes, tensors = changes_in(delta) or Delta(delta), model.state_dict(keep_vars=True)
     if changes.is_from_a_run:
         raise DeltaError(f"{delta} is a run's checkpoint. Call load_changes(), or make a delta with `memopt diff`.")
     places = _match_tensors(model, changes)
     _check_settings(model, changes)
-    undos: list[_Undo] = []
+    undos: _Undos = {}
     try:
         for place, name in places.items():
             tensor = tensors[place]
-            new = _tuned(changes, name, tensor.detach())
-            if (undo := _undo(place, tensor.detach(), new)).change.form != "same":
-                undos.append(undo)
+            new = _tuned(changes, name, old := tensor.detach())
+            marks = bits(old) != bits(new) if old.shape == new.shape else torch.tensor(True)
+            if marks.any():
+                (log := UndoLog()).keep(old, marks)
+                undos[place] = log, digest(new)
                 _write(model, tensor, new)
     except BaseException:
         _restore(model, undos)
@@ -178,8 +156,8 @@ def remove_delta(model: nn.Module) -> None:
     """
     if model not in _UNDOS:
         raise DeltaError("This model has no delta on it. Only what apply_delta() put on can be taken off.")
-    tensors = _tensors_of(model)
-    for undo in _UNDOS[model]:
-        if undo.name not in tensors or digest(tensors[undo.name]) != undo.digest:
-            raise DeltaError(f"{undo.name} was trained or cast after the delta went on. Load the base again.")
+    tensors = model.state_dict(keep_vars=True)
+    for name, (_, tuned) in _UNDOS[model].items():
+        if name not in tensors or digest(tensors[name]) != tuned:
+            raise DeltaError(f"{name} was trained or cast after the delta went on. Load the base again.")
     _restore(model, _UNDOS.pop(model))

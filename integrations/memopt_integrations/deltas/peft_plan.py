@@ -1,4 +1,4 @@
-"""How an adapter holds each change, so that none is left out.
+"""Deciding how an adapter holds each change, so that none is left out.
 
 A layer is wrapped by LoRA or SHiRA, or else copied whole, in peft's `modules_to_save`. A tensor for which neither would
 be right goes in under its own name, and peft then writes it into the base.
@@ -6,13 +6,39 @@ be right goes in under its own name, and peft then writes it into the base.
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from memopt_integrations.deltas.files import DeltaError
-from memopt_integrations.deltas.peft_layers import ADAPTABLE, Extent
+from memopt_integrations.base.tensor_files import DeltaError
+from memopt_integrations.deltas.forms import lines_with
 from memopt_integrations.deltas.peft_trace import OTHER_WAY
+
+_SHIRA_ENTRY_BYTES = 12  # a value, a row and a column
+
+
+class Extent(NamedTuple):
+    """How much of a matrix changed."""
+
+    shape: tuple[int, ...]
+    nbytes: int
+    differing: int
+    rank: int
+
+    @classmethod
+    def of(cls, changed: Tensor, nbytes: int) -> "Extent":
+        rank = min(len(lines_with(changed, dim)) for dim in (0, 1))
+        return cls(tuple(changed.shape), nbytes, int(changed.count_nonzero()), max(1, rank))
+
+    def lora_bytes(self, rank: int) -> int:
+        return 4 * rank * sum(self.shape)
+
+    @property
+    def shira_rank(self) -> int:
+        return -(-self.differing // sum(self.shape))
+
+    def shira_bytes(self, rank: int) -> int:
+        return _SHIRA_ENTRY_BYTES * rank * sum(self.shape)
 
 
 @dataclass
@@ -34,10 +60,11 @@ def _is_in_mamba(model: Any, layer: str) -> bool:
 
 
 class Planner:
+    """Finds the smallest plan, given each `changed` tensor's bytes and the `extents` of the unresized matrices."""
+
     def __init__(
         self, model: Any, changed: dict[str, int], extents: dict[str, Extent], wrappable: set[str], merges: bool
     ) -> None:
-        """`changed` has each changed tensor's bytes, and `extents` each matrix that the base has in its shape."""
         self._tensors: dict[str, Tensor] = model.state_dict(keep_vars=True)
         self._modules, self._merges = dict(model.named_modules(remove_duplicate=False)), merges
         self._by_ending = defaultdict(list)  # peft matches `modules_to_save` by their ends
@@ -56,8 +83,7 @@ class Planner:
         self._extents = {
             layer: extent
             for layer, extent in zip(map(_owner, extents), extents.values(), strict=True)
-            if type(self._modules[layer]) in ADAPTABLE and layer in wrappable and layer not in self._untouchable
-            if not _is_in_mamba(model, layer)
+            if layer in wrappable and layer not in self._untouchable and not _is_in_mamba(model, layer)
         }
         stuck = {self._tensors[name]: name for name in changed if not self._can_copy(_owner(name))}
         self._in_place = [name for name in stuck.values() if _owner(name) not in self._extents]
@@ -68,9 +94,7 @@ class Planner:
     def _can_copy(self, layer: str) -> bool:
         def is_plain(name: str) -> bool:
             module = self._modules[name]
-            is_leaf = not any(True for _ in module.children()) and not isinstance(
-                module, nn.ParameterList | nn.ParameterDict
-            )
+            is_leaf = not [*module.children()] and not isinstance(module, nn.ParameterList | nn.ParameterDict)
             return is_leaf and name not in self._untouchable
 
         return bool(layer) and all(map(is_plain, self._by_ending[layer]))

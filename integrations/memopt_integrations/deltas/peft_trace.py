@@ -3,8 +3,9 @@
 Its weights all lie in memory that was never written, which costs nothing however large the model is.
 """
 
-import copy
+import inspect
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,29 +17,53 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from memopt_core._compat import DispatchMode, tree_leaves
-from memopt_core.binding import Overrides
-from memopt_integrations._meta.inputs import likely_inputs
-from memopt_integrations._meta.tensors import suppress_logs
-from memopt_integrations.deltas.files import DeltaError
-from memopt_integrations.deltas.peft_layers import ADAPTABLE
+from memopt_core.binding import ADAPTER_FILE, Overrides
+from memopt_integrations.base.model import all_tensors, copy_with_tensors, suppress_logs
+from memopt_integrations.base.tensor_files import DeltaError
 
 OTHER_WAY = "Write memopt's own format, without --format peft."
-WEIGHTS_FILE = "adapter_model.safetensors"
+# A subclass may scale or shift what it computes, which peft's wrapper would miss.
+_ADAPTABLE = (nn.Linear, nn.Embedding, Conv1D)
 _NOT_ON_WRAPPERS = {"num_embeddings", "embedding_dim", "padding_idx", "nf", "nx"}
 
 
+def _setting(config: Any, names: tuple[str, ...], default: Any) -> Any:
+    holders = [*(getattr(config, inner, None) for inner in ("vision_config", "audio_config", "encoder")), config]
+    return next((value for each in holders for name in names if (value := getattr(each, name, None))), default)
+
+
+def _shapes(config: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
+    size, channels = _setting(config, ("image_size",), 64), _setting(config, ("num_channels",), 3)
+    image = (channels, *(size[-2:] if isinstance(size, list | tuple) else (size, size)))
+    yield "pixel_values", (1, *image)
+    yield "pixel_values", (1, _setting(config, ("num_frames",), 2), *image)
+    bins = _setting(config, ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim"), 80)
+    yield "input_features", (1, bins, 2 * _setting(config, ("max_source_positions",), 32))
+    yield "input_features", (1, 64, bins)
+    yield "input_values", (1, 4000)
+    yield "input_values", (1, _setting(config, ("max_length",), 64), bins)
+
+
+def likely_inputs(model: Any) -> Iterator[dict[str, Any]]:
+    """Yield small inputs of ones that a model may take: text, then an image or a sound, then both."""
+    takes, ids = inspect.signature(model.forward).parameters, torch.ones(1, 8, dtype=torch.long)
+    common = {name: value for name, value in (("decoder_input_ids", ids), ("use_cache", False)) if name in takes}
+    text = common | {"input_ids": ids} if "input_ids" in takes else None
+    yield from [text, text | {"attention_mask": ids}] if text else []
+    for beside in (common, text) if text else (common,):
+        yield from (beside | {name: torch.ones(shape)} for name, shape in _shapes(model.config) if name in takes)
+
+
 def _of_zeros(model: nn.Module) -> Any:
-    loose = [each for module in model.modules() for each in vars(module).values() if isinstance(each, Tensor)]
-    tensors = [each for each in (*model.parameters(), *model.buffers(), *loose) if each.is_meta]
-    zeros = torch.from_numpy(np.zeros(max(each.nbytes for each in tensors) + 16, dtype=np.uint8))
-    copies = {}
-    for each in tensors:
-        values = zeros[: each.nbytes].view(each.dtype).view(each.shape)
-        is_param = isinstance(each, nn.Parameter)
-        copies[id(each)] = nn.Parameter(values, each.requires_grad) if is_param else values
-    return copy.deepcopy(model, copies).eval()
+    zeros = torch.from_numpy(np.zeros(max(each.nbytes for each in all_tensors(model)) + 16, dtype=np.uint8))
+
+    def make(tensor: Tensor) -> Tensor:
+        return zeros[: tensor.nbytes].view(tensor.dtype).view(tensor.shape) if tensor.is_meta else tensor.clone()
+
+    return copy_with_tensors(model, make).eval()
 
 
 class _DirectReads(DispatchMode):
@@ -53,7 +78,7 @@ class _DirectReads(DispatchMode):
         self._running.update({id(param): change for param in module.parameters(recurse=False)})
 
     def watch(self, layer: Any, overrides: Overrides) -> None:
-        """Take a read of an attribute that peft's wrapper lacks for a use of the layer's weight."""
+        """Count it as a direct read if anything asks the layer for an attribute that peft's wrapper lacks."""
         kind: Any = type(layer)
         key = id(layer.weight)
 
@@ -72,7 +97,7 @@ class _DirectReads(DispatchMode):
 
 
 class Trace:
-    """The layers whose weights only their own `forward` uses. Any other's change would bypass a LoRA wrapper."""
+    """Finds the `wrappable` layers: those that are called, and whose weights nothing else reads past a wrapper."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = _of_zeros(model)
@@ -81,7 +106,7 @@ class Trace:
         reads, modules = _DirectReads(self._model), dict(self._model.named_modules())
         with ExitStack() as hooks, Overrides() as classes:
             for module in modules.values():
-                if type(module) in ADAPTABLE:
+                if type(module) in _ADAPTABLE:
                     reads.watch(module, classes)
                 hooks.enter_context(module.register_forward_pre_hook(lambda each, _: reads.count(each, 1)))
                 hooks.enter_context(
@@ -100,7 +125,9 @@ class Trace:
         self.wrappable = {
             name
             for name, module in modules.items()
-            if module in self._called and direct.isdisjoint(module.parameters(recurse=False))
+            if type(module) in _ADAPTABLE
+            and module in self._called
+            and direct.isdisjoint(module.parameters(recurse=False))
         }
 
     def _try_inputs(self, name: str, module: nn.Module) -> str | None:
@@ -125,7 +152,7 @@ class Trace:
         with suppress_logs(), torch.random.fork_rng(devices=[]):
             try:
                 adapted = peft.get_peft_model(self._model, peft.PeftConfig.from_pretrained(folder)).eval()
-                skipped = peft.set_peft_model_state_dict(adapted, _zeros_like(folder / WEIGHTS_FILE)).unexpected_keys
+                skipped = peft.set_peft_model_state_dict(adapted, _zeros_like(folder / ADAPTER_FILE)).unexpected_keys
                 failures = [_failure(self._model.get_submodule(name), inputs) for name, inputs in self._passes]
                 failures += [f"it would pass over {name}" for name in skipped]
             except Exception as error:  # peft has no one type for what it refuses

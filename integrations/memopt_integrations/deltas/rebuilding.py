@@ -1,71 +1,76 @@
-"""From a base and a checkpoint that holds only a run's changes to the tuned model's files."""
+"""Writing a tuned model's files from its base and what was saved: a delta, a run's changes, or an adapter."""
 
-import copy
-import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
-from memopt_integrations._meta.model import build_on_meta, read_config
-from memopt_integrations._meta.tensors import suppress_logs
-from memopt_integrations.deltas.checkpoint import TEMPLATES, Checkpoint, is_side_file
-from memopt_integrations.deltas.delta_file import Delta
-from memopt_integrations.deltas.files import DeltaError, PathLike
-from memopt_integrations.deltas.tracking import ChangeTracker, changes_in, tensors_of
-
-_NOT_COPIED = ("config.json", "adapter_config.json", "trainer_state.json", "modules.json")
-# Where a tokenizer finds these, they win over its other files.
-_OVERRIDING = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json", TEMPLATES)
-
-
-def copy_side_files(base: Checkpoint, run: Path, output: Path) -> None:
-    """Copy the tokenizer and the like from the base, and then from the run's folder, which wins."""
-    stale = _OVERRIDING if (run / "tokenizer_config.json").is_file() else ()
-    for path in (*(each for each in base.folder.iterdir() if each.name not in stale), *run.iterdir()):
-        if path.name == TEMPLATES and path.is_dir():
-            shutil.copytree(path, output / path.name, copy_function=shutil.copyfile, dirs_exist_ok=True)
-        elif is_side_file(path) and path.name not in _NOT_COPIED and not path.name.endswith(".index.json"):
-            shutil.copyfile(path, output / path.name)
+from memopt_core.binding import Adapter
+from memopt_integrations.base.checksum import digest
+from memopt_integrations.base.config import read_config
+from memopt_integrations.base.files import ModelFiles
+from memopt_integrations.base.model import load_base, suppress_logs, tensors_of
+from memopt_integrations.base.names import matcher
+from memopt_integrations.base.tensor_files import DeltaError, Outline, PathLike, staged, write_tensors
+from memopt_integrations.deltas.delta_file import Delta, changes_in
+from memopt_integrations.deltas.tracking import ChangeTracker
 
 
-def _load_base(base: Checkpoint, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    """Load the base as the run did: with its class and settings, and resized afterwards."""
-    config, own = copy.deepcopy(config), read_config(str(base.folder), trust_remote_code).get_text_config()
-    kind: Any = type(build_on_meta(copy.deepcopy(config), torch.float32, trust_remote_code))
-    if is_resized := (tokens := getattr(config.get_text_config(), "vocab_size", None)) != getattr(
-        own, "vocab_size", tokens
-    ):
-        config.get_text_config().vocab_size = own.vocab_size
-    with suppress_logs():
-        try:
-            model = kind.from_pretrained(base.folder, config=config, dtype=dtype, ignore_mismatched_sizes=True)
-        except Exception as error:  # whatever the model's constructor makes of another model's settings
-            raise DeltaError(
-                f"{base.name} cannot be loaded as the {kind.__name__} that was trained: {error}"
-            ) from error
-        if is_resized:
-            model.resize_token_embeddings(tokens, mean_resizing=False)
-    return model
+def _subfolder(file: str) -> str:
+    return file[: file.rfind("/") + 1]
 
 
-def _with_changes(base: Checkpoint, delta: Delta, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    model = _load_base(base, config, dtype, trust_remote_code)
+def _rebuilt(base: ModelFiles, delta: Delta, origins: dict[str, str], subfolder: str, key: str) -> Tensor:
+    if (name := subfolder + key) not in delta.records:
+        raise delta.damaged(f"{key} is not in its own subfolder")
+    if (record := delta.records[name]).source is None:
+        tensor = delta.change(name).parts["values"]
+    else:
+        tensor = delta.patched(name, base.read(origins[name]), base.name, record.dtype)
+    if digest(tensor) != record.digest:
+        raise delta.damaged(f"it does not give the tuned {name}")
+    return tensor
+
+
+def _write_from_delta(base: ModelFiles, delta: Delta, folder: Path) -> None:
+    find, origins = matcher(list(base.shapes)), {}
+    outlines: dict[str, dict[str, Outline]] = {file: {} for file in delta.metadata}
+    for name, record in delta.records.items():
+        outlines[record.file][name.removeprefix(_subfolder(record.file))] = record.dtype, (*record.shape,)
+        if record.source is not None:
+            if (source := find(record.source)) is None:
+                raise delta.wrong_base(base.name, f"it has no {record.source}")
+            origins[name] = source
+    for file in (*delta.files, *outlines):
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+    for file in delta.files:
+        with (folder / file).open("wb") as opened:
+            opened.writelines(delta.unpack(f"file/{file}"))
+    for file, metadata in delta.metadata.items():
+        make = partial(_rebuilt, base, delta, origins, _subfolder(file))
+        write_tensors(folder / file, outlines[file], make, metadata)
+
+
+def _with_changes(base: ModelFiles, delta: Delta, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    model, _ = load_base(base, config, dtype, trust_remote_code)
     for name, tensor in tensors_of(model).items():
         if name in delta.records:
             tensor.data = tensor.data.to(delta.records[name].dtype)
-    ChangeTracker(model).load(delta)
+    ChangeTracker(model).load(delta.path)
     return model
 
 
-def rebuild(base: Checkpoint, changes: Path, output: Path, trust_remote_code: bool) -> None:
-    """Write the tuned model into a folder. It is loaded whole, since only Transformers knows its files' form."""
-    if not (changes.parent / "config.json").is_file():
+def _write_from_run(base: ModelFiles, delta: Delta, output: Path, trust_remote_code: bool) -> None:
+    """Write the model of a run's checkpoint. It is loaded whole, since only Transformers knows how to save it."""
+    if not ((run := delta.path.parent) / "config.json").is_file():
         raise DeltaError(
-            f"{changes.parent} has no config.json, so its model is none of Transformers'. Build the model as for "
+            f"{run} has no config.json, so its model is none of Transformers'. Build the model as for "
             "training, and call memopt_integrations.deltas.load_changes(model, checkpoint)."
         )
-    delta, config = Delta(changes), read_config(str(changes.parent), trust_remote_code)
+    config = read_config(str(run), trust_remote_code)
     trained_in = max(delta.records.values(), key=lambda record: torch.Size(record.shape).numel()).dtype
     try:
         model = _with_changes(base, delta, config, config.dtype or trained_in, trust_remote_code)
@@ -75,12 +80,71 @@ def rebuild(base: Checkpoint, changes: Path, output: Path, trust_remote_code: bo
         model = _with_changes(base, delta, config, trained_in, trust_remote_code)  # it was cast after it was loaded
     with suppress_logs():
         model.save_pretrained(output)
-    copy_side_files(base, changes.parent, output)
+    base.copy_side_files(run, output)
 
 
-def tuned_model(base: Checkpoint, tuned: PathLike, scratch: Path, trust_remote_code: bool) -> Checkpoint:
+def tuned_files(base: ModelFiles, tuned: PathLike, scratch: Path, trust_remote_code: bool) -> ModelFiles:
     """Open a tuned model, after rebuilding it in `scratch` if it is a run's changes."""
     if (changes := changes_in(tuned)) is None:
-        return Checkpoint(tuned)
-    rebuild(base, changes, scratch / "tuned", trust_remote_code)
-    return Checkpoint(scratch / "tuned")
+        return ModelFiles(tuned)
+    _write_from_run(base, changes, scratch / "tuned", trust_remote_code)
+    return ModelFiles(scratch / "tuned")
+
+
+def apply(base: PathLike, delta: PathLike, output: PathLike, *, trust_remote_code: bool = False) -> Path:
+    """Rebuild the tuned model's files from its base and a delta, and return their folder.
+
+    Args:
+        base: A folder or a name on the hub.
+        delta: The file that `diff` wrote, or a checkpoint that `save=changes` wrote.
+        output: The folder to write, which must be new or empty.
+        trust_remote_code: For such a checkpoint, run the model's own code, if it has any.
+    """
+    with staged(output, is_folder=True) as draft:
+        if (of_run := changes_in(delta)) is not None:
+            _write_from_run(ModelFiles(base), of_run, draft, trust_remote_code)
+        elif (changes := Delta(delta)).is_from_a_run:
+            raise DeltaError(f"{delta} comes from a run's checkpoint. Give that checkpoint's whole folder.")
+        else:
+            _write_from_delta(ModelFiles(base), changes, draft)
+    return Path(output)
+
+
+def _tuned_config(adapter: Adapter, base: Any) -> Any:
+    """Return the trained model's configuration, which may have other labels or tokens, with the base's dtype."""
+    if adapter.config is None or adapter.config.get("model_type") != base.model_type:
+        raise adapter.refusal(f"it was not trained on a {base.model_type} model")
+    settings = {key: value for key, value in adapter.config.items() if key != "quantization_config"}
+    settings.pop("use_cache", None)  # training turns it off
+    return type(base).from_dict(settings | {"dtype": base.dtype})
+
+
+@torch.no_grad()
+def merge(base: PathLike, adapter: PathLike, output: PathLike, *, trust_remote_code: bool = False) -> Path:
+    """Write the unquantised model with an adapter's changes added, and return its folder.
+
+    Args:
+        base: The unquantised checkpoint: a folder or a name on the hub.
+        adapter: The folder that training over a quantised base wrote.
+        output: The folder to write, which must be new or empty.
+        trust_remote_code: Run the model's own code, if it has any.
+    """
+    with staged(output, is_folder=True) as draft:
+        changes, before = Adapter(Path(adapter).expanduser()), ModelFiles(base)
+        if getattr(config := read_config(str(before.folder), trust_remote_code), "quantization_config", None):
+            raise DeltaError(
+                f"{before.name} is quantised, and rounding would lose most of the change. Give the unquantised "
+                "checkpoint that it was made from."
+            )
+        model, new = load_base(before, _tuned_config(changes, config), config.dtype or "auto", trust_remote_code)
+        if absent := new - changes.whole.keys():
+            raise changes.refusal(f"{before.name} has no {min(absent)} of the trained model's shape")
+        for key, tensor in changes.check_fits(model).items():
+            tensor.copy_(changes.whole[key])
+        for name, (columns, _) in changes.changes.items():
+            layer = model.get_submodule(name)
+            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            weight[:, columns] = changes.merged(name, weight)
+        model.save_pretrained(draft)
+        before.copy_side_files(Path(changes.folder), draft)
+    return Path(output)

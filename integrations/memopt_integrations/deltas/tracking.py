@@ -5,7 +5,7 @@ tensor, the checksum shows that, and the tensor is saved whole.
 """
 
 import weakref
-from dataclasses import dataclass, field
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from memopt_core.binding import former_vocabulary_size, logger, roles_in, whole_values, write_whole_values
-from memopt_integrations.deltas.checkpoint import CHANGES_FILE
-from memopt_integrations.deltas.checksum import checksum_of_rest
-from memopt_integrations.deltas.delta_file import Delta, DeltaWriter, Record, dtype_name
-from memopt_integrations.deltas.files import DeltaError, PathLike
-from memopt_integrations.deltas.forms import Change, encode_marked, marks_of, patch_
-from memopt_integrations.deltas.settings import changed_settings, is_free, settings_like
+from memopt_integrations.base.checksum import checksum_of_rest
+from memopt_integrations.base.config import as_keywords, changed_settings, settings_like
+from memopt_integrations.base.files import CHANGES_FILE
+from memopt_integrations.base.model import tensors_of
+from memopt_integrations.base.tensor_files import DeltaError, PathLike, staged
+from memopt_integrations.deltas.delta_file import Delta, DeltaWriter, Record, changes_in, dtype_name
+from memopt_integrations.deltas.forms import UndoLog, encode, marks_of, patch_
 
 _LOADED = "_is_hf_initialized"  # Transformers 5 marks the parameters that it has read from files
 _TRACKERS: "weakref.WeakKeyDictionary[nn.Module, ChangeTracker]" = weakref.WeakKeyDictionary()
-
-
-def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Return what `state_dict()` holds, with one name for a tied tensor."""
-    names: dict[Tensor, str] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, Tensor):
-            names.setdefault(tensor, name.replace("_orig_mod.", ""))
-    return {name: tensor for tensor, name in names.items()}
 
 
 def _not_from_files(model: nn.Module) -> dict[Tensor, Tensor]:
@@ -49,52 +41,39 @@ def _not_from_files(model: nn.Module) -> dict[Tensor, Tensor]:
     return dict.fromkeys(new, torch.tensor(True)) | marks
 
 
-@dataclass
 class _Tracked:
-    shape: torch.Size
-    rest: int = 0  # the checksum of the entries without a mark
-    originals: list[Change] = field(default_factory=list)  # what the marked entries held, if that is kept
+    """One tensor: which entries may differ from the base's, and a checksum of the `rest`."""
+
+    def __init__(self, values: Tensor, marks: Tensor) -> None:
+        self.originals = UndoLog()
+        self.mark(values, marks)
 
     @property
     def marks(self) -> Tensor:
         flags = np.unpackbits(self._packed, count=self._marks_shape.numel())
         return torch.from_numpy(flags).view(torch.bool).view(self._marks_shape)
 
-    @marks.setter
-    def marks(self, marks: Tensor) -> None:
-        self._packed, self._marks_shape = np.packbits(marks.numpy().ravel()), marks.shape
-
     def mark(self, values: Tensor, marks: Tensor) -> None:
-        """Take these entries for all that may change, and the other values for the base's."""
-        self.marks, self.rest = marks, checksum_of_rest(values, marks)
-
-    def keep(self, values: Tensor, marks: Tensor) -> None:
-        change = encode_marked(marks, values)
-        self.originals.append(
-            change._replace(parts={key: part.to("cpu", copy=True) for key, part in change.parts.items()})
-        )
+        """Record that only the marked entries may change, and that the others have the base's values."""
+        self._packed, self._marks_shape = np.packbits(marks.numpy().ravel()), marks.shape
+        self.shape, self.rest = values.shape, checksum_of_rest(values, marks)
 
     def checked_marks(self, values: Tensor) -> Tensor:
         """Return the marks, after extending them to the whole tensor if any other entry has changed."""
         if values.shape != self.shape or checksum_of_rest(values, self.marks) != self.rest:
-            self.shape, self.marks, self.rest = values.shape, torch.tensor(True), 0
+            self.mark(values, torch.tensor(True))
         return self.marks
 
-    def reverted(self, values: Tensor) -> Tensor:
-        if values.shape == self.shape and self.originals:
-            values = values.clone(memory_format=torch.contiguous_format)
-            for change in reversed(self.originals):
-                _patch(values, change)
-        return values
 
-
-def _patch(values: Tensor, change: Change) -> Tensor:
-    parts = {key: part.to(values.dtype) if key == "values" else part for key, part in change.parts.items()}
-    return patch_(values, change._replace(parts=parts))
+def _add_changes(writer: DeltaWriter, name: str, values: Tensor, marks: Tensor, rest: int) -> None:
+    change = encode(marks, values)
+    if marks.any() and not torch.equal(*torch.broadcast_tensors(marks, written := marks_of(change, values.shape))):
+        rest = checksum_of_rest(values, written)  # a form with more entries was smaller on disk
+    writer.add(name, Record(CHANGES_FILE, dtype_name(values.dtype), list(values.shape), "", rest=rest), change)
 
 
 class ChangeTracker:
-    """Follows one model. Under FSDP2 every rank must make every call, and tensors are gathered one at a time."""
+    """Follows the changes to one model. Under FSDP2 every rank must make every call, which gathers its tensors."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model: Any = weakref.proxy(model)
@@ -102,7 +81,7 @@ class ChangeTracker:
         new = _not_from_files(model)
         self._new = {name: new[tensor] for name, tensor in tensors_of(model).items() if tensor in new}
         self._names: dict[int, str] = {}
-        self.keeps_originals = False  # which loading an earlier checkpoint needs, once the selection has moved
+        self.keeps_originals = False  # needed to go back to an earlier checkpoint after the selection has moved
 
     @classmethod
     def of(cls, model: nn.Module) -> "ChangeTracker":
@@ -112,7 +91,7 @@ class ChangeTracker:
         return _TRACKERS[model]
 
     def start(self) -> None:
-        """Take the present weights for the base, unless an earlier run or a load has set one."""
+        """Make the present weights the base, unless an earlier run or a load has set one."""
         tensors, is_first = tensors_of(self._model), not self._tracked
         if offloaded := [name for name, tensor in tensors.items() if tensor.is_meta]:
             raise DeltaError(f"{offloaded[0]} is offloaded, so its changes cannot be followed")
@@ -120,8 +99,7 @@ class ChangeTracker:
         for name in (name for name in tensors if name not in self._tracked):
             tensor = tensors[name]
             is_weight = is_first and isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-            self._tracked[name] = _Tracked(tensor.shape)
-            self._tracked[name].mark(whole_values(tensor), self._new.get(name, torch.tensor(not is_weight)))
+            self._tracked[name] = _Tracked(whole_values(tensor), self._new.get(name, torch.tensor(not is_weight)))
 
     def note(self, param: Tensor, marks: Tensor) -> None:
         """Mark entries that are about to change."""
@@ -131,70 +109,57 @@ class ChangeTracker:
         values = whole_values(param)
         earlier = tracked.checked_marks(values)
         if self.keeps_originals:
-            tracked.keep(values, marks & ~earlier if earlier.any() else marks)
+            tracked.originals.keep(values, marks & ~earlier if earlier.any() else marks)
         tracked.mark(values, earlier | marks)
 
     def save(self, path: Path | None) -> None:
-        """Write the changes. Ranks that only supply their shards give no path. Its folder takes scratch files."""
+        """Write the changes to a new file. Ranks that only supply their shards give no path."""
         self.start()
-        writer, edited = None if path is None else DeltaWriter(path), list[str]()
-        for name, tensor in tensors_of(self._model).items():
-            tracked, values = self._tracked[name], whole_values(tensor)
-            was_whole, marks = bool(tracked.marks.all()), tracked.checked_marks(values)
-            edited += [name] if not was_whole and marks.all() else []
-            if writer is not None:
-                record = Record(CHANGES_FILE, dtype_name(values.dtype), list(values.shape), "", rest=tracked.rest)
-                change = encode_marked(marks, values)
-                if marks.any() and not torch.equal(
-                    *torch.broadcast_tensors(marks, written := marks_of(change, values.shape))
-                ):
-                    record.rest = checksum_of_rest(values, written)  # a larger form was smaller on disk
-                writer.add(name, record, change)
-        if writer is not None:
-            writer.finish(getattr(self._model, "name_or_path", "") or "a model without a name", None, {}, {})
-        if writer is not None and edited:
+        edited = []
+        with nullcontext() if path is None else staged(path, is_folder=False) as draft:
+            writer = draft and DeltaWriter(draft)
+            for name, tensor in tensors_of(self._model).items():
+                tracked, values = self._tracked[name], whole_values(tensor)
+                was_whole, marks = bool(tracked.marks.all()), tracked.checked_marks(values)
+                edited += [name] if not was_whole and marks.all() else []
+                if writer:
+                    _add_changes(writer, name, values, marks, tracked.rest)
+            if writer:
+                writer.finish(getattr(self._model, "name_or_path", "") or "a model without a name", None, {}, {})
+        if writer and edited:
             logger.warning(
                 f"Something other than this optimizer has changed {len(edited)} tensors, such as {edited[0]}. They are "
                 "saved whole from now on, and an earlier checkpoint now loads only into a fresh copy of the base."
             )
 
     def _as_base(self, name: str, tensor: Tensor) -> Tensor:
-        values = whole_values(tensor)
-        return self._tracked[name].reverted(values) if name in self._tracked else values
+        values, tracked = whole_values(tensor), self._tracked.get(name)
+        return tracked.originals.reverted(values) if tracked and tracked.shape == values.shape else values
 
-    def check(self, delta: Delta) -> None:
+    def _check(self, delta: Delta) -> None:
         """Refuse changes that were made to another model."""
         tensors = tensors_of(self._model)
         if unknown := tensors.keys() ^ delta.records.keys():
             raise delta.wrong_base("This model", f"only one of the two has {min(unknown)}")
         for name, tensor in tensors.items():
             record = delta.records[name]
-            if list(tensor.shape) != record.shape:
-                raise delta.wrong_base(
-                    "This model", f"its {name} has the shape {list(tensor.shape)}, not {record.shape}"
-                )
+            if (shape := list(tensor.shape)) != record.shape:
+                raise delta.wrong_base("This model", f"its {name} has the shape {shape}, not {record.shape}")
             if tensor.is_meta:
                 raise DeltaError(f"{name} is offloaded. Load the changes before that.")
             if checksum_of_rest(self._as_base(name, tensor), marks_of(delta.change(name), record.shape)) != record.rest:
                 raise delta.wrong_base("This model", f"its {name}, in {dtype_name(tensor.dtype)}, has other values")
 
-    def load(self, delta: Delta) -> None:
+    def load(self, path: Path) -> None:
         """Give the model the weights that it had when these changes were saved. After an error, it is as it was."""
-        self.check(delta)
+        self._check(delta := Delta(path))
         for name, tensor in tensors_of(self._model).items():
-            values, change, tracked = self._as_base(name, tensor), delta.change(name), _Tracked(tensor.shape)
-            tracked.mark(values, marks := marks_of(change, tensor.shape))
+            values, change = self._as_base(name, tensor), delta.change(name)
+            tracked = _Tracked(values, marks := marks_of(change, tensor.shape))
             if self.keeps_originals:
-                tracked.keep(values, marks)
-            write_whole_values(tensor, _patch(values.contiguous(), change))
+                tracked.originals.keep(values, marks)
+            write_whole_values(tensor, patch_(values.contiguous(), change))
             self._tracked[name] = tracked
-
-
-def changes_in(checkpoint: PathLike) -> Path | None:
-    """Return the file of a checkpoint that `save=changes` wrote, given it or its folder. Return None for any other."""
-    path = Path(checkpoint).expanduser()
-    path = path / CHANGES_FILE if path.is_dir() else path
-    return path if path.name == CHANGES_FILE and path.is_file() and Delta(path).is_from_a_run else None
 
 
 def load_changes(model: nn.Module, checkpoint: PathLike) -> None:
@@ -204,11 +169,11 @@ def load_changes(model: nn.Module, checkpoint: PathLike) -> None:
         model: The base, loaded as it was for training. After an error, it is as it was.
         checkpoint: The checkpoint's folder.
     """
-    if (path := changes_in(checkpoint)) is None:
+    if (delta := changes_in(checkpoint)) is None:
         raise DeltaError(f"{checkpoint} has no {CHANGES_FILE}. Give a checkpoint that save=changes wrote.")
-    own, saved = getattr(model, "config", None), path.with_name("config.json")
+    own, saved = getattr(model, "config", None), delta.path.with_name("config.json")
     if hasattr(own, "from_dict") and saved.is_file():
         wanted = changed_settings(own, settings_like(own, saved.read_bytes()))
-        if listed := [f"{key}={wanted[key]!r}" for key in sorted(wanted) if not is_free(key, model)]:
-            raise DeltaError(f"The run's config.json differs. Load the base with {', '.join(listed)}.")
-    ChangeTracker.of(model).load(Delta(path))
+        if listed := as_keywords(wanted, model):
+            raise DeltaError(f"The run's config.json differs. Load the base with {listed}.")
+    ChangeTracker.of(model).load(delta.path)

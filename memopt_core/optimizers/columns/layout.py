@@ -12,7 +12,7 @@ from memopt_core.state.member import Member, Role
 from memopt_core.state.part import Members, Part
 
 _AXES = "column_axes"  # a list beside each group's parameters
-BASES = "delta_bases"  # another, which describes the layer beneath each `ColumnDelta`
+BASES = "delta_bases"  # another, which describes the layer beneath each overlay
 
 
 def is_excluded(name: str, exclude_layers: Fragments) -> bool:

@@ -41,7 +41,7 @@ def _sum_of_squares(weights: Tensor) -> Tensor:
 
 
 def _squares_of(member: Member[Any]) -> Tensor:
-    """Return the sum of this rank's squared weights. A `ColumnDelta` is taken to have the RMS of its layer."""
+    """Return the sum of this rank's squared weights. An overlay is taken to have the RMS of its layer."""
     if (base := base_of(member)) is None:
         return _sum_of_squares(member.weights)
     return _sum_of_squares(member.weights[:0]) + base[1] ** 2 * member.weights.numel()

@@ -1,1 +1,1 @@
-"""Training columns over a quantised base, whose layers are black boxes that are never written."""
+"""Training columns over a quantised base. Its layers are only called, and their weights are never written."""

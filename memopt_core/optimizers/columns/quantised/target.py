@@ -1,4 +1,4 @@
-"""The second target of a column rule: a `ColumnDelta`, all of whose entries train."""
+"""The target of a column rule over a quantised base: an overlay, all of whose entries train."""
 
 import re
 from typing import Any
@@ -6,26 +6,26 @@ from typing import Any
 from torch import Tensor, nn
 
 from memopt_core.optimizers.columns.layout import BASES, base_of
-from memopt_core.optimizers.columns.quantised.building import unsavable, whole_modules
-from memopt_core.optimizers.columns.quantised.layer import CHILD, ColumnDelta, deltas_in
+from memopt_core.optimizers.columns.quantised.adapter import unsavable
+from memopt_core.optimizers.columns.quantised.overlay import CHILD, Overlay, overlays_in, whole_modules
 from memopt_core.options import OptionError
 from memopt_core.state.checkpoint import CheckpointError
 from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner, Part
 
-_HAVE_MOVED = "deltas_have_moved"
+_HAVE_MOVED = "deltas_have_moved"  # a key of saved groups
 
 
 def _pattern(member: Member[Any]) -> str:
     return re.sub(r"\.\d+\.", ".*.", member.label).removesuffix(f".{CHILD}.weight")
 
 
-class DeltaTarget(Part):
-    """Tells the rule about the layer beneath each `ColumnDelta`, and checks that none is left out of a run."""
+class OverlayTarget(Part):
+    """Tells the rule about the layer beneath each overlay, and checks that none is left out of a run."""
 
     def __init__(self, owner: Owner) -> None:
         super().__init__(owner)
-        self._deltas: dict[Tensor, ColumnDelta] = {}
+        self._overlays: dict[Tensor, Overlay] = {}
         self._unsaved: set[Tensor] = set()  # what no adapter could hold
         self._frozen_weights = 0
         self._has_stepped = False
@@ -35,18 +35,18 @@ class DeltaTarget(Part):
 
     def _record_bases(self) -> None:
         for member in self._members():
-            if (delta := self._deltas.get(member.param)) is not None and not member.state:
+            if (overlay := self._overlays.get(member.param)) is not None and not member.state:
                 bases = member.group.setdefault(BASES, [None] * len(member.group["params"]))
-                has_value = type(delta.rms) is Tensor and not delta.rms.is_meta
-                bases[member.place] = delta.width, float(delta.rms) if has_value else 0.0
+                has_value = type(overlay.rms) is Tensor and not overlay.rms.is_meta
+                bases[member.place] = overlay.width, float(overlay.rms) if has_value else 0.0
 
     def attach(self, model: nn.Module) -> None:
-        self._deltas = {delta.weight: delta for delta in deltas_in(model).values()}
-        if not self._deltas:
+        self._overlays = {overlay.weight: overlay for overlay in overlays_in(model).values()}
+        if not self._overlays:
             return
         self._record_bases()
         self._unsaved = unsavable(model)
-        layers = {model.get_submodule(name) for name in deltas_in(model)}
+        layers = {model.get_submodule(name) for name in overlays_in(model)}
         others = {param for module in set(model.modules()) - layers for param in module.parameters(recurse=False)}
         self._frozen_weights = sum(param.numel() for param in others if not param.requires_grad)
         for name, module in whole_modules(model).items():
@@ -64,16 +64,17 @@ class DeltaTarget(Part):
         if members := self._members():
             members[0].group[_HAVE_MOVED] = any(bool(member.param.any()) for member in members)
 
-    def _check_first_step(self, deltas: list[Member[Any]]) -> None:
+    def _check_first_step(self, overlays: list[Member[Any]]) -> None:
         self._record_bases()  # again, since DDP may have changed the buffers
-        if unknown := [each for each in deltas if base_of(each) is None]:
+        if unknown := [each for each in overlays if base_of(each) is None]:
             raise OptionError(f"{unknown[0].label} needs its model. Use create_optimizer(), or call attach(model).")
-        if deltas[0].group.get(_HAVE_MOVED) and not any(member.param.any() for member in deltas):
+        if overlays[0].group.get(_HAVE_MOVED) and not any(member.param.any() for member in overlays):
             raise CheckpointError(
-                "The optimizer was resumed, but not the changes that it had made over the quantised layers. Load the "
-                "model's state after creating the optimizer, or call load_adapter(). In Lightning, add MemoptCallback."
+                "The optimizer was resumed, but not the overlays that it had trained over the quantised layers. "
+                "Load the model's state after creating the optimizer, or call load_adapter(). In Lightning, add "
+                "MemoptCallback."
             )
-        trainable = [member for member in deltas if member.param.requires_grad]
+        trainable = [member for member in overlays if member.param.requires_grad]
         reached = {_pattern(member) for member in trainable if member.param.grad is not None}
         if missed := sorted(set(map(_pattern, trainable)) - reached):
             self.owner.warn(
@@ -86,19 +87,19 @@ class DeltaTarget(Part):
         if stray := next((member for member in members if member.param in self._unsaved), None):
             raise OptionError(f"{stray.label} has a gradient, but no adapter could hold it. Leave it frozen.")
         if members and not self._has_stepped:
-            if deltas := self._members():
-                self._check_first_step(deltas)
+            if overlays := self._members():
+                self._check_first_step(overlays)
             self._has_stepped = True
 
     def summary(self) -> str:
-        if not self._deltas:
+        if not self._overlays:
             return ""
-        counts = sorted({len(delta.columns) for delta in self._deltas.values()})
+        counts = sorted({len(overlay.columns) for overlay in self._overlays.values()})
         span = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
-        size = sum(delta.width * len(delta.weight) for delta in self._deltas.values())
-        share = sum(map(Tensor.numel, self._deltas)) / size
+        size = sum(overlay.width * len(overlay.weight) for overlay in self._overlays.values())
+        share = sum(map(Tensor.numel, self._overlays)) / size
         return (
-            f"Over the quantised base, {len(self._deltas)} linear layers train {span} columns each, "
+            f"Over the quantised base, {len(self._overlays)} linear layers train {span} columns each, "
             f"{share:.1%} of their weights, and are saved as a LoRA adapter of rank {counts[-1]}."
             + (f" {self._frozen_weights:,} weights of other layers are frozen." if self._frozen_weights else "")
         )

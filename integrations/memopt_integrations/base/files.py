@@ -6,14 +6,15 @@ subfolder, as in `unet/conv_in.weight`.
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+import shutil
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import snapshot_download
 from torch import Tensor
 
-from memopt_integrations.deltas.files import DeltaError, PathLike, PickledFile, TensorFile
+from memopt_integrations.base.tensor_files import DeltaError, PathLike, PickledFile, TensorFile
 
 CHANGES_FILE = "changes.safetensors"  # in a Trainer's checkpoint, in place of the weights
 
@@ -29,7 +30,11 @@ _SIDE_FILES = (
     *(".json", ".yaml", ".yml", ".txt", ".jinja", ".py", ".md"),
     *(".model", ".tiktoken", ".spm", ".codes", ".bpe", ".vocab", ".tokenizer"),
 )
-TEMPLATES = "additional_chat_templates"
+_TEMPLATES = "additional_chat_templates"
+_NOT_COPIED = ("config.json", "adapter_config.json", "trainer_state.json", "modules.json")
+# Where a tokenizer finds these, they win over its other files.
+_OVERRIDING = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json", _TEMPLATES)
+# The files that list a model's subfolders.
 _LISTINGS: dict[str, Callable[[Any], Iterable[str]]] = {
     "model_index.json": list,
     "modules.json": lambda modules: [str(module["path"]) for module in modules],
@@ -37,17 +42,21 @@ _LISTINGS: dict[str, Callable[[Any], Iterable[str]]] = {
 }
 
 
-def _listed_parts(folder: Path) -> Iterator[str]:
-    for name, subfolders in _LISTINGS.items():
-        try:
-            yield from subfolders(json.loads(index.read_bytes())) if (index := folder / name).is_file() else ()
-        except (ValueError, KeyError, TypeError) as error:
-            raise DeltaError(f"{index} is damaged: {error!r}. Save or fetch the model again.") from error
+def _is_side_file(path: Path) -> bool:
+    return path.is_file() and path.suffix in _SIDE_FILES
+
+
+def _listed(index: Path, names_in: Callable[[Any], Iterable[str]]) -> list[str]:
+    """Return the names that a JSON file lists, or none if there is no such file."""
+    try:
+        return sorted(set(names_in(json.loads(index.read_bytes())))) if index.is_file() else []
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DeltaError(f"{index} is damaged: {error!r}. Save or fetch the model again.") from error
 
 
 def _parts(folder: Path) -> list[Path]:
     """Return the folder, and the subfolders that belong to the model."""
-    names = {TEMPLATES, *_listed_parts(folder)}
+    names = {_TEMPLATES, *(name for file, names_in in _LISTINGS.items() for name in _listed(folder / file, names_in))}
     inner = [path for path in sorted(folder.iterdir()) if path.name in names and path.is_dir()]
     nested = (path for part in inner for path in [part, *sorted(part.rglob("*"))] if path.is_dir())
     return [folder, *(path for path in nested if not any(each[0] == "." for each in path.relative_to(folder).parts))]
@@ -57,11 +66,8 @@ def _weight_files(folder: Path) -> list[Path]:
     for single in _WEIGHTS:
         if (folder / single).is_file():
             return [folder / single]
-        if (index := folder / f"{single}.index.json").is_file():
-            try:
-                return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-            except (ValueError, KeyError, TypeError, AttributeError) as error:
-                raise DeltaError(f"{index} is damaged: {error!r}. Save or fetch the model again.") from error
+        if shards := _listed(folder / f"{single}.index.json", lambda index: index["weight_map"].values()):
+            return [folder / name for name in shards]
     stems = ("model", "diffusion_pytorch_model")
     variants = sorted(path for stem in stems for path in folder.glob(f"{stem}.*.safetensors"))
     return variants if len({path.suffixes[0].partition("-")[0] for path in variants}) == 1 else []  # such as fp16
@@ -109,11 +115,9 @@ def _no_weights(folder: Path) -> DeltaError:
     return DeltaError(f"{folder} has none of {', '.join(_WEIGHTS)}, whole or sharded. {remedy}")
 
 
-def is_side_file(path: Path) -> bool:
-    return path.is_file() and path.suffix in _SIDE_FILES
+class ModelFiles:
+    """A saved model. `shapes` has the name of each tensor that `read` can give."""
 
-
-class Checkpoint:
     def __init__(self, name: PathLike) -> None:
         self.name = os.fspath(name)
         self.folder = _folder(self.name)
@@ -144,10 +148,6 @@ class Checkpoint:
         file, key = self._places[name]
         return file.read(key)
 
-    def config_text(self) -> str | None:
-        path = self.folder / "config.json"
-        return path.read_text("utf-8", "replace") if path.is_file() else None
-
     def file_of(self, name: str) -> str:
         """Return the file that `apply` writes this tensor to, which is never a pickle."""
         return self._written_as(self._places[name][0].path)
@@ -161,4 +161,13 @@ class Checkpoint:
         others = [
             path for part in self.parts for path in sorted(part.iterdir()) if path not in known and path.name[0] != "."
         ]
-        return list(filter(is_side_file, others)), [self.relative(path) for path in others if not is_side_file(path)]
+        return list(filter(_is_side_file, others)), [self.relative(path) for path in others if not _is_side_file(path)]
+
+    def copy_side_files(self, run: Path, output: Path) -> None:
+        """Copy the tokenizer and the like to `output`: first this model's, and then those in a run's folder."""
+        stale = _OVERRIDING if (run / "tokenizer_config.json").is_file() else ()
+        for path in (*(each for each in self.folder.iterdir() if each.name not in stale), *run.iterdir()):
+            if path.name == _TEMPLATES and path.is_dir():
+                shutil.copytree(path, output / path.name, copy_function=shutil.copyfile, dirs_exist_ok=True)
+            elif _is_side_file(path) and path.name not in _NOT_COPIED and not path.name.endswith(".index.json"):
+                shutil.copyfile(path, output / path.name)

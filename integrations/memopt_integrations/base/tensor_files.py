@@ -1,4 +1,4 @@
-"""Writing without overwriting, and safetensors files a tensor at a time."""
+"""Reading and writing files of tensors, one tensor at a time, and never over an existing file."""
 
 import functools
 import json
@@ -66,19 +66,27 @@ def staged(output: PathLike, is_folder: bool) -> Iterator[Path]:
 
 
 class TensorFile:
-    """A safetensors file, read a tensor at a time.
+    """A safetensors file, read one tensor at a time.
 
-    The pages of a mapped file stay resident, and opening it reads the whole header. So it is opened again whenever it
-    has supplied a number of bytes that grows with its tensors, which keeps the memory small and the time linear.
+    The pages of a mapped file stay resident until it is closed, but opening it reads the whole header. So it is opened
+    again after every so many bytes, and less often if it has many tensors. Memory stays small, and time linear.
     """
 
     def __init__(self, path: Path) -> None:
         self.path, self._supplied = path, 0
-        self._mapped = self._guarded(self._open, path)
-        self.shapes, self.metadata = self._guarded(self._outline)
+        with self._reading():
+            self._mapped = self._open()
+            self.shapes, self.metadata = self._outline()
 
-    def _open(self, path: Path) -> Any:
-        return safe_open(path, "pt")
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (SafetensorError, OSError, RuntimeError) as error:
+            raise DeltaError(f"{self.path} is damaged, or is no safetensors file: {error}. Fetch it again.") from error
+
+    def _open(self) -> Any:
+        return safe_open(self.path, "pt")
 
     def _outline(self) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:
         file = self._mapped
@@ -87,17 +95,12 @@ class TensorFile:
     def _tensor(self, name: str) -> Any:
         return self._mapped.get_tensor(name)
 
-    def _guarded(self, function: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return function(*args)
-        except (SafetensorError, OSError, RuntimeError) as error:
-            raise DeltaError(f"{self.path} is damaged, or is no safetensors file: {error}. Fetch it again.") from error
-
     def read(self, name: str) -> Tensor:
         """Return a tensor that the caller may change."""
-        if self._mapped is None:
-            self._mapped, self._supplied = self._guarded(self._open, self.path), 0
-        tensor: Tensor = self._guarded(self._tensor, name)
+        with self._reading():
+            if self._mapped is None:
+                self._mapped, self._supplied = self._open(), 0
+            tensor: Tensor = self._tensor(name)
         self._supplied += tensor.nbytes
         if self._supplied < _RESIDENT_PER_TENSOR * len(self.shapes):
             return tensor.clone()
@@ -106,15 +109,15 @@ class TensorFile:
 
 
 class PickledFile(TensorFile):
-    """The same for what `torch.save` wrote, of which only tensors are unpickled."""
+    """A file that `torch.save` wrote. Nothing but tensors is unpickled."""
 
-    def _open(self, path: Path) -> Any:
+    def _open(self) -> Any:
         try:
-            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            tensors = torch.load(self.path, map_location="cpu", weights_only=True, mmap=True)
         except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
-            raise DeltaError(f"Cannot read {path} safely as weights. Save the model as safetensors.") from error
+            raise DeltaError(f"Cannot read {self.path} safely as weights. Save the model as safetensors.") from error
         if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
-            raise DeltaError(f"{path} holds more than tensors by name. Save the model with save_pretrained().")
+            raise DeltaError(f"{self.path} holds more than tensors by name. Save the model with save_pretrained().")
         return tensors
 
     def _outline(self) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:

@@ -1,20 +1,69 @@
-"""What `memopt estimate` prints."""
+"""The command's flags, and its table or JSON."""
 
+import argparse
 import json
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from memopt_core.binding import format_bytes
-from memopt_integrations._meta.diffusion import is_diffusion_model
-from memopt_integrations._sizing.advice import Advice
-from memopt_integrations._sizing.peers import PEERS
-from memopt_integrations._sizing.quantised import QUANTISED, Packing, bits_of
-from memopt_integrations._sizing.rows import Row, Sizer
-from memopt_integrations._sizing.workload import Workload
+import torch
 
+from memopt_core import REGISTRY, OptionError
+from memopt_core.binding import format_bytes, lookup, parse_value, split_options, suggestion
+from memopt_integrations.base.model import holds_diffusers, is_diffusion_model, meta_diffusion_model, meta_model
+from memopt_integrations.estimate.advice import Advice, given_options, recommend
+from memopt_integrations.estimate.peers import PEERS, QUANTISED, Packing, bits_of, method_of
+from memopt_integrations.estimate.rows import Options, Row, Sizer
+from memopt_integrations.estimate.trace import Workload, positions_of
+
+_USUAL_LENGTH = 512
 _COLUMNS = {"Weights": "weight_bytes", "Gradients": "grad_bytes", "State": "state_bytes", "Total": "total_bytes"}
 
 
-def as_json(rows: dict[str, Row], memory: int | None, advice: Advice | None) -> str:
+def _options_by_method(names: Sequence[str], texts: Sequence[str]) -> dict[str, Options]:
+    """Parse the options, and give each to every method that takes it."""
+    given = split_options(",".join(texts))
+    specs = {name: lookup(method_of(name)).schema.specs() for name in names}
+    known = {option for taken in specs.values() for option in taken}
+    for option in given.keys() - known:
+        raise OptionError(f"{option!r} is no option of {', '.join(names)}. {suggestion(option, known)}")
+    return {
+        name: {option: parse_value(taken[option], text) for option, text in given.items() if option in taken}
+        for name, taken in specs.items()
+    }
+
+
+def _checked_length(model: Any, length: int | None) -> int:
+    limit = positions_of(model)
+    if length is None:
+        return min(_USUAL_LENGTH, limit or _USUAL_LENGTH)
+    is_rotary = any("rotary" in name.lower() for name, _ in model.named_modules())
+    if limit and length > limit and not is_rotary:
+        raise OptionError(f"{type(model).__name__} has {limit} positions. Give a --sequence-length up to that.")
+    return length
+
+
+def _workload(model: Any, args: argparse.Namespace) -> Workload | None:
+    sizes = args.batch_size, args.sequence_length
+    if not any((*sizes, args.gradient_checkpointing, args.chunked_loss, args.autocast, args.device)):
+        return None
+    if is_diffusion_model(model):
+        raise OptionError("A diffusers model is estimated without activations. Leave out the flags that add them.")
+    if args.chunked_loss and (model.config.is_encoder_decoder or not model.can_generate()):
+        raise OptionError(f"--chunked-loss is for causal language models, which {type(model).__name__} is not.")
+    if args.gradient_checkpointing and not model.supports_gradient_checkpointing:
+        raise OptionError(f"{type(model).__name__} has no gradient checkpointing. Leave out that flag.")
+    return Workload(
+        args.batch_size or 1,
+        _checked_length(model, args.sequence_length),
+        args.gradient_checkpointing,
+        args.autocast and getattr(torch, args.autocast),
+        args.device or ("cuda" if torch.cuda.is_available() else "cpu"),
+        args.chunked_loss,
+    )
+
+
+def _as_json(rows: dict[str, Row], memory: int | None, advice: Advice | None) -> str:
     def fields(name: str, row: Row) -> dict[str, Any]:
         chosen = advice if advice and advice.name == name else None
         optional = {
@@ -61,21 +110,14 @@ def _notes(sizer: Sizer, workload: Workload | None, rows: dict[str, Row]) -> lis
         )
         if not workload.chunked_loss and type(sizer.model).__name__.endswith("ForCausalLM"):
             notes.append("TRL's SFTTrainer never holds all logits. For that, add --chunked-loss.")
-        if (
-            hasattr(getattr(sizer.model, "config", None), "vision_config")
-            and sizer.model.main_input_name == "input_ids"
-        ):
+        if hasattr(sizer.model.config, "vision_config") and sizer.model.main_input_name == "input_ids":
             notes.append("That is for text alone. Images come on top.")
         if workload.device == "cuda":
             notes.append("CUDA's kernels are imitated. Its context and the allocator's gaps come on top.")
         else:
             notes.append("These are a CPU's kernels. For a GPU, add --device cuda.")
     bases = {4: "NF4 weights", 8: "int8 weights"}
-    notes += [
-        f"{name} is optim={QUANTISED[name][0]!r} over {bases[QUANTISED[name][1]]}."
-        for name in rows
-        if name in QUANTISED
-    ]
+    notes += [f"{row} is optim={name!r} over {bases[bits]}." for row, (name, bits) in QUANTISED.items() if row in rows]
     if saved := Packing.of_checkpoint(sizer.model):
         usable = ", ".join(filter(saved.is_trained_by, rows)) or "no row shown"
         notes.append(f"This checkpoint is quantised, and {usable} can train it. The others need the unquantised one.")
@@ -107,9 +149,22 @@ def _title(sizer: Sizer, workload: Workload | None) -> list[str]:
     return [line.replace("torch.", "") for line in lines]
 
 
-def as_text(
-    sizer: Sizer, workload: Workload | None, rows: dict[str, Row], memory: int | None, advice: Advice | None
-) -> str:
-    table = _table(rows, memory, workload is not None, Packing.of_checkpoint(sizer.model))
+def estimate(args: argparse.Namespace) -> str:
+    """Return what `memopt estimate` prints for these arguments."""
+    ours = [name for name in args.optim or REGISTRY if name not in ("adamw", *PEERS)]
+    methods = _options_by_method(ours, args.optim_args)
+    dtype = args.dtype and getattr(torch, args.dtype)
+    if holds_diffusers(folder := Path(args.model).expanduser()):
+        model = meta_diffusion_model(folder, dtype)
+    else:
+        model = meta_model(args.model, dtype, args.trust_remote_code)
+    sizer, workload = Sizer(model, args.shards), _workload(model, args)
+    advice = None if args.memory is None else recommend(sizer, methods, workload, args.memory)
+    names = ["adamw", *methods, *(name for name in (*QUANTISED, *PEERS) if not args.optim or name in args.optim)]
+    names += [advice.name] if advice and advice.name else []
+    rows = {name: sizer.row(name, given_options(methods, name), workload) for name in names}
+    if args.json:
+        return _as_json(rows, args.memory, advice)
+    table = _table(rows, args.memory, workload is not None, Packing.of_checkpoint(model))
     ending = ["", advice.text] if advice else []
     return "\n".join([*_title(sizer, workload), "", *table, "", *_notes(sizer, workload, rows), *ending])

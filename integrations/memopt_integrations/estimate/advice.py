@@ -1,20 +1,26 @@
-"""The best quality that fits, with the least change of settings."""
+"""Recommending the method of the best quality that fits, with the least change of settings."""
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from memopt_core import REGISTRY, OptionError
 from memopt_core.binding import format_bytes
-from memopt_integrations._meta.diffusion import is_diffusion_model
-from memopt_integrations._sizing.candidates import Candidate, Options, over_a_quantised_base, unquantised
-from memopt_integrations._sizing.quantised import Packing, method_of
-from memopt_integrations._sizing.recipe import Choice, code, options_text, training_arguments
-from memopt_integrations._sizing.rows import Sizer
-from memopt_integrations._sizing.workload import Workload, positions_of
+from memopt_integrations.base.model import is_diffusion_model
+from memopt_integrations.estimate.peers import QUANTISED, Packing, method_of
+from memopt_integrations.estimate.recipe import Choice, code, options_text, training_arguments
+from memopt_integrations.estimate.rows import Options, Sizer
+from memopt_integrations.estimate.trace import Workload, positions_of
 
+Candidate = tuple[str, Options]
+
+# In the order of what they cost in quality and convenience. Each keeps those before it.
+_LEANER = (("compress_heads", True), ("grad_storage", "int8"), ("grad_storage", "release"))
+_DENSITIES = (0.5, 0.25, 0.1)  # between every weight and the default
 _USABLE = 0.9  # the rest is for the estimate's error, the allocator's gaps and the device's own needs
 _LENGTH_STEP, _LONGEST = 128, 1 << 17  # tokens
 _RELEASE_COSTS = (
@@ -36,6 +42,46 @@ class Advice(NamedTuple):
     dtype: torch.dtype | None = None
     needed_bytes: int | None = None
     longest_sequence: int | None = None
+
+
+def given_options(methods: dict[str, Options], row: str) -> Options:
+    """Return the user's options for a row. One over a quantised base falls back on those of its method."""
+    return methods.get(row, methods.get(method_of(row), {}))
+
+
+def _variants(sizer: Sizer, name: str, given: Options, is_traced: bool) -> list[Candidate]:
+    """Return the options as given, and then ever leaner ones. What the user has set stays."""
+    variants = [given]
+    for option, value in _LEANER:
+        if REGISTRY[name].takes(option) and option not in given:
+            leaner = variants[-1] | {option: value}
+            with suppress(OptionError):  # it clashes with a given option
+                if sizer.footprint(name, leaner).total_bytes < sizer.footprint(name, variants[-1]).total_bytes:
+                    variants.append(leaner)
+    if not is_traced and len(variants) > 1 and "compress_heads" in variants[1].keys() - given.keys():
+        del variants[0]  # unknown activations want the room
+    return [(name, options) for options in variants]
+
+
+def _by_weights_trained(methods: dict[str, Options]) -> list[Candidate]:
+    usable = [name for name, entry in REGISTRY.items() if name in methods and not (entry.local or entry.second_order)]
+    low_rank = [name for name in usable if REGISTRY[name].takes("grad_storage") and name != "column_adafactor"]
+    given = methods.get("column_adafactor")
+    denser: list[Candidate] = []
+    if given is not None and not given.keys() & {"density", "rank"}:
+        denser = [("column_adafactor", {"density": density} | given) for density in (1, *_DENSITIES)]
+    every_weight = [*denser[:1], *((name, methods[name]) for name in low_rank)]
+    return [*every_weight, *denser[1:], *((name, methods[name]) for name in usable if name not in low_rank)]
+
+
+def _unquantised(sizer: Sizer, methods: dict[str, Options], is_traced: bool) -> Iterator[Candidate]:
+    """Yield AdamW, and then those of these methods that take less memory: first all that train every weight."""
+    yield "adamw", {}
+    adamw = sizer.footprint("adamw", {}).total_bytes
+    for name, given in _by_weights_trained(methods):
+        yield from (
+            each for each in _variants(sizer, name, given, is_traced) if sizer.footprint(*each).total_bytes < adamw
+        )
 
 
 def _settings(sizer: Sizer, workload: Workload | None) -> Iterator[Setting]:
@@ -67,7 +113,7 @@ def needed_bytes(choice: Choice) -> int:
 
 
 def _is_possible(choice: Choice, room: float) -> bool:
-    """Whether it would be accepted, and may fit. This needs no trace."""
+    """Return whether set-up would accept a choice, and it fits without activations. This needs no trace."""
     plan, workload = choice.sizer.plan(choice.name, choice.options), choice.workload
     is_scaled = workload is not None and workload.autocast == torch.float16
     is_refused = (choice.accumulation > 1 and not plan.accumulates) or (is_scaled and not plan.scales)
@@ -142,9 +188,11 @@ def recommend(sizer: Sizer, methods: dict[str, Options], workload: Workload | No
     saved = Packing.of_checkpoint(sizer.model)
     if saved and saved.bits not in (4, 8):
         return Advice(None, {}, f"Cannot size this {saved.library} checkpoint. Give the one that it was made from.")
-    by_dtype, over_base = _settings_by_dtype(sizer, workload), over_a_quantised_base(methods)
+    by_dtype = _settings_by_dtype(sizer, workload)
+    # 4 bits come first. 8 are slower, so they are for a checkpoint that has them, or if nothing else was asked for.
+    over_base = [(row, given_options(methods, row)) for row in QUANTISED if methods.keys() & {row, method_of(row)}]
     tiers: list[tuple[list[Candidate], str]] = [
-        ([] if saved else list(unquantised(sizer, methods, workload is not None)), "Recommended: {}"),
+        ([] if saved else list(_unquantised(sizer, methods, workload is not None)), "Recommended: {}"),
         (over_base, "Recommended: {}"),
         ([("lora", {})], "None of memopt's methods shown fits. LoRA does"),
         ([("qlora", {})], "Only QLoRA fits"),
@@ -154,13 +202,10 @@ def recommend(sizer: Sizer, methods: dict[str, Options], workload: Workload | No
         candidates = [each for each in candidates if saved is None or saved.is_trained_by(each[0])]
         for room, warning in ((_USABLE * memory, ""), (memory, ", with under a tenth to spare")):
             if choice := _best(candidates, by_dtype, room):
-                given = methods.get(choice.name, methods.get(method_of(choice.name), {}))
-                changes = _changes(choice, Setting(sizer, workload), given)
+                changes = _changes(choice, Setting(sizer, workload), given_options(methods, choice.name))
                 return _advice(opening.format(choice.name) + warning, choice, changes, room)
     if saved and not any(saved.is_trained_by(row) for row in ("qlora", *dict(over_base))):
         return Advice(None, {}, "No method shown trains this quantised checkpoint. Leave out --optim.")
     remedy = "Use more devices with --shards" + (", or a shorter --sequence-length." if workload else ".")
-    nothing = f"Nothing fits in {format_bytes(memory)}" + (
-        "" if is_diffusion_model(sizer.model) else ", not even QLoRA"
-    )
-    return Advice(None, {}, f"{nothing}. {remedy}")
+    even = "" if is_diffusion_model(sizer.model) else ", not even QLoRA"
+    return Advice(None, {}, f"Nothing fits in {format_bytes(memory)}{even}. {remedy}")

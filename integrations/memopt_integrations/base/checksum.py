@@ -1,15 +1,25 @@
-"""A checksum of the entries that training has left alone, which the tuned model and its base have in common.
+"""Checksums of tensors. Saved files hold them, so neither may ever change."""
 
-It is a weighted sum of their fp32 bits, so it runs on the tensor's own device and survives an upcast.
-"""
-
+import hashlib
 import math
 
 import torch
 from torch import Tensor
 
-_CPU_CHUNK, _GPU_CHUNK = 1 << 17, 1 << 22
+from memopt_integrations.base.tensor_files import raw_bytes
+
+_DIGEST_CHUNK, _CPU_CHUNK, _GPU_CHUNK = 1 << 20, 1 << 17, 1 << 22
 _ODD = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
+
+
+def digest(*tensors: Tensor, dtype: torch.dtype | None = None) -> str:
+    """Hash the tensors. With a `dtype`, they are cast to it in chunks, so that no whole copy is made."""
+    hashed = hashlib.sha256()
+    for tensor in tensors:
+        hashed.update(f"{dtype or tensor.dtype}{tuple(tensor.shape)}".encode())
+        for chunk in tensor.reshape(-1).split(_DIGEST_CHUNK):
+            hashed.update(raw_bytes(chunk.to(dtype or tensor.dtype)))
+    return hashed.hexdigest()[:32]
 
 
 def _sum(values: Tensor, marks: Tensor, origin: int) -> Tensor:
@@ -27,5 +37,8 @@ def _sum(values: Tensor, marks: Tensor, origin: int) -> Tensor:
 
 
 def checksum_of_rest(values: Tensor, marks: Tensor) -> int:
-    """Return the checksum of the entries that are not marked. The marks are booleans that broadcast to the values."""
+    """Return the checksum of the entries that are not marked. The marks are booleans that broadcast to the values.
+
+    It is a weighted sum of their fp32 bits, so it runs on the tensor's own device and survives an upcast.
+    """
     return 0 if marks.all() else int(_sum(values, marks.to(values.device).expand(values.shape), 0))

@@ -1,5 +1,6 @@
 """Each method's memory on one model, with its peak if there is a workload."""
 
+import copy
 from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -7,15 +8,14 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from memopt_core import REGISTRY
-from memopt_core.binding import Footprint, adamw_footprint
+from memopt_core.binding import lookup
 from memopt_core.binding.dry_run import dry_run
-from memopt_core.binding.sizes import Plan, plan
-from memopt_integrations._sizing.convolutions import without_groups
-from memopt_integrations._sizing.depth import layer_list
-from memopt_integrations._sizing.peers import PEERS, peer_footprint, with_lora
-from memopt_integrations._sizing.quantised import QUANTISED, Packing, bits_of, method_of, prepared_copy
-from memopt_integrations._sizing.trace import Method, loops_over_tokens, pass_bytes
-from memopt_integrations._sizing.workload import Workload
+from memopt_core.binding.sizes import Footprint, Plan, adamw_footprint, plan
+from memopt_integrations.estimate.fake_tensors import without_groups
+from memopt_integrations.estimate.peers import PEERS, QUANTISED, Packing, bits_of, method_of, peer_footprint, with_lora
+from memopt_integrations.estimate.trace import Method, Workload, layer_list, loops_over_tokens, pass_bytes
+
+Options = dict[str, Any]
 
 
 class Row(NamedTuple):
@@ -45,29 +45,34 @@ class Sizer:
     def _is_recurrent(self) -> bool:
         return loops_over_tokens(self.model)
 
-    def _plan(self, name: str, options: dict[str, Any]) -> Plan:
+    def _plan(self, name: str, options: Options) -> Plan:
         if name in PEERS:
             return Plan(peer_footprint(name, self.model, self.shards))
         if name == "adamw":
             return Plan(adamw_footprint(self.model, self.shards))
         planned = plan(method_of(name), self._model_for(name, options), self.shards, **options)
         saved = Packing.for_row(name, self.model).saved_bytes(self.model) if name in QUANTISED else 0
-        return planned._replace(
-            footprint=planned.footprint._replace(weight_bytes=planned.footprint.weight_bytes - saved)
-        )
+        held = planned.footprint
+        return planned._replace(footprint=held._replace(weight_bytes=held.weight_bytes - saved))
 
-    def _model_for(self, name: str, options: dict[str, Any]) -> nn.Module:
-        return prepared_copy(name, self.model, options) if name in QUANTISED else self.model
+    def _model_for(self, name: str, options: Options) -> nn.Module:
+        """Return the model, or for a quantised row a copy with overlays. Its weights stay in the model's dtype."""
+        if name not in QUANTISED:
+            return self.model
+        entry, model = lookup(method_of(name)), copy.deepcopy(self.model)
+        assert entry.prepare_quantised is not None
+        entry.prepare_quantised(model, entry.schema.validated(options), Packing.for_row(name, model).layers(model))
+        return model
 
-    def plan(self, name: str, options: dict[str, Any]) -> Plan:
+    def plan(self, name: str, options: Options) -> Plan:
         if (key := f"{name} {options}") not in self._plans:
             self._plans[key] = self._plan(name, options)
         return self._plans[key]
 
-    def footprint(self, name: str, options: dict[str, Any]) -> Footprint:
+    def footprint(self, name: str, options: Options) -> Footprint:
         return self.plan(name, options).footprint
 
-    def _gradient_shares(self, name: str, options: dict[str, Any]) -> dict[str, float]:
+    def _gradient_shares(self, name: str, options: Options) -> dict[str, float]:
         """Return how much of each dense gradient stays once it is complete, where that is less than all."""
         kept = self.plan(name, options).gradient_bytes
         shares = {
@@ -76,7 +81,7 @@ class Sizer:
         }
         return {label: share for label, share in shares.items() if share < 1}
 
-    def _passing_gradient_bytes(self, name: str, options: dict[str, Any]) -> int:
+    def _passing_gradient_bytes(self, name: str, options: Options) -> int:
         """Return the largest dense gradient that `grad_storage` frees. No total has it, since it does not stay."""
         if options.get("grad_storage", "dense") == "dense":
             return 0
@@ -85,16 +90,16 @@ class Sizer:
         return max((size * self.shards for label, size in unfreed.items() if kept[label] < size), default=0)
 
     def _gathered_bytes(self, gradient_share: float) -> int:
-        """Return what FSDP2 holds whole, of a method whose gradients take this share of the weights' memory.
+        """Return the bytes that FSDP2 holds unsharded, if gradients take this share of the weights' memory.
 
-        That is what lies outside the layers, the running layer, and the next with the buffer that gathers it. The first
-        two also have their gradients, and the buffer that reduces them.
+        It gathers the weights outside the layers, the running layer, and the next layer with a buffer for it. The first
+        two also have gradients, and a buffer that reduces those.
         """
         layers = (layer_list(self.model) or ("", nn.ModuleList()))[1]
         outside, layer = _bytes(self.model) - _bytes(layers), max(map(_bytes, layers), default=0)
         return round(outside + 3 * layer + 2 * gradient_share * (outside + layer))
 
-    def _pass_bytes(self, name: str, options: dict[str, Any], workload: Workload) -> int:
+    def _pass_bytes(self, name: str, options: Options, workload: Workload) -> int:
         method: Method
         shares: dict[str, float] = {}
         can = REGISTRY[name].capabilities if name in REGISTRY else None
@@ -110,7 +115,7 @@ class Sizer:
                 self._passes[key] = pass_bytes(model, workload, method, shares, self._is_recurrent)
         return self._passes[key]
 
-    def row(self, name: str, options: dict[str, Any], workload: Workload | None) -> Row:
+    def row(self, name: str, options: Options, workload: Workload | None) -> Row:
         held = self.footprint(name, options)
         if workload is None:
             return Row(held, None, self._passing_gradient_bytes(name, options))

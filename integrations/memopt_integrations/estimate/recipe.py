@@ -8,11 +8,10 @@ import transformers
 from torch import nn
 
 from memopt_core import REGISTRY
-from memopt_integrations._meta.diffusion import is_diffusion_model
-from memopt_integrations._sizing.peers import LORA_RANK, task_head
-from memopt_integrations._sizing.quantised import QUANTISED, Packing, bits_of, method_of
-from memopt_integrations._sizing.rows import Sizer
-from memopt_integrations._sizing.workload import Workload
+from memopt_integrations.base.model import is_diffusion_model
+from memopt_integrations.estimate.peers import LORA_RANK, QUANTISED, Packing, bits_of, method_of, task_head
+from memopt_integrations.estimate.rows import Options, Sizer
+from memopt_integrations.estimate.trace import Workload
 
 _ADAMW_RATE = 2e-5
 # Multiples of AdamW's learning rate, as in docs/choosing.md.
@@ -23,8 +22,10 @@ _NF4 = 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=
 
 
 class Choice(NamedTuple):
+    """A row and the settings to run it with."""
+
     name: str
-    options: dict[str, Any]
+    options: Options
     sizer: Sizer
     workload: Workload | None
     accumulation: int = 1
@@ -36,7 +37,7 @@ def _option_text(value: Any) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
-def options_text(options: dict[str, Any]) -> str:
+def options_text(options: Options) -> str:
     return ",".join(f"{option}={_option_text(value)}" for option, value in options.items())
 
 

@@ -1,1 +1,0 @@
-"""Models and tensors that have shapes and no memory."""

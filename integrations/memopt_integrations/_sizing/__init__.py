@@ -1,1 +1,0 @@
-"""The machinery of `memopt estimate`: traced peaks, others' methods, and what to recommend."""
