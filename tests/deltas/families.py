@@ -14,6 +14,7 @@ HEADS += ["ForImageClassification", ""]
 MOST_WEIGHTS = 6_000_000
 OWN_SIZES = {"mamba2": {"num_heads": 4, "n_groups": 1}, "deit": {"architectures": ["DeiTForImageClassification"]}}
 OWN_SIZES |= {family: {"mamba_n_heads": 4, "mamba_d_head": 16} for family in ("bamba", "granitemoehybrid")}
+OWN_SIZES["falcon_h1"] = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_ssm": 64}
 
 _SIZES = {
     32: """hidden_size d_model n_embd dim embed_dim embedding_size emb_dim word_embed_proj_dim projection_dim
@@ -26,7 +27,7 @@ _SIZES = {
         decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts num_kv_heads""",
     1: "num_experts_per_tok n_group topk_group moe_k moe_topk first_k_dense_replace",
     16: "head_dim d_kv d_head kv_channels q_lora_rank kv_lora_rank v_head_dim max_source_positions",
-    8: "qk_nope_head_dim qk_rope_head_dim rotary_dim patch_size",
+    8: "qk_nope_head_dim qk_rope_head_dim rotary_dim patch_size mamba_chunk_size mamba_d_state",
     128: "vocab_size decoder_vocab_size max_position_embeddings n_positions max_target_positions entity_vocab_size",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}

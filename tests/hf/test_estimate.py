@@ -71,10 +71,11 @@ def test_it_matches_a_real_run(make, dtype, options, memopt, tmp_path):
 
 def test_seventy_billion_weights_and_what_fits(memopt, tmp_path):
     folder = folder_with(tmp_path, LLAMA_3_70B)
-    whole = memopt("estimate", folder, "--json", "--memory", "180GB")
+    methods = "--optim=nanoadam", "--optim=local_adamw"
+    whole = memopt("estimate", folder, *methods, "--json", "--memory", "180GB")
     assert whole["adamw"]["weight_bytes"] == 2 * 70_553_706_496
-    assert [name for name in ("adamw", *REGISTRY) if whole[name]["fits"]] == ["column_adafactor", "nanoadam"]
-    sharded = memopt("estimate", folder, "--json", "--shards", 8)
+    assert [name for name, each in whole.items() if each["fits"]] == ["nanoadam"]
+    sharded = memopt("estimate", folder, *methods, "--json", "--shards", 8)
     assert sharded["nanoadam"]["grad_bytes"] == sharded["nanoadam"]["weight_bytes"] == 2 * 70_553_706_496 // 8
     assert sharded["local_adamw"]["state_bytes"] == whole["local_adamw"]["state_bytes"]
     text = memopt("estimate", folder, "--memory", "80 GiB", "--shards", 8, "--optim", "adahessian")
@@ -85,9 +86,9 @@ def test_seventy_billion_weights_and_what_fits(memopt, tmp_path):
 
 def test_a_configuration_without_architectures_gets_its_usual_head(memopt, tmp_path):
     transformers.GPT2Config(n_layer=1).save_pretrained(tmp_path)
-    assert memopt("estimate", tmp_path).startswith("GPT2LMHeadModel, 46,473,216 weights in float32")
+    assert memopt("estimate", tmp_path, "--optim=adamw").startswith("GPT2LMHeadModel, 46,473,216 weights in float32")
     transformers.WhisperConfig().save_pretrained(tmp_path)
-    assert memopt("estimate", tmp_path).startswith("WhisperForConditionalGeneration")
+    assert memopt("estimate", tmp_path, "--optim=adamw").startswith("WhisperForConditionalGeneration")
 
 
 @pytest.mark.parametrize(
@@ -161,12 +162,12 @@ def test_a_models_own_code_runs_only_when_asked(memopt, tmp_path, monkeypatch):
     )
     own = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     folder_with(tmp_path, {"model_type": "gpt2", "auto_map": own, "n_layer": 1, "architectures": ["Model"]})
-    assert memopt("estimate", tmp_path).startswith("GPT2LMHeadModel")
+    assert memopt("estimate", tmp_path, "--optim=adamw").startswith("GPT2LMHeadModel")
     folder_with(tmp_path, {"model_type": "own", "auto_map": own, "n_layer": 1})
     with pytest.raises(SystemExit, match="add --trust-remote-code"):
         memopt("estimate", tmp_path)
     assert not (tmp_path / "ran").exists()
-    assert memopt("estimate", tmp_path, "--trust-remote-code").startswith("Model,")
+    assert memopt("estimate", tmp_path, "--optim=adamw", "--trust-remote-code").startswith("Model,")
 
 
 @pytest.mark.parametrize(

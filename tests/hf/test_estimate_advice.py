@@ -12,6 +12,7 @@ import models
 from memopt_core import REGISTRY
 from memopt_core.binding import parse_options
 from memopt_integrations.base.model import meta_model
+from memopt_integrations.estimate import command as estimate_command
 from memopt_integrations.estimate.recipe import Choice, code
 from memopt_integrations.estimate.rows import Sizer
 from memopt_integrations.estimate.trace import Workload
@@ -20,6 +21,16 @@ from test_estimate import LLAMA_3_70B, folder_with, memopt  # noqa: F401
 LLAMA_3_8B = LLAMA_3_70B | {
     "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
 }  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def commands_on_one_model_share_its_traces(monkeypatch):
+    sizers = {}
+
+    def shared(model, shards):
+        return sizers.setdefault((repr(model.config), shards), Sizer(model, shards))
+
+    monkeypatch.setattr(estimate_command, "Sizer", shared)
 
 
 def test_the_advice_fits_and_says_what_it_changed(memopt, tmp_path):  # noqa: F811
@@ -32,7 +43,7 @@ def test_the_advice_fits_and_says_what_it_changed(memopt, tmp_path):  # noqa: F8
     )
     assert "Only QLoRA fits" in memopt(*command, "--memory", "8GiB")
     assert "Nothing fits" in memopt(*command, "--memory", "4GiB")
-    folder_with(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 1})
+    folder_with(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 1, "max_position_embeddings": 2048})
     command += "--memory", "8GiB", "--sequence-length", 2048, "--json", "--gradient-checkpointing"
     command += "--optim-args", "exclude_layers=(gate.0,)"
     row = memopt(*command, "--batch-size", 3)["nanoadam"]
@@ -85,7 +96,8 @@ def test_nothing_is_recommended_that_would_not_train(memopt, tmp_path):  # noqa:
 
 @pytest.mark.one_transformers
 def test_gradients_are_stored_leaner_only_as_far_as_needed(memopt, tmp_path):  # noqa: F811
-    folder = folder_with(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 4, "vocab_size": 32000})  # 2.1 GiB of weights
+    sizes = {"num_hidden_layers": 4, "vocab_size": 32000, "max_position_embeddings": 256}  # 2.1 GiB of weights
+    folder = folder_with(tmp_path, LLAMA_3_8B | sizes)
     command = "estimate", folder, "--optim", "apollo", "--memory"
 
     def advised(*flags):
@@ -93,12 +105,11 @@ def test_gradients_are_stored_leaner_only_as_far_as_needed(memopt, tmp_path):  #
 
     assert advised("5GiB")["optim_args"] == "compress_heads=true"
     assert advised("4GiB")["optim_args"] == "compress_heads=true,grad_storage=int8"
-    for flags in ([], ["--sequence-length", 16]):
+    for flags in ([], ["--sequence-length", 256, "--gradient-checkpointing"]):
         arguments = advised("3GiB", *flags)
         assert (arguments["optim_args"], arguments["max_grad_norm"]) == ("compress_heads=true,grad_storage=release", 0)
     # It can neither accumulate nor be sharded.
     assert advised("3GiB", "--sequence-length", 256, "--batch-size", 8, "--gradient-checkpointing") is None
-    assert advised("3GiB", "--sequence-length", 256, "--gradient-checkpointing")
     assert advised("3GiB", "--shards", 2, "--optim-args", "grad_storage=release") is None
     assert "also needs 250.0 MiB for one" in memopt(*command, "3GiB", "--optim-args", "grad_storage=release")
 
@@ -172,11 +183,17 @@ def test_a_quantised_row_is_what_its_code_trains(memopt, tmp_path, monkeypatch, 
 
 
 @pytest.mark.one_transformers
-def test_a_quantised_base_is_recommended_where_bf16_does_not_fit(memopt, tmp_path):  # noqa: F811
-    command = "estimate", folder_with(tmp_path, LLAMA_3_8B), "--optim", "column_adafactor", "--optim", "qlora", "--json"
-    rows = memopt(
-        *command, "--memory", "12GiB", "--sequence-length", 2048, "--gradient-checkpointing", "--device", "cuda"
-    )
+@pytest.mark.parametrize(
+    ("sizes", "memory"),
+    [
+        ({"num_hidden_layers": 2, "vocab_size": 1000, "max_position_embeddings": 128}, "0.7GiB"),
+        pytest.param({"max_position_embeddings": 2048}, "12GiB", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_quantised_base_is_recommended_where_bf16_does_not_fit(memopt, tmp_path, sizes, memory):  # noqa: F811
+    command = "estimate", folder_with(tmp_path, LLAMA_3_8B | sizes), "--optim=column_adafactor", "--optim=qlora"
+    flags = "--sequence-length", sizes["max_position_embeddings"], "--gradient-checkpointing", "--device=cuda"
+    rows = memopt(*command, *flags, "--memory", memory, "--json")
     advised = rows["column_adafactor_4bit"]["recommended"]
     assert (advised["optim"], advised["learning_rate"]) == ("column_adafactor", 6e-5)
     for size in ("peak_bytes", "total_bytes"):

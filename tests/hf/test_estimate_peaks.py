@@ -20,6 +20,9 @@ from memopt_integrations.estimate.rows import Sizer
 from memopt_integrations.estimate.trace import Workload, loss_of
 from test_estimate import memopt  # noqa: F401
 
+WIDE = {"hidden_size": 64, "intermediate_size": 256}
+exhaustive = pytest.mark.exhaustive
+
 
 def on_meta(make, **options):
     with torch.device("meta"):
@@ -56,13 +59,16 @@ def allocated_peak(job):
     return max(accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize(
-    ("make", "name", "options"),
+    ("make", "name", "options", "checkpointing"),
     [
-        (partial(models.llama, hidden_size=64, intermediate_size=256), "column_adam", {"compact_grads": True}),
-        (partial(models.gpt2, n_embd=64), "dct_adamw", {"rank": 2}),
-        (partial(models.bert, hidden_size=64), "local_adamw", {}),
+        pytest.param(*case, checkpointing, marks=() if checkpointing == by_default else exhaustive)
+        for *case, by_default in [
+            (partial(models.llama, **WIDE), "column_adam", {"compact_grads": True}, True),
+            (partial(models.gpt2, n_embd=64), "dct_adamw", {"rank": 2}, False),
+            (partial(models.bert, hidden_size=64), "local_adamw", {}, False),
+        ]
+        for checkpointing in (False, True)
     ],
 )
 def test_a_peak_is_what_torchs_allocator_sees(make, name, options, checkpointing):
@@ -83,7 +89,7 @@ def test_a_peak_is_what_torchs_allocator_sees(make, name, options, checkpointing
 
 @pytest.mark.one_transformers
 def test_a_freed_gradient_counts_only_while_it_is_dense():
-    sizer = Sizer(on_meta(models.llama, hidden_size=256, vocab_size=1024), 1)
+    sizer = Sizer(on_meta(models.llama, hidden_size=256, vocab_size=1024, num_hidden_layers=1), 1)
     largest = sizer.model.lm_head.weight.nbytes
     for storage in ("int8", "release"):
         row = sizer.row("apollo", {"grad_storage": storage, "compress_heads": True}, Workload(1, 1))
@@ -91,7 +97,7 @@ def test_a_freed_gradient_counts_only_while_it_is_dense():
         assert 0.7 * largest < row.peak_bytes - row.footprint.total_bytes < 1.2 * largest
 
 
-@pytest.mark.parametrize("make", [models.llama, models.gpt2])
+@pytest.mark.parametrize("make", [partial(models.llama, num_hidden_layers=1), partial(models.gpt2, n_layer=1)])
 @pytest.mark.parametrize("name", [name for name, entry in REGISTRY.items() if entry.capabilities.compact])
 def test_a_dry_run_saves_what_a_real_pass_does(name, make):
     real, mode = make(), FakeMemoryMode()
@@ -117,9 +123,9 @@ def test_two_shallow_models_predict_a_deep_one(workload, method, monkeypatch):
 
 
 @pytest.mark.one_transformers
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("checkpointing", [False, pytest.param(True, marks=exhaustive)])
 def test_two_short_texts_predict_a_long_one_for_a_recurrent_model(checkpointing):
-    config = transformers.MambaConfig(vocab_size=256, hidden_size=64, num_hidden_layers=2)
+    config = transformers.MambaConfig(vocab_size=256, hidden_size=64, num_hidden_layers=1)
     model, workload = on_meta(partial(transformers.MambaForCausalLM, config)), Workload(8, 40, checkpointing)
     assert trace.loops_over_tokens(model)
     assert not trace.loops_over_tokens(on_meta(models.llama))
@@ -127,10 +133,11 @@ def test_two_short_texts_predict_a_long_one_for_a_recurrent_model(checkpointing)
     assert extrapolated == pytest.approx(whole, rel=0.1)
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("checkpointing", [pytest.param(False, marks=exhaustive), True])
 def test_replayed_operations_give_the_peaks_of_torchs_own(checkpointing, monkeypatch):
     def peaks():
-        return trace._traced(on_meta(models.llama), Workload(2, 24, checkpointing), plainly, {}).peaks
+        model = on_meta(models.llama, num_hidden_layers=1)
+        return trace._traced(model, Workload(2, 24, checkpointing), plainly, {}).peaks
 
     first, replayed = peaks(), peaks()
     monkeypatch.setattr(fake_tensors, "_replayed", lambda operation, _, args, kwargs: operation(*args, **kwargs))
@@ -139,11 +146,11 @@ def test_replayed_operations_give_the_peaks_of_torchs_own(checkpointing, monkeyp
 
 @pytest.mark.one_transformers
 def test_second_derivatives_of_grouped_convolutions_are_traced_in_few_operations():
-    config = transformers.MambaConfig(vocab_size=256, hidden_size=64, num_hidden_layers=1)
+    config = transformers.MambaConfig(vocab_size=256, hidden_size=32, num_hidden_layers=1)
 
     def traced():
         model = on_meta(partial(transformers.MambaForCausalLM, config))
-        return trace._traced(model, Workload(4, 8), partial(dry_run, "adahessian"), {})
+        return trace._traced(model, Workload(4, 4), partial(dry_run, "adahessian"), {})
 
     with without_groups():
         quick = traced()

@@ -50,7 +50,7 @@ class LiveMemory(TorchDispatchMode, transformers.TrainerCallback):
 
 
 def save_model(folder):
-    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 6, "vocab_size": WORDS}
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 3, "vocab_size": WORDS}
     models.llama(**sizes, max_position_embeddings=LENGTH, use_cache=False).bfloat16().save_pretrained(folder)
 
 
@@ -77,10 +77,10 @@ def measured_over_printed(folder, name, options, workload, accumulation=1, shard
 @pytest.mark.parametrize(
     ("name", "options", "accumulation"),
     [
-        ("adamw", {}, 2),
+        pytest.param("adamw", {}, 2, marks=pytest.mark.exhaustive),
         ("column_adafactor", {"density": 1, "grad_storage": "release"}, 1),
         ("column_adafactor", {"density": 1, "grad_storage": "int8"}, 2),
-        ("column_adafactor", {"density": 0.25}, 2),
+        pytest.param("column_adafactor", {"density": 0.25}, 2, marks=pytest.mark.exhaustive),
     ],
 )
 def test_on_one_device(name, options, accumulation, tmp_path):
@@ -88,7 +88,7 @@ def test_on_one_device(name, options, accumulation, tmp_path):
     assert 0.7 < measured_over_printed(tmp_path, name, options, Workload(2, LENGTH, True), accumulation) < 1.05
 
 
-@pytest.mark.parametrize("name", ["adamw", "column_adafactor"])
+@pytest.mark.parametrize("name", [pytest.param("adamw", marks=pytest.mark.exhaustive), "column_adafactor"])
 def test_with_trls_chunked_loss(name, tmp_path, model_folder):
     save_model(tmp_path)
     workload, tokenizer = (
@@ -98,17 +98,21 @@ def test_with_trls_chunked_loss(name, tmp_path, model_folder):
     assert 0.8 < measured_over_printed(tmp_path, name, {}, workload, tokenizer=tokenizer) < 1.05
 
 
-def on_each_shard(folder):
+SHARDED = [("adamw", {}), ("column_adafactor", {}), ("column_adafactor", {"density": 1})]
+
+
+def on_each_shard(folder, *cases):
     allow_fsdp_on_the_cpu()
     ratios = {}
-    for name, options in (("adamw", {}), ("column_adafactor", {}), ("column_adafactor", {"density": 1})):
+    for name, options in (SHARDED[int(case)] for case in cases):
         reset()
         workload = Workload(1, LENGTH, True, torch.bfloat16)
         ratios[f"{name} {options}"] = measured_over_printed(folder, name, options, workload, accumulation=2, shards=2)
     return ratios
 
 
-def test_under_fsdp2(tmp_path):
+@pytest.mark.parametrize("cases", [(0, 1), pytest.param((2,), marks=pytest.mark.exhaustive)], ids=str)
+def test_under_fsdp2(cases, tmp_path):
     save_model(tmp_path)
-    for ratios in results_of(on_each_shard, 2, tmp_path):
+    for ratios in results_of(on_each_shard, 2, tmp_path, *cases):
         assert all(0.5 < ratio < 1.05 for ratio in ratios.values()), ratios

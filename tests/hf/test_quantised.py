@@ -23,7 +23,7 @@ from memopt_core import CheckpointError, OptionError, create_optimizer, load_ada
 from memopt_integrations import deltas
 from memopt_integrations.accelerate import MemoptCallback
 from memopt_integrations.cli import main
-from quantised import QUANTISERS, WIDE, load, logits, packed_weights, saved_base, trainable
+from quantised import WIDE, load, logits, packed_weights, saved_base, trainable
 from support import assert_identical
 from trainers import arguments, logged, new_trainer, sft_trainer, tokenizer, trained
 
@@ -46,10 +46,13 @@ def assert_same_logits(model, other, tolerance=1e-5):
 @pytest.mark.parametrize(
     ("quantiser", "is_saved_quantised"),
     [
-        pytest.param(name, saved, marks=() if name == "nf4" else pytest.mark.one_transformers)
-        for name in QUANTISERS
-        for saved in (False, True)
-        if (name, saved) != ("torchao", True)
+        ("nf4", False),
+        ("nf4", True),
+        *(pytest.param(name, False, marks=pytest.mark.one_transformers) for name in ("int8", "torchao")),
+        *(
+            pytest.param(*case, marks=[pytest.mark.one_transformers, pytest.mark.exhaustive])
+            for case in (("fp4", False), ("fp4", True), ("int8", True))
+        ),
     ],
 )
 def test_it_learns_resumes_and_saves_an_adapter(tmp_path, base, quantiser, is_saved_quantised):

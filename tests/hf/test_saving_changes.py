@@ -21,6 +21,7 @@ from trainers import InOrderTrainer, arguments, new_trainer, sft_trainer, traine
 from workers import refusal, results_of
 
 NAMES = ["column_adafactor", "column_adam", "nanoadam"]
+UNEVEN = {"intermediate_size": 25, "num_hidden_layers": 1, "tie_word_embeddings": True}  # over two shards
 on_transformers_5 = pytest.mark.skipif(transformers.__version__ < "5", reason="4.57 does this another way")
 
 
@@ -209,7 +210,7 @@ def test_a_run_that_changes_everything_is_refused(name, settings, message, tmp_p
 
 
 def on_ranks(folder, name, kind, resume=None, model=None):
-    settings = {"per_device_train_batch_size": 4 // world_size()}
+    settings = {"per_device_train_batch_size": 4 // world_size(), "max_steps": 4}
     if world_size() > 1:
         reset()
         settings |= {"ddp_backend": "gloo"}
@@ -219,7 +220,7 @@ def on_ranks(folder, name, kind, resume=None, model=None):
 
 
 def new_model():
-    return models.seeded(models.llama, intermediate_size=25, tie_word_embeddings=True)
+    return models.seeded(models.llama, **UNEVEN)
 
 
 CASES = [("column_adafactor", None), ("column_adafactor", KINDS[1]), ("column_adam", KINDS[0]), ("nanoadam", KINDS[1])]
@@ -231,11 +232,11 @@ def on_two_ranks(folder):
     for number, case in enumerate(CASES):
         first = on_ranks(folder / str(number), *case)
         results[case] = first, on_ranks(folder / "again", *case, folder / str(number) / "checkpoint-2")
-    other = models.llama(intermediate_size=25, tie_word_embeddings=True)
+    other = models.llama(**UNEVEN)
     results["other"] = refusal(lambda: on_ranks(folder / "again", *CASES[1], folder / "1" / "checkpoint-2", other))
     reset()
     sharded = {"ddp_backend": "gloo", "fsdp": True, "fsdp_config": {"version": 2}}
-    best = keeping_the_best(folder / "best", "column_adam", **sharded)
+    best = keeping_the_best(folder / "best", "column_adam", max_steps=4, **sharded)
     return results | {"best": (weights(best.model), best.seen[2])}
 
 
@@ -246,7 +247,7 @@ def test_ddp_and_fsdp2(tmp_path):
     assert not [*tmp_path.rglob("model.safetensors"), *tmp_path.rglob("pytorch_model*")]
     for number, case in enumerate(CASES):
         assert_identical(*results[0][case])
-        deltas.load_changes(fresh := new_model(), tmp_path / str(number) / "checkpoint-6")
+        deltas.load_changes(fresh := new_model(), tmp_path / str(number) / "checkpoint-4")
         assert_identical(weights(fresh), results[0][case][0])
     assert all("not this delta's base" in each["other"] for each in results)
     assert_identical(*results[1]["best"])
