@@ -189,6 +189,9 @@ def test_what_cannot_be_merged_or_resumed(tmp_path, base):
         deltas.merge(tmp_path / "packed", adapter, tmp_path / "merged")
     with pytest.raises(CheckpointError, match="does not fit"):
         deltas.merge(saved_base(tmp_path / "narrow", hidden_size=32), adapter, tmp_path / "merged")
+    more_tokens = saved_base(tmp_path / "more", vocab_size=models.VOCABULARY + 5, **WIDE)
+    with pytest.raises(CheckpointError, match=r"has no lm_head\.weight of the trained model's shape"):
+        deltas.merge(more_tokens, adapter, tmp_path / "merged")
     with pytest.raises(CheckpointError, match=r"it trains 8 columns .* and this run 16"):
         trained(settings(tmp_path, "rank=16"), load(base), str(adapter))
     peft.get_peft_model(load(base), peft.LoraConfig()).save_pretrained(tmp_path / "lora")
