@@ -14,10 +14,13 @@ import torch
 
 from memopt_core import CheckpointError, OptionError, load_adapter
 from memopt_core.binding import Binding, Original, Overrides, before_new_entries_change, logger, overlays_in
-from memopt_integrations.base.files import CHANGES_FILE
-from memopt_integrations.base.model import load_pretrained
-from memopt_integrations.deltas import ChangeTracker, DeltaError
+from memopt_integrations._extras import needs_extra
 from memopt_integrations.hf_names import require
+
+with needs_extra("hf"):
+    from memopt_integrations.base.files import CHANGES_FILE
+    from memopt_integrations.base.model import load_pretrained
+    from memopt_integrations.deltas import ChangeTracker, DeltaError
 
 
 def _whole_weights(folder: str | Path) -> list[Path]:
