@@ -21,7 +21,7 @@ from memopt_core.kernels.layout import selected_count
 from memopt_core.optimizers.columns.factored import Means, declare_factors, run_factored_rule, run_fused
 from memopt_core.optimizers.columns.layers import LayerKinds, LinearOnly
 from memopt_core.optimizers.columns.layout import has_columns
-from memopt_core.optimizers.columns.quantised.target import DeltaTarget
+from memopt_core.optimizers.columns.quantised.target import OverlayTarget
 from memopt_core.optimizers.columns.rule import WeightTarget, column_parts
 from memopt_core.optimizers.columns.scale import CappedScale, capped_rates
 from memopt_core.optimizers.columns.selection import ColumnOptions, FixedColumns
@@ -107,7 +107,7 @@ class ColumnAdafactor(MemoptOptimizer[ColumnAdafactorOptions]):
     method = "column_adafactor"
     schema = ColumnAdafactorOptions
     parts = column_parts(
-        _SELECTION, CappedScale, partial(RateAdvice, rates=capped_rates), DeltaTarget, LinearOnly, LayerKinds
+        _SELECTION, CappedScale, partial(RateAdvice, rates=capped_rates), OverlayTarget, LinearOnly, LayerKinds
     )
     store: SelectedStore[Columns]
     group_switch = "sparse"

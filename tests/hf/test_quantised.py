@@ -23,7 +23,7 @@ from memopt_core import CheckpointError, OptionError, create_optimizer, load_ada
 from memopt_integrations import deltas
 from memopt_integrations.accelerate import MemoptCallback
 from memopt_integrations.cli import main
-from quantised import QUANTISERS, WIDE, load, logits, packed_weights, saved_base, trainable
+from quantised import WIDE, load, logits, packed_weights, saved_base, trainable
 from support import assert_identical
 from trainers import arguments, logged, new_trainer, sft_trainer, tokenizer, trained
 
@@ -46,10 +46,13 @@ def assert_same_logits(model, other, tolerance=1e-5):
 @pytest.mark.parametrize(
     ("quantiser", "is_saved_quantised"),
     [
-        pytest.param(name, saved, marks=() if name == "nf4" else pytest.mark.one_transformers)
-        for name in QUANTISERS
-        for saved in (False, True)
-        if (name, saved) != ("torchao", True)
+        ("nf4", False),
+        ("nf4", True),
+        *(pytest.param(name, False, marks=pytest.mark.one_transformers) for name in ("int8", "torchao")),
+        *(
+            pytest.param(*case, marks=[pytest.mark.one_transformers, pytest.mark.exhaustive])
+            for case in (("fp4", False), ("fp4", True), ("int8", True))
+        ),
     ],
 )
 def test_it_learns_resumes_and_saves_an_adapter(tmp_path, base, quantiser, is_saved_quantised):
@@ -186,6 +189,9 @@ def test_what_cannot_be_merged_or_resumed(tmp_path, base):
         deltas.merge(tmp_path / "packed", adapter, tmp_path / "merged")
     with pytest.raises(CheckpointError, match="does not fit"):
         deltas.merge(saved_base(tmp_path / "narrow", hidden_size=32), adapter, tmp_path / "merged")
+    more_tokens = saved_base(tmp_path / "more", vocab_size=models.VOCABULARY + 5, **WIDE)
+    with pytest.raises(CheckpointError, match=r"has no lm_head\.weight of the trained model's shape"):
+        deltas.merge(more_tokens, adapter, tmp_path / "merged")
     with pytest.raises(CheckpointError, match=r"it trains 8 columns .* and this run 16"):
         trained(settings(tmp_path, "rank=16"), load(base), str(adapter))
     peft.get_peft_model(load(base), peft.LoraConfig()).save_pretrained(tmp_path / "lora")

@@ -11,7 +11,7 @@ from packaging.version import Version
 from torch import Tensor, nn
 
 from memopt_core import OptionError, use_saved_layout
-from memopt_core.binding import UNSHARDABLE, Binding, Capabilities, Original, Overrides, deltas_in
+from memopt_core.binding import UNSHARDABLE, Binding, Capabilities, Original, Overrides, overlays_in
 
 _SUPPORTED_MODES = ("NO", "MULTI_")
 
@@ -108,7 +108,7 @@ def bind(
 
     try:
         refuse_unsupported_mode(accelerator, optimizer.method, binding.capabilities)
-        if _shards(accelerator) and deltas_in(model):
+        if _shards(accelerator) and overlays_in(model):
             raise OptionError(f"A quantised model cannot be trained here: {UNSHARDABLE}.")
         if keep_bf16:
             refuse_unless_bf16(model)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from memopt_core import OptionError
-from memopt_core.binding import Binding, Original, Overrides, capabilities_of, deltas_in, on_new_stats, unwrap
+from memopt_core.binding import Binding, Original, Overrides, capabilities_of, on_new_stats, overlays_in, unwrap
 from memopt_integrations._extras import needs_extra
 from memopt_integrations._hf.accelerator import before_loading, bind, refuse_unsupported_mode
 from memopt_integrations._hf.arguments import chosen_entry, given_options, saves_changes
@@ -82,7 +82,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         optimizer = unwrap(trainer.optimizer)
         return chosen_entry(trainer.args) is not None or bool(
             capabilities_of(optimizer)
-            and (optimizer.needs_integration or optimizer.defaults.get("compact_grads") or deltas_in(trainer.model))
+            and (optimizer.needs_integration or optimizer.defaults.get("compact_grads") or overlays_in(trainer.model))
         )
 
     def __enter__(self) -> None:

@@ -1,0 +1,211 @@
+"""Recommending the method of the best quality that fits, with the least change of settings."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from memopt_core import REGISTRY, OptionError
+from memopt_core.binding import format_bytes
+from memopt_integrations.base.model import is_diffusion_model
+from memopt_integrations.estimate.peers import QUANTISED, Packing, method_of
+from memopt_integrations.estimate.recipe import Choice, code, options_text, training_arguments
+from memopt_integrations.estimate.rows import Options, Sizer
+from memopt_integrations.estimate.trace import Workload, positions_of
+
+Candidate = tuple[str, Options]
+
+# In the order of what they cost in quality and convenience. Each keeps those before it.
+_LEANER = (("compress_heads", True), ("grad_storage", "int8"), ("grad_storage", "release"))
+_DENSITIES = (0.5, 0.25, 0.1)  # between every weight and the default
+_USABLE = 0.9  # the rest is for the estimate's error, the allocator's gaps and the device's own needs
+_LENGTH_STEP, _LONGEST = 128, 1 << 17  # tokens
+_RELEASE_COSTS = (
+    "grad_storage=release allows no gradient accumulation and no clipping. "
+    "To keep them, estimate again with --optim-args grad_storage=int8."
+)
+
+
+class Setting(NamedTuple):
+    sizer: Sizer
+    workload: Workload | None
+    accumulation: int = 1
+
+
+class Advice(NamedTuple):
+    name: str | None
+    arguments: dict[str, Any]  # for `TrainingArguments`
+    text: str
+    dtype: torch.dtype | None = None
+    needed_bytes: int | None = None
+    longest_sequence: int | None = None
+
+
+def given_options(methods: dict[str, Options], row: str) -> Options:
+    """Return the user's options for a row. One over a quantised base falls back on those of its method."""
+    return methods.get(row, methods.get(method_of(row), {}))
+
+
+def _variants(sizer: Sizer, name: str, given: Options, is_traced: bool) -> list[Candidate]:
+    """Return the options as given, and then ever leaner ones. What the user has set stays."""
+    variants = [given]
+    for option, value in _LEANER:
+        if REGISTRY[name].takes(option) and option not in given:
+            leaner = variants[-1] | {option: value}
+            with suppress(OptionError):  # it clashes with a given option
+                if sizer.footprint(name, leaner).total_bytes < sizer.footprint(name, variants[-1]).total_bytes:
+                    variants.append(leaner)
+    if not is_traced and len(variants) > 1 and "compress_heads" in variants[1].keys() - given.keys():
+        del variants[0]  # unknown activations want the room
+    return [(name, options) for options in variants]
+
+
+def _by_weights_trained(methods: dict[str, Options]) -> list[Candidate]:
+    usable = [name for name, entry in REGISTRY.items() if name in methods and not (entry.local or entry.second_order)]
+    low_rank = [name for name in usable if REGISTRY[name].takes("grad_storage") and name != "column_adafactor"]
+    given = methods.get("column_adafactor")
+    denser: list[Candidate] = []
+    if given is not None and not given.keys() & {"density", "rank"}:
+        denser = [("column_adafactor", {"density": density} | given) for density in (1, *_DENSITIES)]
+    every_weight = [*denser[:1], *((name, methods[name]) for name in low_rank)]
+    return [*every_weight, *denser[1:], *((name, methods[name]) for name in usable if name not in low_rank)]
+
+
+def _unquantised(sizer: Sizer, methods: dict[str, Options], is_traced: bool) -> Iterator[Candidate]:
+    """Yield AdamW, and then those of these methods that take less memory: first all that train every weight."""
+    yield "adamw", {}
+    adamw = sizer.footprint("adamw", {}).total_bytes
+    for name, given in _by_weights_trained(methods):
+        yield from (
+            each for each in _variants(sizer, name, given, is_traced) if sizer.footprint(*each).total_bytes < adamw
+        )
+
+
+def _settings(sizer: Sizer, workload: Workload | None) -> Iterator[Setting]:
+    """Yield settings from those asked for to the leanest. Each keeps the changes before it."""
+    model: Any = sizer.model
+    yield Setting(sizer, workload)
+    if workload and not workload.checkpointing and model.supports_gradient_checkpointing:
+        yield Setting(sizer, workload := replace(workload, checkpointing=True))
+    if workload:
+        size = workload.batch_size
+        while size > 1:
+            size = next(smaller for smaller in range(size // 2, 0, -1) if workload.batch_size % smaller == 0)
+            yield Setting(sizer, replace(workload, batch_size=size), workload.batch_size // size)
+
+
+def _settings_by_dtype(sizer: Sizer, workload: Workload | None) -> list[list[Setting]]:
+    # In fp16 gradients underflow, and a loss scaler refuses to work.
+    found = [] if sizer.dtype == torch.float16 else [list(_settings(sizer, workload))]
+    if sizer.dtype != torch.bfloat16:
+        halved = Sizer(torch.nn.Module.to(copy.deepcopy(sizer.model), torch.bfloat16), sizer.shards)
+        found.append(list(_settings(halved, workload and replace(workload, autocast=None))))
+    return found
+
+
+def needed_bytes(choice: Choice) -> int:
+    """Return the figure that is printed beside this choice's recipe."""
+    row = choice.sizer.row(choice.name, choice.options, choice.workload)
+    return row.needed_bytes + (row.footprint.grad_bytes if choice.accumulation > 1 else 0)
+
+
+def _is_possible(choice: Choice, room: float) -> bool:
+    """Return whether set-up would accept a choice, and it fits without activations. This needs no trace."""
+    plan, workload = choice.sizer.plan(choice.name, choice.options), choice.workload
+    is_scaled = workload is not None and workload.autocast == torch.float16
+    is_refused = (choice.accumulation > 1 and not plan.accumulates) or (is_scaled and not plan.scales)
+    return plan.footprint.total_bytes <= room and not plan.footprint.unsharded_because and not is_refused
+
+
+def _least_change(candidate: Candidate, settings: Sequence[Setting], room: float) -> Choice | None:
+    name, options = candidate
+    choices = [choice for setting in settings if _is_possible(choice := Choice(name, options, *setting), room)]
+    if not choices or choices[-1].sizer.row(*candidate, choices[-1].workload).needed_bytes > room:  # the leanest
+        return None
+    return next((each for each in choices if needed_bytes(each) <= room), None)
+
+
+def _best(candidates: Iterable[Candidate], by_dtype: list[list[Setting]], room: float) -> Choice | None:
+    for candidate in candidates:
+        # Casting the weights to bf16 costs AdamW more than any other choice would, since it rounds to nearest.
+        for settings in by_dtype[:1] if candidate[0] == "adamw" else by_dtype:
+            if choice := _least_change(candidate, settings, room):
+                return choice
+    return None
+
+
+def _longest_sequence(choice: Choice, room: float) -> int | None:
+    """Return the most tokens, in steps of 128 and up to the model's limit, with which this choice fits."""
+    model: Any = choice.sizer.model
+    if (workload := choice.workload) is None or model.main_input_name != "input_ids":
+        return None
+
+    def needed(length: int) -> int:
+        return needed_bytes(choice._replace(workload=replace(workload, sequence_length=length)))
+
+    fits, too_long = workload.sequence_length, min(positions_of(model) or _LONGEST, _LONGEST)
+    if too_long <= fits or needed(too_long) <= room:
+        return max(fits, too_long)
+    while (first := (fits // _LENGTH_STEP + 1) * _LENGTH_STEP) < too_long:
+        # The peak is convex in the length, so the chord's guess fits, and the step after it often does not.
+        guess = fits + (too_long - fits) * (room - needed(fits)) / (needed(too_long) - needed(fits))
+        length = max(first, int(guess) // _LENGTH_STEP * _LENGTH_STEP)
+        if length == first and needed(length) <= room:  # or the search would creep
+            fits, length = first, max(first, (first + too_long) // 2 // _LENGTH_STEP * _LENGTH_STEP)
+        fits, too_long = (length, too_long) if needed(length) <= room else (fits, length)
+    return fits
+
+
+def _changes(choice: Choice, asked: Setting, given: Options) -> list[str]:
+    """List how a choice differs from the settings of the table."""
+    added = {option: value for option, value in choice.options.items() if option not in given}
+    changes = [options_text(added)] if added else []
+    if choice.sizer.dtype != asked.sizer.dtype:
+        changes.append("weights in bfloat16")
+    if choice.workload and asked.workload and choice.workload.checkpointing != asked.workload.checkpointing:
+        changes.append("gradient checkpointing")
+    if choice.accumulation > 1:
+        changes.append(f"the batch split into {choice.accumulation} passes")
+    return changes
+
+
+def _advice(opening: str, choice: Choice, changes: list[str], room: float) -> Advice:
+    needed, longest = needed_bytes(choice), _longest_sequence(choice, room)
+    size = (
+        f"at a peak of {format_bytes(needed)}" if choice.workload else f"in {format_bytes(needed)} before activations"
+    )
+    unlike = f" Unlike the table, that is with {', and '.join(changes)}." if changes else ""
+    length = [f"With these settings, sequences of up to {longest:,} tokens fit."] if longest else []
+    costs = [_RELEASE_COSTS] * (choice.options.get("grad_storage") == "release")
+    text = "\n".join([f"{opening}, {size}.{unlike}", *length, *costs, "", *code(choice)])
+    return Advice(choice.name, training_arguments(choice), text, choice.sizer.dtype, needed, longest)
+
+
+def recommend(sizer: Sizer, methods: dict[str, Options], workload: Workload | None, memory: int) -> Advice:
+    saved = Packing.of_checkpoint(sizer.model)
+    if saved and saved.bits not in (4, 8):
+        return Advice(None, {}, f"Cannot size this {saved.library} checkpoint. Give the one that it was made from.")
+    by_dtype = _settings_by_dtype(sizer, workload)
+    # 4 bits come first. 8 are slower, so they are for a checkpoint that has them, or if nothing else was asked for.
+    over_base = [(row, given_options(methods, row)) for row in QUANTISED if methods.keys() & {row, method_of(row)}]
+    tiers: list[tuple[list[Candidate], str]] = [
+        ([] if saved else list(_unquantised(sizer, methods, workload is not None)), "Recommended: {}"),
+        (over_base, "Recommended: {}"),
+        ([("lora", {})], "None of memopt's methods shown fits. LoRA does"),
+        ([("qlora", {})], "Only QLoRA fits"),
+    ]
+    # A close fit of a better tier is still worth knowing about, but it is called close.
+    for candidates, opening in tiers[:1] if is_diffusion_model(sizer.model) else tiers:
+        candidates = [each for each in candidates if saved is None or saved.is_trained_by(each[0])]
+        for room, warning in ((_USABLE * memory, ""), (memory, ", with under a tenth to spare")):
+            if choice := _best(candidates, by_dtype, room):
+                changes = _changes(choice, Setting(sizer, workload), given_options(methods, choice.name))
+                return _advice(opening.format(choice.name) + warning, choice, changes, room)
+    if saved and not any(saved.is_trained_by(row) for row in ("qlora", *dict(over_base))):
+        return Advice(None, {}, "No method shown trains this quantised checkpoint. Leave out --optim.")
+    remedy = "Use more devices with --shards" + (", or a shorter --sequence-length." if workload else ".")
+    even = "" if is_diffusion_model(sizer.model) else ", not even QLoRA"
+    return Advice(None, {}, f"Nothing fits in {format_bytes(memory)}{even}. {remedy}")

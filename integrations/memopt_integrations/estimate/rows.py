@@ -1,0 +1,128 @@
+"""Each method's memory on one model, with its peak if there is a workload."""
+
+import copy
+from contextlib import nullcontext
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from memopt_core import REGISTRY
+from memopt_core.binding import lookup
+from memopt_core.binding.dry_run import dry_run
+from memopt_core.binding.sizes import Footprint, Plan, adamw_footprint, plan
+from memopt_integrations.estimate.fake_tensors import without_groups
+from memopt_integrations.estimate.peers import PEERS, QUANTISED, Packing, bits_of, method_of, peer_footprint, with_lora
+from memopt_integrations.estimate.trace import Method, Workload, layer_list, loops_over_tokens, pass_bytes
+
+Options = dict[str, Any]
+
+
+class Row(NamedTuple):
+    footprint: Footprint
+    peak_bytes: int | None = None
+    passing_bytes: int = 0  # without a peak, what is known to come on top of the total
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.footprint.total_bytes + self.passing_bytes if self.peak_bytes is None else self.peak_bytes
+
+
+def _bytes(module: nn.Module) -> int:
+    return sum(param.nbytes for param in module.parameters())
+
+
+class Sizer:
+    """Sizes methods on one model. Those whose passes are alike share one trace."""
+
+    def __init__(self, model: nn.Module, shards: int) -> None:
+        self.model, self.shards = model, shards
+        self.dtype = next(model.parameters()).dtype
+        self._plans: dict[str, Plan] = {}
+        self._passes: dict[tuple[Workload, str, frozenset[tuple[str, float]]], int] = {}
+
+    @cached_property
+    def _is_recurrent(self) -> bool:
+        return loops_over_tokens(self.model)
+
+    def _plan(self, name: str, options: Options) -> Plan:
+        if name in PEERS:
+            return Plan(peer_footprint(name, self.model, self.shards))
+        if name == "adamw":
+            return Plan(adamw_footprint(self.model, self.shards))
+        planned = plan(method_of(name), self._model_for(name, options), self.shards, **options)
+        saved = Packing.for_row(name, self.model).saved_bytes(self.model) if name in QUANTISED else 0
+        held = planned.footprint
+        return planned._replace(footprint=held._replace(weight_bytes=held.weight_bytes - saved))
+
+    def _model_for(self, name: str, options: Options) -> nn.Module:
+        """Return the model, or for a quantised row a copy with overlays. Its weights stay in the model's dtype."""
+        if name not in QUANTISED:
+            return self.model
+        entry, model = lookup(method_of(name)), copy.deepcopy(self.model)
+        assert entry.prepare_quantised is not None
+        entry.prepare_quantised(model, entry.schema.validated(options), Packing.for_row(name, model).layers(model))
+        return model
+
+    def plan(self, name: str, options: Options) -> Plan:
+        if (key := f"{name} {options}") not in self._plans:
+            self._plans[key] = self._plan(name, options)
+        return self._plans[key]
+
+    def footprint(self, name: str, options: Options) -> Footprint:
+        return self.plan(name, options).footprint
+
+    def _gradient_shares(self, name: str, options: Options) -> dict[str, float]:
+        """Return how much of each dense gradient stays once it is complete, where that is less than all."""
+        kept = self.plan(name, options).gradient_bytes
+        shares = {
+            label: round(kept.get(label, param.nbytes / self.shards) / max(1, param.nbytes), 3)
+            for label, param in self.model.named_parameters()
+        }
+        return {label: share for label, share in shares.items() if share < 1}
+
+    def _passing_gradient_bytes(self, name: str, options: Options) -> int:
+        """Return the largest dense gradient that `grad_storage` frees. No total has it, since it does not stay."""
+        if options.get("grad_storage", "dense") == "dense":
+            return 0
+        unfreed = self.plan(name, options | {"grad_storage": "dense"}).gradient_bytes
+        kept = self.plan(name, options).gradient_bytes
+        return max((size * self.shards for label, size in unfreed.items() if kept[label] < size), default=0)
+
+    def _gathered_bytes(self, gradient_share: float) -> int:
+        """Return the bytes that FSDP2 holds unsharded, if gradients take this share of the weights' memory.
+
+        It gathers the weights outside the layers, the running layer, and the next layer with a buffer for it. The first
+        two also have gradients, and a buffer that reduces those.
+        """
+        layers = (layer_list(self.model) or ("", nn.ModuleList()))[1]
+        outside, layer = _bytes(self.model) - _bytes(layers), max(map(_bytes, layers), default=0)
+        return round(outside + 3 * layer + 2 * gradient_share * (outside + layer))
+
+    def _pass_bytes(self, name: str, options: Options, workload: Workload) -> int:
+        method: Method
+        shares: dict[str, float] = {}
+        can = REGISTRY[name].capabilities if name in REGISTRY else None
+        if name in ("lora", "qlora"):
+            kind, method = "lora", with_lora
+        elif name in QUANTISED or (can and (can.second_order or (can.compact and self.shards == 1))):
+            kind, method = f"{name} {options}", partial(dry_run, method_of(name), **options)
+        else:
+            kind, shares, method = "dense", self._gradient_shares(name, options), lambda _: nullcontext(Tensor.backward)
+        if (key := (workload, kind, frozenset(shares.items()))) not in self._passes:
+            with without_groups() if can and can.second_order else nullcontext():
+                model = self._model_for(name, options)
+                self._passes[key] = pass_bytes(model, workload, method, shares, self._is_recurrent)
+        return self._passes[key]
+
+    def row(self, name: str, options: Options, workload: Workload | None) -> Row:
+        held = self.footprint(name, options)
+        if workload is None:
+            return Row(held, None, self._passing_gradient_bytes(name, options))
+        peak = held.weight_bytes + held.state_bytes + self._pass_bytes(name, options, workload)
+        peak += sum(buffer.nbytes for buffer in self.model.buffers())
+        peak += Packing.for_row(name, self.model).passing_bytes(self.model) if bits_of(name) else 0
+        if self.shards > 1 and not held.unsharded_because:
+            wide = options | {"grad_storage": "dense"} if "grad_storage" in options else options  # as they are reduced
+            peak += self._gathered_bytes(self.footprint(name, wide).grad_bytes * self.shards / _bytes(self.model))
+        return Row(held, max(peak, held.total_bytes))
