@@ -20,7 +20,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from memopt_core import REGISTRY, OptionError, create_optimizer, state_bytes
 from memopt_core.kernels import kernels_for
-from memopt_core.kernels.jobs import AdamStep
+from memopt_core.kernels.jobs import AdamJob, AdamStep
 from packing import in_nf4
 from timing import interleaved
 
@@ -86,7 +86,7 @@ def bandwidths(args: argparse.Namespace) -> dict[str, float]:
     first, second = (torch.zeros(size, device=args.device) for _ in range(2))
     step = AdamStep(1e-3, 0.9, 0.999, 1e-8, 1.0, 1)
     jobs = {
-        "dense_adamw": (22, lambda: kernels.dense_adamw(weights, grad, first, second, 1, step)),
+        "dense_adamw": (22, lambda: kernels.adamw_many([AdamJob(weights, grad, first, second, 1, step)])),
         "add_rounded": (6, lambda: kernels.add_rounded(weights, grad, 1)),
     }
     copying = 8 / median_seconds(lambda: first.copy_(second), args)

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from memopt_core.kernels.jobs import AdamJob, AdamStep
-from memopt_core.kernels.layout import BlockLayout, BlockSelection
+from memopt_core.kernels.layout import BlockLayout, BlockSelection, Window
 from memopt_core.kernels.matrices import MatrixSum
-from memopt_core.kernels.window import Window
 
 MAX_AGE = 0xFFFF
 SAME_SIZE_INTEGER = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -62,30 +61,11 @@ class Kernels(Protocol):
     ) -> SparseMoments:
         """Entries that stay keep their moments and age by `elapsed` steps; newcomers start from zero."""
 
-    def sparse_adamw(
-        self,
-        weights: Tensor,
-        grad: Tensor,
-        selection: BlockSelection,
-        moments: SparseMoments,
-        elapsed: int,
-        step: AdamStep,
-    ) -> None:
-        """Decay all weights, then update the selected ones, each at its age plus `elapsed`.
-
-        `grad` has one entry per weight or one per slot.
-        """
-
-    def dense_adamw(
-        self, weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep
-    ) -> None:
-        """Take AdamW's step number `age`."""
-
     def adamw_many(self, jobs: Sequence[AdamJob]) -> None:
-        """Many updates of one kind, on one device and in the same dtypes, in one launch.
+        """Take an AdamW step for each job, in one launch. The jobs share their device, dtypes and type of `where`.
 
-        Without `where` each is `dense_adamw`, and with a `BlockSelection` it is `sparse_adamw`, whose decay may take a
-        second launch. With a `ColumnLayout`, only those columns are decayed and updated.
+        With a `BlockSelection`, all weights decay, which may take a second launch, and the selected ones are updated.
+        With a `ColumnLayout`, only those columns decay and are updated.
         """
 
     def read_sum(self, matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:

@@ -1,4 +1,4 @@
-"""AdamW updates of many tensors, as the table from which one launch serves them all."""
+"""AdamW jobs. Each becomes a row of a table, so that one launch can update many tensors."""
 
 import math
 from collections.abc import Sequence
@@ -51,21 +51,16 @@ class AdamJob(NamedTuple):
     step: AdamStep
     where: BlockSelection | ColumnLayout | None = None
     ages: Tensor | None = None
-    is_compact: bool | None = None  # whether `grad` has an entry for each slot, and not for each weight
-
-    @property
-    def has_dense_grad(self) -> bool:
-        # `sparse_adamw` and release 0.2's callers do not say.
-        return self.grad.numel() == self.weights.numel() if self.is_compact is None else not self.is_compact
+    is_compact: bool = False  # whether `grad` has an entry for each slot, and not for each weight
 
 
 def decays(step: AdamStep, where: BlockSelection | ColumnLayout | None) -> tuple[float, float]:
-    """Return the decay of all that the job decays, and the further decay of a selection's entries."""
+    """Return the factor for the job's weights, and a further factor for the entries of a block selection."""
     return (1.0, step.decay) if isinstance(where, ConfinedSelection) else (step.decay, 1.0)
 
 
 def integers_of(job: AdamJob) -> tuple[int, ...]:
-    weights, grad, exp_avg, exp_avg_sq, _, step, where, ages, _ = job
+    weights, grad, exp_avg, exp_avg_sq, _, step, where, ages, is_compact = job
     numel, count, given = weights.numel(), exp_avg.numel(), grad.numel()
     if isinstance(where, BlockSelection):
         assert ages is not None
@@ -78,10 +73,10 @@ def integers_of(job: AdamJob) -> tuple[int, ...]:
         rest = where.width, where.columns.numel(), where.inner, where.first_column, where.origin
     else:
         fits, indices, rest = count == numel, (0, 0), (0, 0, 0, 0, 0)
-    if not (fits and count == exp_avg_sq.numel() and given == (numel if job.has_dense_grad else count)):
+    if not (fits and count == exp_avg_sq.numel() and given == (count if is_compact else numel)):
         raise ValueError(f"{numel} weights, {given} gradients and {count} moments do not fit {type(where).__name__}.")
     addresses = weights.data_ptr(), grad.data_ptr(), exp_avg.data_ptr(), exp_avg_sq.data_ptr()
-    return *addresses, *indices, numel, count, job.has_dense_grad, step.noise_key, *rest
+    return *addresses, *indices, numel, count, not is_compact, step.noise_key, *rest
 
 
 def reals_of(job: AdamJob, limit: float) -> tuple[float, ...]:

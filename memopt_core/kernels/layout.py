@@ -1,10 +1,15 @@
-"""Where the selected entries of a tensor are."""
+"""Where entries lie: blocks and their selected entries, columns, Sparse M-FAC's window, and chunks of any tensor."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+CHUNK_ENTRIES = 1 << 20
+_GPU_CHUNK_ENTRIES = 1 << 24  # there, each operation costs a launch
 
 MAX_BLOCK_SIZE = 32768
 
@@ -73,9 +78,6 @@ class BlockSelection:
         return bool((in_block & (positions < self.layout.numel)).all() & (positions.diff() > 0).all())
 
 
-Selection = BlockSelection  # its name in releases 0.1 and 0.2
-
-
 @dataclass(frozen=True)
 class ColumnLayout:
     """Some columns of a tensor that is seen as `outer` by `width` by `inner`. Slots run in that order too.
@@ -98,3 +100,32 @@ class ColumnLayout:
     @property
     def count(self) -> int:
         return self.outer * self.columns.numel() * self.inner
+
+
+class Window(NamedTuple):
+    """One tensor's part of `rows` sparse vectors, as flat values and their int16 offsets within a block.
+
+    Without `starts`, every row has the layout's count in each block, and the order is block, row, entry, so
+    that a kernel reads straight through. With it, row r's entries of block b lie from `starts[r, b]` to
+    `starts[r, b + 1]`.
+    """
+
+    values: Tensor
+    offsets: Tensor
+    rows: int
+    layout: BlockLayout
+    starts: Tensor | None = None
+
+    def write_row(self, row: int, values: Tensor, offsets: Tensor) -> None:
+        """Overwrite a row with one value and offset per slot, in a window without `starts`."""
+        per_block = self.layout.per_block
+        whole = self.layout.count // per_block * per_block
+        for stored, new in ((self.values, values), (self.offsets, offsets)):
+            stored[: whole * self.rows].view(-1, self.rows, per_block)[:, row] = new[:whole].view(-1, per_block)
+            stored[whole * self.rows :].view(self.rows, len(new) - whole)[row] = new[whole:]
+
+
+def chunks(count: int, entries_each: int = 1, *, beside: Tensor) -> Iterator[slice]:
+    """Cut `count` items into slices whose temporaries are small on the device of `beside`."""
+    size = max(1, (CHUNK_ENTRIES if beside.is_cpu else _GPU_CHUNK_ENTRIES) // max(1, entries_each))
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))

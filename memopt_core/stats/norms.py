@@ -10,7 +10,7 @@ from torch import Tensor
 from memopt_core._compat import foreach_norm
 from memopt_core.distributed.shards import Shard, norm_over_shards
 from memopt_core.kernels.interface import compute_dtype
-from memopt_core.kernels.reference.chunks import CHUNK_ENTRIES
+from memopt_core.kernels.layout import CHUNK_ENTRIES
 from memopt_core.state.member import Member
 
 

@@ -17,10 +17,9 @@ from memopt_core.kernels import triton as kernels
 from memopt_core.kernels.adafactor import AdafactorJob, Matrices
 from memopt_core.kernels.interface import Curvature, SparseMoments, compute_dtype
 from memopt_core.kernels.jobs import AdamJob, AdamStep
-from memopt_core.kernels.layout import BlockLayout, ColumnLayout
+from memopt_core.kernels.layout import BlockLayout, ColumnLayout, Window
 from memopt_core.kernels.matrices import MatrixSum
 from memopt_core.kernels.sweeps import Descent, Targets
-from memopt_core.kernels.window import Window
 
 backend, architecture, warp_size, *dtypes = sys.argv[1:]
 TARGET = GPUTarget(backend, int(architecture) if architecture.isdigit() else architecture, int(warp_size))

@@ -1,4 +1,4 @@
-"""AdamW on all entries, on a selection of them, or on some columns."""
+"""Adam's updates: AdamW on all entries, on a selection or on some columns, and AdaHessian with its probe."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,13 +22,14 @@ from memopt_core.kernels.cpu.runtime import (
     part_range,
     serial,
 )
-from memopt_core.kernels.interface import MAX_AGE, SparseMoments, gradient_limit
+from memopt_core.kernels.interface import MAX_AGE, Curvature, SparseMoments, gradient_limit
 from memopt_core.kernels.jobs import AdamJob, AdamStep, integers_of, reals_of, written_by
 from memopt_core.kernels.layout import BlockSelection
 from memopt_core.kernels.noise import MOMENT_STREAM
 
 _BATCH_SLOTS = 2048
 _RECIPROCALS = tuple(1 / term for term in range(10, 1, -1))
+_BATCH_RUNS = 1024
 
 
 def _real(dtype: torch.dtype) -> Any:
@@ -276,16 +277,6 @@ def adamw_many(jobs: Sequence[AdamJob]) -> None:
     launch(kernel, int(table[:, field.NUMEL].sum()), table, reals, *dtypes, writes=written_by(jobs))
 
 
-def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep) -> None:
-    adamw_many([AdamJob(weights, grad, exp_avg, exp_avg_sq, age, step)])
-
-
-def sparse_adamw(
-    weights: Tensor, grad: Tensor, selection: BlockSelection, moments: SparseMoments, elapsed: int, step: AdamStep
-) -> None:
-    adamw_many([AdamJob(weights, grad, moments.exp_avg, moments.exp_avg_sq, elapsed, step, selection, moments.ages)])
-
-
 @serial
 def _move_range(
     first: int, last: int, old: Any, old_per_block: int, new: Any, new_per_block: int, elapsed: int
@@ -333,3 +324,99 @@ def move_moments(moments: SparseMoments, old: BlockSelection, new: BlockSelectio
     after = (new.offsets, *moved, new.layout.per_block)
     launch(_move, new.layout.count, new.layout.blocks, *before, *after, elapsed)
     return moved
+
+
+@serial
+def _signs_range(first: int, last: int, out: Array, key: int) -> None:
+    for index in range(first, last):
+        store(out, index, np.float32(-1) if noise_bits(key, index) >> 31 else np.float32(1), 0)
+
+
+@parallel
+def _signs(parts: int, out: Array, key: int) -> None:
+    for part in prange(parts):
+        first, last = part_range(part, parts, len(out))
+        _signs_range(first, last, out, key)
+
+
+def fill_signs(out: Tensor, key: int) -> None:
+    launch(_signs, len(out), out, key, writes=(out,))
+
+
+@serial
+def _denominators(
+    out: Array, first: int, count: int, exp_avg_sq: Array, estimate: Array, run: int, scalars: Array
+) -> None:
+    (_, _, beta2, rest2, eps, limit), _, _ = unpack_scalars(scalars)
+    real, correction1, correction2, power = scalars.dtype.type, scalars[8], scalars[9], scalars[10]
+    if len(estimate):
+        if run == 1:
+            for index in range(count):
+                out[index] = abs(load(estimate, first + index))
+        else:
+            for index in range(count):
+                start, total = (first + index) * run, real(0)
+                stop = min(start + run, len(estimate))
+                for position in range(start, stop):
+                    total += abs(load(estimate, position))
+                out[index] = total / real(stop - start)
+        for index in range(count):
+            mean = bounded(out[index], limit)
+            store(exp_avg_sq, first + index, beta2 * load(exp_avg_sq, first + index) + rest2 * mean * mean, 0)
+    for index in range(count):
+        out[index] = np.sqrt(load(exp_avg_sq, first + index) / correction2)
+    for index in range(count if power != 1 else 0):
+        out[index] **= power
+    for index in range(count):
+        out[index] = correction1 * (out[index] + eps)
+
+
+@inline
+def _hessian_entry(
+    weights: Array, grad: Array, exp_avg: Array, position: int, denominator: Any, settings: Any, key: int
+) -> None:
+    (beta1, rest1, _, _, _, limit), lr, decay = settings
+    first = beta1 * load(exp_avg, position) + rest1 * bounded(load(grad, position), limit)
+    store(exp_avg, position, first, 0)
+    store(weights, position, load(weights, position) * decay - lr * (first / denominator), noise_bits(key, position))
+
+
+@serial
+def _update_range(
+    first: int, last: int,
+    weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, estimate: Array,
+    run: int, scalars: Array, key: int,
+) -> None:  # fmt: skip
+    denominators, settings = np.empty(_BATCH_RUNS, scalars.dtype), unpack_scalars(scalars)
+    for start in range(first, last, _BATCH_RUNS):
+        count = min(_BATCH_RUNS, last - start)
+        _denominators(denominators, start, count, exp_avg_sq, estimate, run, scalars)
+        if run == 1:
+            for index in range(count):
+                _hessian_entry(weights, grad, exp_avg, start + index, denominators[index], settings, key)
+        else:
+            for index in range(count):
+                denominator = denominators[index]
+                for position in range((start + index) * run, min((start + index + 1) * run, len(weights))):
+                    _hessian_entry(weights, grad, exp_avg, position, denominator, settings, key)
+
+
+@parallel
+def _hessian_update(
+    parts: int,
+    weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, estimate: Array,
+    run: int, scalars: Array, key: int,
+) -> None:  # fmt: skip
+    for part in prange(parts):
+        first, last = part_range(part, parts, len(exp_avg_sq))
+        _update_range(first, last, weights, grad, exp_avg, exp_avg_sq, estimate, run, scalars, key)
+
+
+def hessian_update(
+    weights: Tensor, grad: Tensor, exp_avg: Tensor, curvature: Curvature, age: int, step: AdamStep
+) -> None:
+    corrections = step.corrections(age)[0], step.corrections(curvature.estimates)[1]
+    scalars = pack_scalars(step, exp_avg.dtype, *corrections, curvature.power)
+    estimate = exp_avg[:0] if curvature.estimate is None else curvature.estimate
+    arguments = (weights, grad, exp_avg, curvature.exp_avg_sq, estimate, curvature.run, scalars, step.noise_key)
+    launch(_hessian_update, len(weights), *arguments, writes=(weights, exp_avg, curvature.exp_avg_sq))

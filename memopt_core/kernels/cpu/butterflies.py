@@ -11,8 +11,15 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from memopt_core.kernels.cpu.intrinsics import element_pointer, load_vector, shuffle
-from memopt_core.kernels.cpu.vectors import LANES, offset, store_vector, sum_of_lanes
+from memopt_core.kernels.cpu.intrinsics import (
+    LANES,
+    element_pointer,
+    load_vector,
+    offset,
+    shuffle,
+    store_vector,
+    sum_of_lanes,
+)
 
 ENTRY = 2 * LANES
 

@@ -10,10 +10,9 @@ from numba import prange
 from torch import Tensor
 
 from memopt_core.kernels.cpu.butterflies import ENTRY, butterfly, copy_entry, cosine_magnitudes
-from memopt_core.kernels.cpu.intrinsics import prefetch
+from memopt_core.kernels.cpu.intrinsics import LANES, SIDE, prefetch, transpose_square
 from memopt_core.kernels.cpu.runtime import Array, launch, parallel, part_range, uncounted
 from memopt_core.kernels.cpu.tiles import flat_parts, read_row
-from memopt_core.kernels.cpu.vectors import LANES, SIDE, transpose_square
 from memopt_core.kernels.matrices import RUN, MatrixSum
 
 _RADICES = (8, 4, 2, 3, 5, 7)

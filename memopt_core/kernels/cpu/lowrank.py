@@ -9,6 +9,7 @@ from numba import prange
 from torch import Tensor
 
 from memopt_core.kernels.cpu.formats import load
+from memopt_core.kernels.cpu.intrinsics import LANES
 from memopt_core.kernels.cpu.runtime import Array, launch, parallel, part_range, serial, uncounted
 from memopt_core.kernels.cpu.thin import (
     ROWS,
@@ -22,7 +23,6 @@ from memopt_core.kernels.cpu.thin import (
     write_tile,
 )
 from memopt_core.kernels.cpu.tiles import flat_parts, read_row, write_row
-from memopt_core.kernels.cpu.vectors import LANES
 from memopt_core.kernels.matrices import RUN, MatrixSum
 from memopt_core.kernels.sweeps import Targets
 

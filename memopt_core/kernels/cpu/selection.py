@@ -1,8 +1,11 @@
-"""Block selection, and reading the selected entries.
+"""Block selection, and the selected entries of a tensor or of a layer's weight gradient.
 
-A block is dealt into at least `count` lanes. The `count`-th smallest of the lanes' minima bounds the
+To select, a block is dealt into at least `count` lanes. The `count`-th smallest of the lanes' minima bounds the
 block's `count`-th smallest key, and hardly more than `count` keys pass that bound. So the block is read
 twice with vector instructions, and the exact search runs on a few candidates.
+
+An entry of a gradient is a scalar product over tokens, but activations are stored token by token. So a few tokens at a
+time are transposed into panels that stay in cache, and no transposed copy of either input ever exists.
 """
 
 from typing import Any
@@ -13,12 +16,23 @@ from numba import prange
 from torch import Tensor
 
 from memopt_core.kernels.cpu.formats import load
-from memopt_core.kernels.cpu.intrinsics import MASK_LANES, count_bits, lowest_bit, mask_at_most
+from memopt_core.kernels.cpu.intrinsics import (
+    DOT_LENGTH,
+    MASK_LANES,
+    SIDE,
+    count_bits,
+    dot,
+    lowest_bit,
+    mask_at_most,
+    transpose_square,
+)
 from memopt_core.kernels.cpu.runtime import Array, inline, launch, parallel, part_range, serial
 from memopt_core.kernels.interface import SAME_SIZE_INTEGER
 from memopt_core.kernels.layout import BlockLayout, BlockSelection
 
 _LANES_PER_SELECTED = 2
+_PANEL = 256  # features
+_STAGED_TOKENS = 16  # a cache line of the panel
 
 
 @inline
@@ -134,3 +148,132 @@ def gather_add(out: Tensor, values: Tensor, selection: BlockSelection) -> None:
     layout = selection.layout
     arguments = (layout.blocks, out, values, selection.offsets, layout.block_size, layout.per_block)
     launch(_gather_add, layout.count, *arguments, writes=(out,))
+
+
+@inline
+def _first_slot(position: int, offsets: Array, block_size: int, per_block: int) -> int:
+    """Return the first slot at or after `position`."""
+    block = position // block_size
+    low, high = min(block * per_block, len(offsets)), min((block + 1) * per_block, len(offsets))
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if offsets[middle] < position - block * block_size else (low, middle)
+    return low
+
+
+@serial
+def _index_rows(
+    first: int, last: int, width: int, offsets: Array, block_size: int, per_block: int, ends: Array, columns: Array
+) -> None:
+    slot = _first_slot(first * width, offsets, block_size, per_block)
+    for row in range(first, last):
+        end = _first_slot((row + 1) * width, offsets, block_size, per_block)
+        for index in range(slot, end):
+            columns[index] = index // per_block * block_size + offsets[index] - row * width
+        ends[row + 1] = slot = end
+
+
+@serial
+def _pack(source: Array, width: int, token: int, feature: int, stage: Array, panel: Array, start: int) -> None:
+    """Transpose `DOT_LENGTH` tokens of up to `_PANEL` features into fp32, with zeros past the last token."""
+    features = min(_PANEL, width - feature)
+    staged = len(stage) // _PANEL  # not a constant, or LLVM would unroll this into megabytes
+    for first in range(0, DOT_LENGTH, staged):
+        for row in range(staged):
+            origin = (token + first + row) * width + feature
+            if origin < len(source):
+                for index in range(features):
+                    stage[np.uintp(row * _PANEL + index)] = load(source, origin + index)
+            else:
+                for index in range(features):
+                    stage[np.uintp(row * _PANEL + index)] = 0
+        for column in range(0, features, SIDE):
+            for row in range(0, staged, SIDE):
+                target = start + column * DOT_LENGTH + first + row
+                transpose_square(stage, row * _PANEL + column, _PANEL, panel, target, DOT_LENGTH)
+
+
+@serial
+def _pack_columns(first: int, last: int, right: Array, width: int, token: int, stage: Array, packed: Array) -> None:
+    for feature in range(first * _PANEL, last * _PANEL, _PANEL):
+        _pack(right, width, token, feature, stage, packed, feature * DOT_LENGTH)
+
+
+@serial
+def _add_rows(
+    first: int, last: int,
+    out: Array, left: Array, token: int, packed: Array,
+    ends: Array, columns: Array, stage: Array, panel: Array,
+) -> None:  # fmt: skip
+    for first_row in range(first, last, _PANEL):
+        _pack(left, len(ends) - 1, token, first_row, stage, panel, 0)
+        for row in range(first_row, min(first_row + _PANEL, last)):
+            for slot in range(ends[row], ends[row + 1]):
+                column = np.int64(columns[np.uintp(slot)])
+                out[np.uintp(slot)] += dot(panel, (row - first_row) * DOT_LENGTH, packed, column * DOT_LENGTH)
+
+
+@parallel
+def _sampled_product(
+    parts: int,
+    out: Array, left: Array, right: Array, width: int,
+    offsets: Array, block_size: int, per_block: int,
+    ends: Array, columns: Array, packed: Array, stages: Array, panels: Array,
+) -> None:  # fmt: skip
+    # One parallel loop runs every phase, since each such loop adds megabytes of compiled code.
+    for phase in range(-1, (len(right) // width + DOT_LENGTH - 1) // DOT_LENGTH * 2):
+        token = phase // 2 * DOT_LENGTH
+        for part in prange(parts):
+            first, last = part_range(part, parts, len(ends) - 1)
+            if phase < 0:
+                _index_rows(first, last, width, offsets, block_size, per_block, ends, columns)
+            elif phase % 2 == 0:
+                first_panel, last_panel = part_range(part, parts, (width + _PANEL - 1) // _PANEL)
+                _pack_columns(first_panel, last_panel, right, width, token, stages[part], packed)
+            else:
+                _add_rows(first, last, out, left, token, packed, ends, columns, stages[part], panels[part])
+
+
+def sampled_product(out: Tensor, left: Tensor, right: Tensor, selection: BlockSelection) -> None:
+    layout, height, width, threads = selection.layout, left.shape[1], right.shape[1], torch.get_num_threads()
+    # torch aligns these to cache lines, which NumPy does not.
+    index = (out.new_zeros(height + 1, dtype=torch.int64), out.new_empty(layout.count, dtype=torch.int32))
+    packed = out.new_empty((width + SIDE) * DOT_LENGTH)
+    scratch = (out.new_empty(threads, _STAGED_TOKENS * _PANEL), out.new_empty(threads, _PANEL * DOT_LENGTH))
+    inputs = (left.view(-1), right.view(-1), width, selection.offsets, layout.block_size, layout.per_block)
+    launch(_sampled_product, layout.numel, out, *inputs, *index, packed, *scratch, writes=(out,))
+
+
+@serial
+def _add_row_sums(
+    first: int, last: int,
+    out: Array, grads: Array, width: int, order: Array, starts: Array,
+    offsets: Array, block_size: int, per_block: int,
+) -> None:  # fmt: skip
+    for row in range(first, last):
+        if starts[row] == starts[row + 1]:
+            continue
+        first_slot = _first_slot(row * width, offsets, block_size, per_block)
+        for slot in range(first_slot, _first_slot((row + 1) * width, offsets, block_size, per_block)):
+            column = slot // per_block * block_size + offsets[slot] - row * width
+            total = out.dtype.type(0)
+            for place in range(starts[row], starts[row + 1]):
+                total += load(grads, order[place] * width + column)
+            out[slot] += total
+
+
+@parallel
+def _sampled_row_sums(
+    parts: int,
+    out: Array, grads: Array, width: int, order: Array, starts: Array,
+    offsets: Array, block_size: int, per_block: int,
+) -> None:  # fmt: skip
+    for part in prange(parts):
+        first, last = part_range(part, parts, len(starts) - 1)
+        _add_row_sums(first, last, out, grads, width, order, starts, offsets, block_size, per_block)
+
+
+def sampled_row_sums(out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: BlockSelection) -> None:
+    layout = selection.layout
+    inputs = (grads.view(-1), grads.shape[1], order, starts, selection.offsets, layout.block_size, layout.per_block)
+    launch(_sampled_row_sums, grads.numel(), out, *inputs, writes=(out,))

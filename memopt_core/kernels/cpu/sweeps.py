@@ -15,7 +15,7 @@ from torch import Tensor
 from memopt_core.kernels import sweeps as field
 from memopt_core.kernels.cpu.adam import advance_moments, pack_scalars, unpack_scalars
 from memopt_core.kernels.cpu.formats import load
-from memopt_core.kernels.cpu.intrinsics import array_at, never_inlined, never_inlined_or_unrolled
+from memopt_core.kernels.cpu.intrinsics import LANES, array_at, never_inlined, never_inlined_or_unrolled
 from memopt_core.kernels.cpu.runtime import (
     Array,
     empty_array,
@@ -43,7 +43,6 @@ from memopt_core.kernels.cpu.thin import (
     write_tile,
 )
 from memopt_core.kernels.cpu.tiles import flat_parts, sum_of_squares
-from memopt_core.kernels.cpu.vectors import LANES
 from memopt_core.kernels.matrices import RUN, MatrixSum
 from memopt_core.kernels.noise import ERROR_STREAM
 from memopt_core.kernels.sweeps import Descent, Stretched, Targets, table_of, written_by

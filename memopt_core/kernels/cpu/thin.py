@@ -8,10 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from memopt_core.kernels.cpu.intrinsics import never_inlined, never_inlined_or_unrolled, prefetch_at
+from memopt_core.kernels.cpu.intrinsics import (
+    LANES,
+    TALL_PATCH,
+    WIDE_PATCH,
+    never_inlined,
+    never_inlined_or_unrolled,
+    patch_product,
+    prefetch_at,
+)
 from memopt_core.kernels.cpu.runtime import Array, inline, serial, spliced, uncounted
 from memopt_core.kernels.cpu.tiles import read_runs, write_row
-from memopt_core.kernels.cpu.vectors import LANES, TALL_PATCH, WIDE_PATCH, patch_product
 from memopt_core.kernels.matrices import RUN
 
 ROWS = 32

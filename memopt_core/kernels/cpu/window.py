@@ -9,7 +9,7 @@ from torch import Tensor
 
 from memopt_core.kernels.cpu.formats import load, noise_bits, store
 from memopt_core.kernels.cpu.runtime import Array, fused, inline, launch, parallel, part_range, serial
-from memopt_core.kernels.window import Window
+from memopt_core.kernels.layout import Window
 
 _PARTIAL_SUMS = 64  # fixed, so that the order of summation does not depend on the number of threads
 

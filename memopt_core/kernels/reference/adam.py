@@ -1,17 +1,17 @@
-"""AdamW on all entries or on a selection."""
+"""Adam's updates: AdamW on all entries, on a selection or on some columns, and AdaHessian with its probe."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from memopt_core.kernels.interface import MAX_AGE, SparseMoments, compute_dtype
+from memopt_core.kernels.interface import MAX_AGE, Curvature, SparseMoments, compute_dtype
 from memopt_core.kernels.jobs import AdamJob, AdamStep, decays
-from memopt_core.kernels.layout import BlockSelection, ColumnLayout
+from memopt_core.kernels.layout import BlockSelection, ColumnLayout, chunks
 from memopt_core.kernels.noise import MOMENT_STREAM
-from memopt_core.kernels.reference.chunks import chunks
 from memopt_core.kernels.reference.columns import add_to_columns, selected_columns, slot_positions
-from memopt_core.kernels.reference.rounding import bounded, rounded
+from memopt_core.kernels.reference.rounding import bounded, noise_bits, rounded
 
 
 def _advance_moments(
@@ -32,19 +32,19 @@ def _advance_moments(
     return first / corrections[0] / ((second / corrections[1]).sqrt() + step.eps)
 
 
-def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep) -> None:
-    dtype = compute_dtype(weights.dtype)
+def _dense_adamw(job: AdamJob, weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor) -> None:
+    step, dtype = job.step, compute_dtype(weights.dtype)
     for part in chunks(len(weights), beside=weights):
         direction = _advance_moments(
-            grad[part].to(dtype), exp_avg[part], exp_avg_sq[part], step.corrections(age), step, part
+            grad[part].to(dtype), exp_avg[part], exp_avg_sq[part], step.corrections(job.age), step, part
         )
         updated = weights[part].to(dtype) * step.decay - step.lr * direction
         weights[part] = rounded(updated, weights.dtype, step.noise_key, part)
 
 
-def sparse_adamw(
-    weights: Tensor, grad: Tensor, selection: BlockSelection, moments: SparseMoments, elapsed: int, step: AdamStep
-) -> None:
+def _sparse_adamw(job: AdamJob, selection: BlockSelection, weights: Tensor, grad: Tensor, *moments: Tensor) -> None:
+    assert job.ages is not None
+    step = job.step
     dtype, (decay, selected_decay) = compute_dtype(weights.dtype), decays(step, selection)
     if decay != 1:
         for part in chunks(len(weights), beside=weights):
@@ -53,11 +53,11 @@ def sparse_adamw(
     log_beta1, log_beta2 = step.log_betas()
     for slots in chunks(selection.layout.count, beside=weights):
         positions = selection.positions(slots.start, slots.stop)
-        ages = (moments.ages[slots].int() & MAX_AGE).to(dtype) + elapsed
+        ages = (job.ages[slots].int() & MAX_AGE).to(dtype) + job.age
         direction = _advance_moments(
-            grad[positions if len(grad) == len(weights) else slots].to(dtype),
-            moments.exp_avg[slots],
-            moments.exp_avg_sq[slots],
+            grad[slots if job.is_compact else positions].to(dtype),
+            moments[0][slots],
+            moments[1][slots],
             (-torch.expm1(ages * log_beta1), -torch.expm1(ages * log_beta2)),
             step,
             positions,
@@ -67,7 +67,7 @@ def sparse_adamw(
 
 
 def _column_adamw(job: AdamJob, layout: ColumnLayout, weights: Tensor, grad: Tensor, *moments: Tensor) -> None:
-    step, thin = job.step, selected_columns(grad, layout).view(-1) if job.has_dense_grad else grad
+    step, thin = job.step, grad if job.is_compact else selected_columns(grad, layout).view(-1)
     where = slot_positions(layout, slice(0, layout.count))[0] + layout.origin
     thin, corrections = thin.to(compute_dtype(weights.dtype)), step.corrections(job.age)
     direction = _advance_moments(thin, moments[0], moments[1], corrections, step, where)
@@ -79,10 +79,10 @@ def adamw_many(jobs: Sequence[AdamJob]) -> None:
         weights, grad, *moments = (tensor.detach().view(-1) for tensor in job[:4])
         if isinstance(job.where, ColumnLayout):
             _column_adamw(job, job.where, weights, grad, *moments)
-        elif job.where is not None and job.ages is not None:
-            sparse_adamw(weights, grad, job.where, SparseMoments(moments[0], moments[1], job.ages), job.age, job.step)
+        elif job.where is not None:
+            _sparse_adamw(job, job.where, weights, grad, *moments)
         else:
-            dense_adamw(weights, grad, moments[0], moments[1], job.age, job.step)
+            _dense_adamw(job, weights, grad, *moments)
 
 
 def move_moments(moments: SparseMoments, old: BlockSelection, new: BlockSelection, elapsed: int) -> SparseMoments:
@@ -99,3 +99,27 @@ def move_moments(moments: SparseMoments, old: BlockSelection, new: BlockSelectio
         moved.exp_avg_sq[slots] = moments.exp_avg_sq[source].where(stays, 0)
         moved.ages[slots] = ages.where(stays, 0).to(torch.int16)
     return moved
+
+
+def fill_signs(out: Tensor, key: int) -> None:
+    for part in chunks(len(out), beside=out):
+        out[part] = 1 - 2 * (noise_bits(key, torch.arange(part.start, part.stop, device=out.device)) >> 31)
+
+
+def hessian_update(
+    weights: Tensor, grad: Tensor, exp_avg: Tensor, curvature: Curvature, age: int, step: AdamStep
+) -> None:
+    run, dtype = curvature.run, exp_avg.dtype
+    correction1 = step.corrections(age)[0]
+    for runs in chunks(len(curvature.exp_avg_sq), run, beside=weights):
+        part = slice(runs.start * run, min(runs.stop * run, len(weights)))
+        size, second = part.stop - part.start, curvature.exp_avg_sq[runs]
+        if curvature.estimate is not None:
+            sums = functional.pad(curvature.estimate[part].abs(), (0, -size % run)).view(-1, run).sum(1)
+            means = sums / (size - run * torch.arange(len(sums), device=sums.device)).clamp(max=run)
+            second.mul_(step.beta2).add_(bounded(means).square(), alpha=1 - step.beta2)
+        denominators = (second / step.corrections(curvature.estimates)[1]) ** (curvature.power / 2) + step.eps
+        first = exp_avg[part].mul_(step.beta1).add_(bounded(grad[part].to(dtype)), alpha=1 - step.beta1)
+        direction = first / (correction1 * denominators.repeat_interleave(run)[:size])
+        updated = weights[part].to(dtype) * step.decay - step.lr * direction
+        weights[part] = rounded(updated, weights.dtype, step.noise_key, part)

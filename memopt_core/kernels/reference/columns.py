@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from memopt_core.kernels.layout import ColumnLayout
-from memopt_core.kernels.reference.chunks import chunks
+from memopt_core.kernels.layout import ColumnLayout, chunks
 from memopt_core.kernels.reference.rounding import rounded
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from memopt_core.kernels.layout import chunks
 from memopt_core.kernels.matrices import INT8_LIMIT, RUN, RUN_NOISE_STEP, SMALLEST_SCALE, MatrixSum, runs_in
-from memopt_core.kernels.reference.chunks import chunks
 from memopt_core.kernels.reference.rounding import noise_bits, rounded
 
 

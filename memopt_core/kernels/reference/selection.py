@@ -1,11 +1,10 @@
-"""Block selection, and reading the selected entries."""
+"""Block selection, and the selected entries of a tensor or of a layer's weight gradient."""
 
 import torch
 from torch import Tensor
 
 from memopt_core.kernels.interface import SAME_SIZE_INTEGER
-from memopt_core.kernels.layout import BlockLayout, BlockSelection
-from memopt_core.kernels.reference.chunks import chunks
+from memopt_core.kernels.layout import BlockLayout, BlockSelection, chunks
 
 
 def _select_in_rows(rows: Tensor, count: int, largest: bool) -> Tensor:
@@ -37,3 +36,21 @@ def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> BlockSe
 def gather_add(out: Tensor, values: Tensor, selection: BlockSelection) -> None:
     for slots in chunks(len(out), beside=out):
         out[slots] += values[selection.positions(slots.start, slots.stop)]
+
+
+def sampled_product(out: Tensor, left: Tensor, right: Tensor, selection: BlockSelection) -> None:
+    tokens, width = right.shape
+    for slots in chunks(len(out), tokens, beside=out):
+        positions = selection.positions(slots.start, slots.stop)
+        out[slots] += (left[:, positions // width].to(out.dtype) * right[:, positions % width]).sum(0)
+
+
+def sampled_row_sums(out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: BlockSelection) -> None:
+    width, tokens = grads.shape[1], torch.arange(len(order), device=order.device)
+    rows, terms = torch.searchsorted(starts, tokens, right=True) - 1, grads[order].to(out.dtype)
+    for blocks in chunks(selection.layout.blocks, selection.layout.block_size, beside=out):
+        slots, entries, part = selection.of_blocks(blocks)
+        first, last = entries.start // width, -(-entries.stop // width)
+        sums = out.new_zeros(last - first + 1, width)  # other rows' tokens go to a spare one, so no size is read
+        sums.index_add_(0, (rows - first).where((rows >= first) & (rows < last), last - first), terms)
+        out[slots] += sums.view(-1)[part.positions() + entries.start - first * width]

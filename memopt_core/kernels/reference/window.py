@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from memopt_core.kernels.reference.chunks import chunks
+from memopt_core.kernels.layout import Window, chunks
 from memopt_core.kernels.reference.rounding import rounded
-from memopt_core.kernels.window import Window
 
 
 def _rows(window: Window, rows: slice) -> tuple[Tensor, Tensor]:

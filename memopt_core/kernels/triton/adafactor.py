@@ -10,8 +10,16 @@ from memopt_core.kernels import adafactor as field
 from memopt_core.kernels.adafactor import AdafactorJob, SumOverShards, Table
 from memopt_core.kernels.matrices import RUN
 from memopt_core.kernels.triton.formats import load, noise_bits, store
-from memopt_core.kernels.triton.runtime import compute_type, launch
-from memopt_core.kernels.triton.tables import MOST_JOBS, address, device_table, own_tile, real_at, type_of
+from memopt_core.kernels.triton.runtime import (
+    MOST_JOBS,
+    address,
+    compute_type,
+    device_table,
+    launch,
+    own_tile,
+    real_at,
+    type_of,
+)
 
 _BAND, _TINY, _INTEGERS = map(tl.constexpr, (field.BAND, field.TINY, field.INTEGERS))
 _ROW = tl.constexpr(field.INTEGERS + field.REALS)

@@ -1,4 +1,4 @@
-"""AdamW on all entries, on a selection of them, or on some columns."""
+"""Adam's updates: AdamW on all entries, on a selection or on some columns, and AdaHessian with its probe."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,23 @@ from torch import Tensor
 
 from memopt_core.kernels import interface, noise
 from memopt_core.kernels import jobs as job_table
-from memopt_core.kernels.interface import SparseMoments
+from memopt_core.kernels.interface import Curvature, SparseMoments, gradient_limit
 from memopt_core.kernels.jobs import AdamJob, AdamStep, decays, written_by
 from memopt_core.kernels.layout import BlockSelection
 from memopt_core.kernels.triton.formats import load, noise_bits, scalar, store
-from memopt_core.kernels.triton.runtime import compute_type, launch_tiles, slot_positions, tile_indices
-from memopt_core.kernels.triton.tables import address, launch_jobs, own_job, real, type_of
+from memopt_core.kernels.triton.runtime import (
+    TILE,
+    address,
+    compute_type,
+    launch,
+    launch_jobs,
+    launch_tiles,
+    own_job,
+    real,
+    slot_positions,
+    tile_indices,
+    type_of,
+)
 
 _MAX_AGE = tl.constexpr(interface.MAX_AGE)
 _MOMENT_STREAM = tl.constexpr(noise.MOMENT_STREAM)
@@ -205,16 +216,6 @@ def adamw_many(jobs: Sequence[AdamJob]) -> None:
         launch_jobs(_columns, jobs, job_table.COUNT, writes=writes, **dtypes, **more)
 
 
-def dense_adamw(weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep) -> None:
-    adamw_many([AdamJob(weights, grad, exp_avg, exp_avg_sq, age, step)])
-
-
-def sparse_adamw(
-    weights: Tensor, grad: Tensor, selection: BlockSelection, moments: SparseMoments, elapsed: int, step: AdamStep
-) -> None:
-    adamw_many([AdamJob(weights, grad, moments.exp_avg, moments.exp_avg_sq, elapsed, step, selection, moments.ages)])
-
-
 @triton.jit(do_not_specialize=["old_count", "old_per_block", "count", "per_block", "elapsed"])
 def _move(
     old_offsets: tl.tensor,
@@ -256,3 +257,69 @@ def move_moments(moments: SparseMoments, old: BlockSelection, new: BlockSelectio
     after = (new.offsets, *moved, new.layout.count, new.layout.per_block)
     launch_tiles(_move, new.layout.count, *before, *after, elapsed, HALVINGS=old.layout.per_block.bit_length())
     return moved
+
+
+@triton.jit(do_not_specialize=["key"])
+def _signs(out: tl.tensor, numel: tl.tensor, key: tl.tensor, TILE: tl.constexpr) -> None:
+    positions = tile_indices(TILE)
+    bits = noise_bits(key, positions)
+    store(out + positions, tl.where(bits >> 31 == 1, -1.0, 1.0), positions < numel, bits * 0)
+
+
+def fill_signs(out: Tensor, key: int) -> None:
+    launch_tiles(_signs, len(out), out, len(out), key, writes=(out,))
+
+
+@triton.jit(do_not_specialize=["key"])
+def _hessian_update(
+    weights: tl.tensor, grad: tl.tensor, exp_avg: tl.tensor, exp_avg_sq: tl.tensor, estimate: tl.tensor,
+    numel: tl.tensor, run: tl.tensor,
+    lr: tl.float64, beta1: tl.float64, beta2: tl.float64, eps: tl.float64, decay: tl.float64,
+    key: tl.tensor, limit: tl.float64, correction1: tl.float64, correction2: tl.float64,
+    POWER: tl.constexpr, REAL: tl.constexpr, RUNS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    runs = tile_indices(RUNS)[:, None]
+    sizes = tl.minimum(numel - runs * run, run)
+    second = load(exp_avg_sq + runs, sizes > 0, REAL)
+    if estimate is not None:
+        sums = tl.zeros((RUNS, WIDTH), REAL)
+        for start in range(0, run, WIDTH):
+            places = start + tl.arange(0, WIDTH)[None, :]
+            sums += tl.abs(load(estimate + runs * run + places, places < sizes, REAL))
+        mean = bounded(tl.sum(sums, 1, keep_dims=True) / tl.maximum(sizes, 1).to(REAL), limit, REAL)
+        second = scalar(beta2, REAL) * second + scalar(1 - beta2, REAL) * mean * mean
+        tl.debug_barrier()  # several warps may hold one run, and all must have read its old value
+        tl.store(exp_avg_sq + runs, second, mask=sizes > 0)
+    root = tl.sqrt(second / scalar(correction2, REAL))
+    if POWER == 0:
+        root = tl.full((RUNS, 1), 1, REAL)
+    elif POWER != 1:
+        root = tl.exp(tl.log(root) * scalar(POWER, REAL))
+    denominator = scalar(correction1, REAL) * (root + scalar(eps, REAL))
+    for start in range(0, run, WIDTH):
+        places = start + tl.arange(0, WIDTH)[None, :]
+        positions, valid = runs * run + places, places < sizes
+        value = bounded(load(grad + positions, valid, REAL), limit, REAL)
+        first = scalar(beta1, REAL) * load(exp_avg + positions, valid, REAL) + scalar(1 - beta1, REAL) * value
+        tl.store(exp_avg + positions, first, mask=valid)
+        updated = load(weights + positions, valid, REAL) * scalar(decay, REAL) - scalar(lr, REAL) * (
+            first / denominator
+        )
+        store(weights + positions, updated, valid, noise_bits(key, positions))
+
+
+def hessian_update(
+    weights: Tensor, grad: Tensor, exp_avg: Tensor, curvature: Curvature, age: int, step: AdamStep
+) -> None:
+    width = min(TILE, triton.next_power_of_2(curvature.run))
+    launch(
+        _hessian_update,
+        triton.cdiv(len(curvature.exp_avg_sq), TILE // width),
+        *(weights, grad, exp_avg, curvature.exp_avg_sq, curvature.estimate, len(weights), curvature.run),
+        *(*step, gradient_limit(weights.dtype), step.corrections(age)[0], step.corrections(curvature.estimates)[1]),
+        POWER=curvature.power,
+        REAL=compute_type(weights),
+        RUNS=TILE // width,
+        WIDTH=width,
+        writes=(weights, exp_avg, curvature.exp_avg_sq),
+    )

@@ -12,7 +12,7 @@ from memopt_core.kernels import matrices, noise, sweeps
 from memopt_core.kernels.matrices import MatrixSum
 from memopt_core.kernels.sweeps import Targets, table_of
 from memopt_core.kernels.triton.formats import load, noise_bits, store
-from memopt_core.kernels.triton.tables import address, on_device, type_of
+from memopt_core.kernels.triton.runtime import address, on_device, type_of
 
 RUN, ROWS = tl.constexpr(matrices.RUN), tl.constexpr(32)
 _INT8_LIMIT = tl.constexpr(matrices.INT8_LIMIT)

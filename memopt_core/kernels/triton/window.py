@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from memopt_core.kernels.layout import Window
 from memopt_core.kernels.triton.formats import load, noise_bits, scalar, store
 from memopt_core.kernels.triton.runtime import compute_type, launch, launch_tiles, tile_indices
-from memopt_core.kernels.window import Window
 
 _ENTRIES = tl.constexpr(64)
 _ROWS = tl.constexpr(16)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from memopt_core.engine.roles import is_token_table
 from memopt_core.kernels.interface import compute_dtype
-from memopt_core.kernels.reference.chunks import chunks
+from memopt_core.kernels.layout import chunks
 from memopt_core.optimizers.columns.layout import base_of, layer_width
 from memopt_core.optimizers.columns.selection import count_of
 from memopt_core.options import Group

@@ -12,6 +12,7 @@ from memopt_core.engine.adam import adam_step
 from memopt_core.gradients.freed.codes import Codes, QuantisedGradient
 from memopt_core.gradients.virtual import VirtualGradient
 from memopt_core.kernels import Kernels
+from memopt_core.kernels.jobs import AdamJob
 from memopt_core.kernels.matrices import MatrixSum, runs_in
 from memopt_core.kernels.noise import ERROR_STREAM
 from memopt_core.kernels.sweeps import Descent
@@ -158,7 +159,7 @@ class Batch:
         """Advance and save the moments, and return the change that Adam would make."""
         update = torch.zeros_like(exp_avg)
         thin = (update.view(-1), projected.ravel(), exp_avg.view(-1), exp_avg_sq.view(-1))
-        self.kernels.dense_adamw(*thin, self.step, adam_step(self.members[0])._replace(lr=lr))
+        self.kernels.adamw_many([AdamJob(*thin, self.step, adam_step(self.members[0])._replace(lr=lr))])
         self.save(exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
         return update
 

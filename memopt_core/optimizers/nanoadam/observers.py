@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from memopt_core.kernels.interface import MAX_AGE
-from memopt_core.kernels.reference.chunks import CHUNK_ENTRIES
+from memopt_core.kernels.layout import CHUNK_ENTRIES
 from memopt_core.state.member import Member
 from memopt_core.stats.norms import corrected_moments, total_norm, total_norm_in_turn
 from memopt_core.stats.recording import Observer, Record

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memopt_core.kernels.layout import BlockLayout, BlockSelection
-from memopt_core.kernels.window import Window
+from memopt_core.kernels.layout import BlockLayout, BlockSelection, Window
 from memopt_core.optimizers.sparse_mfac.global_selection import largest_entries
 from memopt_core.state import State
 from memopt_core.state.member import Member
