@@ -1,6 +1,6 @@
-"""Where a low-rank step's time goes on a CPU: each pass over the matrices, beside what this machine can do.
+"""Where a low-rank step's time goes on a CPU: each kernel, beside what this machine can do.
 
-A pass's limit is the longer of its FLOPs at the rate of a large matrix product, and its bytes at that of a large copy.
+A kernel's limit is the longer of its FLOPs at a large matrix product's rate, and its bytes at a large sum's.
 """
 
 import argparse
@@ -17,11 +17,12 @@ from memopt_core.kernels import cpu
 from shapes import llama_matrices, random_parameters
 from timing import interleaved, machine
 
-# For each weight: the FLOPs for each unit of rank, and the bytes that are read and written. An int8 error takes one.
+# For each weight, over all of a kernel's passes in a step: the FLOPs for each unit of rank, and the bytes that are read
+# and written. An int8 error takes one.
 PASSES = {
-    "apollo": {"project_many": (2, 4), "add_scaled_many": (0, 12)},
-    "ldadamw": {"stretch_many": (4, 5), "descend_many": (8, 14)},
-    "dct_adamw": {"dct_l1_norms_many": (0, 5), "descend_many": (6, 14)},
+    "apollo": {"project": (2, 4), "store_sums": (0, 12)},
+    "ldadamw": {"project": (6, 15), "store_sums": (6, 14)},
+    "dct_adamw": {"dct_l1_norms": (0, 5), "project": (2, 5), "store_sums": (4, 14)},
 }
 FFT_FLOPS = 25  # for each weight, of a real transform of length 1,024
 
@@ -38,8 +39,8 @@ def peaks() -> tuple[float, float]:
 def timed(name: str, spent: dict[str, float]) -> Callable[..., Any]:
     kernel = getattr(cpu, name)
 
-    def run(*arguments: Any) -> Any:
-        started, result = time.perf_counter(), kernel(*arguments)
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        started, result = time.perf_counter(), kernel(*arguments, **keywords)
         spent[name] += time.perf_counter() - started
         return result
 

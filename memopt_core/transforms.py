@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from memopt_core.kernels.interface import compute_dtype
-from memopt_core.kernels.reference.fourier import makhoul_order, twiddled
 
 Table = Literal["cosines", "twiddles", "dct", "hadamard"]
 
@@ -73,9 +72,21 @@ def dct3_matrix(size: int, dtype: torch.dtype = torch.float32, device: torch.dev
     return table("dct", size, dtype, device).clone()
 
 
-def unfold_spectrum(real: Tensor, imaginary: Tensor, size: int) -> Tensor:
-    """Put the DCT's coefficients in order. Entry k of a twiddled spectrum holds coefficients k and n - k."""
+def _twiddled_spectrum(rows: Tensor) -> Tensor:
+    """Return, as pairs, each row's DCT coefficients k and minus those of n - k."""
+    reordered = torch.cat([rows[..., ::2], rows[..., 1::2].flip(-1)], -1)
+    twiddles = torch.view_as_complex(table("twiddles", rows.shape[-1], rows.dtype, rows.device))
+    return torch.view_as_real(torch.fft.rfft(reordered) * twiddles)
+
+
+def _unfolded(real: Tensor, imaginary: Tensor, size: int) -> Tensor:
     return torch.cat([real, imaginary[..., 1 : (size + 1) // 2].flip(-1)], -1)
+
+
+def dct_l1_norms(rows: Tensor) -> Tensor:
+    """Return `dct2(rows).abs().sum(0)` for a matrix, with fewer passes over it."""
+    norms = _twiddled_spectrum(rows).abs_().sum(0)
+    return _unfolded(norms[:, 0], norms[:, 1], rows.shape[1])
 
 
 def dct2(values: Tensor, dim: int = -1) -> Tensor:
@@ -86,8 +97,8 @@ def dct2(values: Tensor, dim: int = -1) -> Tensor:
         dim: The dimension to transform.
     """
     rows = values.movedim(dim, -1).to(compute_dtype(values.dtype))
-    spectrum = twiddled(torch.fft.rfft(makhoul_order(rows)), table("twiddles", rows.shape[-1], rows.dtype, rows.device))
-    return unfold_spectrum(spectrum[..., 0], -spectrum[..., 1], rows.shape[-1]).movedim(-1, dim)
+    spectrum = _twiddled_spectrum(rows)
+    return _unfolded(spectrum[..., 0], -spectrum[..., 1], rows.shape[-1]).movedim(-1, dim)
 
 
 def _powers_of_two(size: int) -> Iterator[int]:

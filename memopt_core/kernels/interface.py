@@ -8,7 +8,7 @@ from torch import Tensor
 
 from memopt_core.kernels.jobs import AdamJob, AdamStep
 from memopt_core.kernels.layout import BlockLayout, BlockSelection, Window
-from memopt_core.kernels.matrices import MatrixSum
+from memopt_core.kernels.matrices import LowRank, MatrixSum
 
 MAX_AGE = 0xFFFF
 SAME_SIZE_INTEGER = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -69,30 +69,36 @@ class Kernels(Protocol):
         """
 
     def read_sum(self, matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:
-        """A new tensor that holds this part of the sum."""
+        """Return a new tensor that holds this part of the sum."""
 
-    def project(self, matrix: MatrixSum, thin: Tensor, over_rows: bool, with_squares: bool = False) -> Tensor:
-        """`thin·A` if `over_rows`, else `thin·Aᵀ`. `thin` and the result may have any strides.
+    def project(
+        self, sums: Sequence[MatrixSum], thin: Tensor, over_rows: bool, squares: Tensor | None = None
+    ) -> Tensor:
+        """Return `thin·A` for each sum `A` if `over_rows`, and otherwise `thin·Aᵀ`, in one launch.
 
-        `with_squares` adds a last row: the sums of the squares of `A`, along the same side.
+        The sums share their shape, device and dtypes. `thin` and the result are stacks with any strides. The squares
+        of each gradient, summed along the same side, are added to its row of `squares`.
         """
 
-    def add_lowrank(self, matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
-        """`stored ← grad + factor·stored + leftᵀ·right`, rounded or quantised stochastically."""
-
-    def add_scaled(
-        self, weights: Tensor, matrix: MatrixSum, factors: Tensor, by_row: bool, decay: float, key: int
+    def store_sums(
+        self,
+        sums: Sequence[MatrixSum],
+        keys: Sequence[int],
+        decay: float = 1.0,
+        factors: Tensor | None = None,
+        lowrank: LowRank | None = None,
     ) -> None:
-        """`weights ← decay·weights + factors∘A`, with a factor for each row or column, rounded stochastically."""
+        """`stored ← factors∘grad + decay·stored + leftᵀ·right` for each sum, in one launch.
 
-    def dct_l1_norms(self, matrix: MatrixSum, over_rows: bool) -> Tensor | None:
-        """Each DCT vector's summed coefficient magnitudes. None where torch's FFT and the next two must do it."""
+        The result is rounded or quantised stochastically, by that sum's key. `factors` has the shape
+        (matrices, rows, 1) or (matrices, 1, columns).
+        """
 
-    def makhoul_order(self, rows: Tensor) -> Tensor:
-        """Each row's even entries, then its odd ones reversed. `rows` is a matrix with any strides."""
+    def dct_l1_norms(self, sums: Sequence[MatrixSum], over_rows: bool) -> Tensor | None:
+        """Return the L1 norm of each DCT coefficient, over each sum's columns if `over_rows` and otherwise its rows.
 
-    def twiddled_l1_norms(self, spectrum: Tensor, twiddles: Tensor) -> Tensor:
-        """Of `spectrum` times `twiddles`, the magnitudes of the real and imaginary parts, summed over rows."""
+        Return None if the back end has no kernel for this size or dtype.
+        """
 
     def add_rounded(self, total: Tensor, values: Tensor, key: int) -> None:
         """`total += values`, rounded stochastically."""

@@ -19,8 +19,8 @@ from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.noise import PROJECTION_STREAM, noise_key
 from memopt_core.kernels.reference.rounding import noise_bits
 from memopt_core.optimizers.lowrank import layout
-from memopt_core.optimizers.lowrank.batch import Batch
-from memopt_core.optimizers.lowrank.options import SubspaceOptions
+from memopt_core.optimizers.lowrank.batch import Batch, batches
+from memopt_core.optimizers.lowrank.layout import SubspaceOptions
 from memopt_core.optimizers.lowrank.stores import store_for
 from memopt_core.options import option
 from memopt_core.state import Buffer, Declaration, Replicated
@@ -124,5 +124,5 @@ class Apollo(MemoptOptimizer[ApolloOptions]):
         return layout.declare(member, geometry) | {"limited_norm": limited_norm}
 
     def update(self, bucket: Sequence[Member[ApolloOptions]]) -> None:
-        for batch in layout.batches(bucket):
+        for batch in batches(bucket):
             _update_batch(batch, self.part(_Projections))

@@ -14,11 +14,11 @@ from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.gradients.freed.hooked import FixedStorage
 from memopt_core.gradients.in_error import InErrorStore
 from memopt_core.kernels.interface import compute_dtype
+from memopt_core.kernels.matrices import MatrixSum
 from memopt_core.optimizers.lowrank import layout
-from memopt_core.optimizers.lowrank.batch import Batch
-from memopt_core.optimizers.lowrank.fixed_basis import FixedBasis, tables_for
+from memopt_core.optimizers.lowrank.batch import Batch, bands, batches
+from memopt_core.optimizers.lowrank.layout import LowRankOptions
 from memopt_core.optimizers.lowrank.observers import LowRankFigures
-from memopt_core.optimizers.lowrank.options import LowRankOptions
 from memopt_core.optimizers.lowrank.stores import store_for
 from memopt_core.options import OptionError, option
 from memopt_core.state import Buffer, Declaration
@@ -50,8 +50,11 @@ def _table_keys(member: Member[DCTAdamWOptions]) -> list[TableKey]:
     options, side, device = member.options, layout.geometry_of(member).basis_side, member.param.device
     is_on_cpu = not torch.cuda.is_available() if device.type == "meta" else device.type == "cpu"  # or headed there
     small = side <= _MATRIX_UP_TO and is_on_cpu and member.group.get("backend") != "triton"
-    by_matrix = options.sim_type == "matmul" or (options.sim_type == "auto" and small)
-    kinds = tables_for(options.proj != "dct", by_matrix)
+    kinds: list[Table]
+    if options.sim_type == "matmul" or (options.sim_type == "auto" and small):
+        kinds = ["dct" if options.proj == "dct" else "hadamard"]
+    else:
+        kinds = ["cosines", "twiddles"] if options.proj == "dct" else []
     return [(kind, side, compute_dtype(member.param.dtype), device) for kind in kinds]
 
 
@@ -76,33 +79,63 @@ class _Tables(Part):
         )
 
 
-def _fixed_basis(batch: Batch) -> FixedBasis:
-    tables = {key[0]: transforms.table(*key) for key in _table_keys(batch.members[0])}
-    return FixedBasis(batch.kernels, batch.geometry.basis_side, batch.dtype, tables)
+class _Transform:
+    """A batch's fixed transform, which ranks all its vectors and fetches a few."""
+
+    def __init__(self, batch: Batch) -> None:
+        tables = {key[0]: transforms.table(*key) for key in _table_keys(batch.members[0])}
+        self._batch, self._cosines = batch, tables.get("cosines")
+        self._matrix = tables.get("dct", tables.get("hadamard"))
+
+    def _band_norms(self, lines: Tensor) -> Tensor:
+        if self._matrix is not None:
+            return (lines @ self._matrix).abs_().sum(0)
+        if self._cosines is not None:
+            return transforms.dct_l1_norms(lines)
+        return transforms.hadamard_transform(lines).abs_().sum(0)
+
+    def l1_norms(self, sums: Sequence[MatrixSum]) -> Tensor:
+        """Return, for each matrix and vector, the L1 norm of the coefficients of all lines."""
+        kernels, geometry, like, every = self._batch.kernels, self._batch.geometry, sums[0].like, slice(None)
+        if self._cosines is not None and (norms := kernels.dct_l1_norms(sums, geometry.left)) is not None:
+            return norms
+        norms = like.new_zeros(len(sums), geometry.basis_side, dtype=self._batch.dtype)
+        for matrix, total in zip(sums, norms, strict=True):
+            for band in bands(like.shape[geometry.left], geometry.basis_side, like.device):
+                values = kernels.read_sum(matrix, *((every, band) if geometry.left else (band, every)))
+                total += self._band_norms(values.T if geometry.left else values)
+        return norms
+
+    def vectors(self, indices: Tensor) -> Tensor:
+        if self._matrix is not None:
+            return self._matrix.T[indices]
+        if self._cosines is not None:
+            return transforms.dct_vectors(self._cosines, indices)
+        units = indices[..., None] == torch.arange(self._batch.geometry.basis_side, device=indices.device)
+        return transforms.hadamard_transform(units.to(self._batch.dtype))
 
 
 def _basis(batch: Batch) -> Tensor:
-    return _fixed_basis(batch).vectors(batch.load("indices"))
+    return _Transform(batch).vectors(batch.load("indices"))
 
 
 def _update_batch(batch: Batch) -> None:
     options: DCTAdamWOptions = batch.options
-    transform = _fixed_basis(batch)
+    transform = _Transform(batch)
     indices, exp_avg, exp_avg_sq = (batch.load(name) for name in ("indices", "exp_avg", "exp_avg_sq"))
     if batch.step == 1 or batch.step % options.update_proj_gap == 0:
-        norms = batch.dct_l1_norms() if "twiddles" in transform.tables else None
-        norms = batch.summed_over_lines(transform.l1_norms) if norms is None else norms
-        ranking = norms.argsort(descending=True, stable=True)
+        ranking = batch.summed_over_lines(transform.l1_norms).argsort(descending=True, stable=True)
         previous, indices = indices, ranking[:, : options.rank]
         stays, source = (indices[:, :, None] == previous[:, None, :]).max(-1)
         rows = (source + options.rank * torch.arange(len(source), device=source.device)[:, None]).view(-1)
         moved = (old.flatten(0, 1).index_select(0, rows).view_as(old) for old in (exp_avg, exp_avg_sq))
         exp_avg, exp_avg_sq = (moment.mul_(stays[..., None]) for moment in moved)
         batch.save(indices=indices)
-    descent = batch.descent(transform.vectors(indices), exp_avg, exp_avg_sq)
+    basis = transform.vectors(indices)
+    projected = batch.down_and_measure(basis)
     if options.error_feedback:
-        descent = descent._replace(error_basis=-descent.basis, offsets=torch.zeros_like(exp_avg))
-    batch.descend(descent)
+        batch.store_errors(-basis, projected)
+    batch.add_to_weights(basis, batch.adam(exp_avg, exp_avg_sq, projected, options.lr))
 
 
 class DCTAdamW(MemoptOptimizer[DCTAdamWOptions]):
@@ -143,5 +176,5 @@ class DCTAdamW(MemoptOptimizer[DCTAdamWOptions]):
         return layout.declare(member, geometry, indices=indices)
 
     def update(self, bucket: Sequence[Member[DCTAdamWOptions]]) -> None:
-        for batch in layout.batches(bucket):
+        for batch in batches(bucket):
             _update_batch(batch)

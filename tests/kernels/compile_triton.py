@@ -19,12 +19,11 @@ from memopt_core.kernels.interface import Curvature, SparseMoments, compute_dtyp
 from memopt_core.kernels.jobs import AdamJob, AdamStep
 from memopt_core.kernels.layout import BlockLayout, ColumnLayout, Window
 from memopt_core.kernels.matrices import MatrixSum
-from memopt_core.kernels.sweeps import Descent, Targets
 
 backend, architecture, warp_size, *dtypes = sys.argv[1:]
 TARGET = GPUTarget(backend, int(architecture) if architecture.isdigit() else architecture, int(warp_size))
 SHARED_BYTES = {"cuda": 99 * 1024, "hip": 64 * 1024}  # what the smallest supported cards give one program
-MULTIPLYING = ("_project", "_add_lowrank", "_stretch", "_descend")
+MULTIPLYING = ("_project", "_store", "_norms")
 compiled = set()
 torch.version.hip = "6" if backend == "hip" else None
 
@@ -44,7 +43,9 @@ def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **constants):
     assert binary.metadata.shared <= SHARED_BYTES[backend], f"{kernel.fn.__name__} needs {binary.metadata.shared} bytes"
     if backend == "cuda" and constants.get("REAL") == triton.language.float32 and arguments[0].numel() > 1:
         code, name = binary.asm["ptx"], kernel.fn.__name__
-        assert "mma" in code or name not in MULTIPLYING, f"{name} misses the tensor cores"
+        assert "mma" in code or name not in MULTIPLYING or constants.get("left", 1) is None, (
+            f"{name} misses the tensor cores"
+        )
         assert ".v4." in code or not constants.get("ALIGNED"), f"{name} loads one entry at a time"
 
 
@@ -57,11 +58,13 @@ def launch_all(dtype, rows, columns, block_size):
     moments = SparseMoments(compact.to(state_dtype), compact.to(state_dtype), compact.short())
     kernels.gather_add(compact, weights, selection)
     kernels.move_moments(moments, selection, selection, 3)
-    kernels.sparse_adamw(weights, compact if dtype == torch.bfloat16 else weights, selection, moments, 1, step)
-    kernels.dense_adamw(weights, weights, weights.to(state_dtype), weights.to(state_dtype), 1, step)
+    is_compact = dtype == torch.bfloat16
+    grad = compact if is_compact else weights
+    kernels.adamw_many([AdamJob(weights, grad, *moments[:2], 1, step, selection, moments.ages, is_compact)])
+    kernels.adamw_many([AdamJob(weights, weights, weights.to(state_dtype), weights.to(state_dtype), 1, step)])
     first_column = ColumnLayout(rows, columns, 1, torch.zeros(1, dtype=torch.int32))
     state = weights[:rows].to(state_dtype)
-    kernels.adamw_many([AdamJob(weights, compact[:1].repeat(rows), state, state, 1, step, first_column)])
+    kernels.adamw_many([AdamJob(weights, compact[:1].repeat(rows), state, state, 1, step, first_column, None, True)])
     factors = torch.ones(rows, dtype=real), *torch.ones(2, 1, dtype=real)
     shapes, scalars = (first_column, Matrices(1, rows, rows, rows)), (1, 0.1, 0.999, 1e-8, 0.99, 2.0, 5)
     kernels.adafactor_many([AdafactorJob(weights, factors[0], True, *factors, *shapes, *scalars)])
@@ -72,21 +75,14 @@ def launch_all(dtype, rows, columns, block_size):
     matrix, ids = weights.view(rows, columns), torch.arange(rows + 1)
     kernels.sampled_row_sums(compact, matrix, ids, ids, selection)
     thin, quantised = matrix.to(real), MatrixSum(matrix, matrix.to(torch.int8), torch.ones(rows, 1))
-    for summed in (quantised, MatrixSum(None, matrix)):
-        kernels.add_lowrank(summed, thin, thin, 1.0, 5)
-    for summed in (quantised, quantised._replace(grad=None)):
-        kernels.read_sum(summed, slice(None), slice(None))
-    kernels.project(quantised, thin, True)
-    kernels.project(MatrixSum(matrix, None), thin, False)
-    codes = MatrixSum(quantised.stored, None, grad_scales=quantised.scales)
-    for by_row in (True, False):
-        kernels.project(codes, thin, by_row, with_squares=True)
-        kernels.add_scaled(matrix, codes, thin.view(-1), by_row, 0.99, 5)
-    for is_left, summed in ((True, quantised), (False, codes._replace(stored=matrix)))[: 2 * (real != torch.float64)]:
-        stack, targets = thin[None, :16], Targets([matrix], [5], 0.99)
-        kernels.stretch_many([summed], stack, 0.1, stack, is_left)
-        kernels.descend_many(targets, [summed], Descent(stack, stack, stack, 1, step, *[stack] * 2 * is_left), is_left)
-    kernels.dct_l1_norms(MatrixSum(torch.ones(4096, 2, dtype=dtype), None), True)
+    codes = MatrixSum(quantised.stored, matrix, grad_scales=quantised.scales, is_float64=real == torch.float64)
+    kernels.read_sum(quantised, slice(None), slice(None))
+    kernels.project([quantised], thin[None, :16], True, thin[:1])
+    kernels.project([codes._replace(stored=None)], thin[None], False)
+    kernels.store_sums([quantised], [5], lowrank=(thin[None], thin[None]))
+    for factors in (thin[None, :1], thin[None, :, :1]):
+        kernels.store_sums([codes], [5], 0.99, factors)
+    kernels.dct_l1_norms([MatrixSum(torch.ones(4096, 2, dtype=dtype), None)], True)
     kernels.add_rounded(weights, weights, 5)
     starts = torch.zeros(2, 2, dtype=torch.int64) if dtype == torch.bfloat16 else None
     window = Window(moments.exp_avg, selection.offsets, rows, selection.layout, starts)

@@ -5,12 +5,22 @@ import torch
 
 from memopt_core.kernels import kernels_for, reference
 from memopt_core.kernels.interface import MAX_AGE, SparseMoments, compute_dtype
-from memopt_core.kernels.jobs import AdamStep
+from memopt_core.kernels.jobs import AdamJob, AdamStep
 from memopt_core.kernels.layout import BlockLayout, BlockSelection
-from support import assert_identical, compiled_backends, every_backend, every_dtype, randn
+from support import DTYPES, assert_identical, compiled_backends, every_backend, randn
 
 STEP = AdamStep(lr=0.01, beta1=0.9, beta2=0.999, eps=1e-8, decay=0.99, noise_key=12345)
 SIZE = 20_011
+# Each combination is a build of its own.
+every_dtype_and_state = pytest.mark.parametrize(
+    ("dtype", "half_state"),
+    [
+        *((dtype, False) for dtype in DTYPES),
+        (torch.bfloat16, True),
+        *(pytest.param(dtype, True, marks=pytest.mark.exhaustive) for dtype in DTYPES if dtype != torch.bfloat16),
+    ],
+    ids=str,
+)
 
 
 def assert_same_rounding(actual, expected):
@@ -33,32 +43,31 @@ def copies(tensors, device):
 
 
 @compiled_backends
-@every_dtype
-@pytest.mark.parametrize("half_state", [False, True])
+@every_dtype_and_state
 def test_dense_adamw(backend, device, dtype, half_state):
     moments = random_moments(SIZE, torch.bfloat16 if half_state else compute_dtype(dtype))
     expected = [randn(SIZE, dtype=dtype), randn(SIZE, seed=1, dtype=dtype), *moments[:2]]
     actual = copies(expected, device)
-    reference.dense_adamw(*expected, 3, STEP)
-    kernels_for(backend, torch.device(device)).dense_adamw(*actual, 3, STEP)
+    reference.adamw_many([AdamJob(*expected, 3, STEP)])
+    kernels_for(backend, torch.device(device)).adamw_many([AdamJob(*actual, 3, STEP)])
     for left, right in zip(actual, expected, strict=True):
         assert_same_rounding(left, right)
 
 
 @compiled_backends
-@every_dtype
-@pytest.mark.parametrize(("half_state", "compact", "decay"), [(False, False, 0.99), (True, True, 1.0)])
-def test_sparse_adamw(backend, device, dtype, half_state, compact, decay):
+@every_dtype_and_state
+def test_sparse_adamw(backend, device, dtype, half_state):
+    compact, decay = (True, 1.0) if half_state else (False, 0.99)
     weights, step = randn(SIZE, dtype=dtype), STEP._replace(decay=decay)
     selection = reference.select_blocks(weights, BlockLayout(SIZE, 1000, 0.1), False)
     count = selection.layout.count
     grad = randn(count, seed=1, dtype=compute_dtype(dtype)) if compact else randn(SIZE, seed=1, dtype=dtype)
     moments = random_moments(count, torch.bfloat16 if half_state else compute_dtype(dtype))
     our_weights, our_grad, offsets, *our_moments = copies([weights, grad, selection.offsets, *moments], device)
-    reference.sparse_adamw(weights, grad, selection, moments, 2, step)
-    kernels_for(backend, torch.device(device)).sparse_adamw(
-        our_weights, our_grad, BlockSelection(selection.layout, offsets), SparseMoments(*our_moments), 2, step
-    )
+    reference.adamw_many([AdamJob(weights, grad, *moments[:2], 2, step, selection, moments.ages, compact)])
+    where = BlockSelection(selection.layout, offsets)
+    job = AdamJob(our_weights, our_grad, *our_moments[:2], 2, step, where, our_moments[2], compact)
+    kernels_for(backend, torch.device(device)).adamw_many([job])
     for left, right in zip([our_weights, *our_moments], [weights, *moments], strict=True):
         assert_same_rounding(left, right)
 
@@ -79,7 +88,7 @@ def test_moments_follow_their_weights(backend, device, dtype, old_density, new_d
 
 def decayed(weights, decay, backend):
     zeros = [torch.zeros_like(weights), *(torch.zeros_like(weights, dtype=torch.float32) for _ in range(2))]
-    kernels_for(backend, weights.device).dense_adamw(weights, *zeros, 1, STEP._replace(decay=decay))
+    kernels_for(backend, weights.device).adamw_many([AdamJob(weights, *zeros, 1, STEP._replace(decay=decay))])
     return weights
 
 

@@ -2,11 +2,16 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
 from memopt_core import NanoAdam
+from memopt_core.kernels import cpu
+from memopt_core.kernels.cpu.runtime import Kernel, launch
+from memopt_core.kernels.matrices import MatrixSum
 from support import GPU, ROOT, assert_identical, python, randn
 
 ONE_STEP = """
@@ -16,24 +21,26 @@ torch.set_num_threads(1)
 param = torch.ones(9, requires_grad=True)
 param.grad = torch.ones(9)
 memopt_core.NanoAdam([{"params": param, "sparse": False}], lr=0.5).step()
-print("result", round(param[0].item(), 4), len(_dense.plain.stats.cache_hits), _dense.plain.stats.cache_path)
+print("result", round(param[0].item(), 4), len(_dense.dispatcher.stats.cache_hits), _dense.dispatcher.stats.cache_path)
 """
 FORKED = """
 import multiprocessing, numba, torch, memopt_core
 def train(threads):
     torch.set_num_threads(threads)
-    param = torch.ones(9, requires_grad=True)
-    param.grad = torch.ones(9)
+    param = torch.ones(20_000, requires_grad=True)
+    param.grad = torch.ones(20_000)
     memopt_core.LocalAdamW([param], lr=0.5).step()
-    return round(param[0].item(), 4), torch.get_num_threads()
+    return round(param[-1].item(), 4), torch.get_num_threads()
 print("result", *train(2), numba.get_num_threads() == min(2, numba.config.NUMBA_NUM_THREADS))
 with multiprocessing.get_context("fork").Pool(1) as pool:
     print("forked", *pool.apply_async(train, [2]).get(120))
 """
 
 
-def test_kernels_are_cached_and_only_compiling_them_is_announced(tmp_path):
-    first, second = (python("-c", ONE_STEP, env={"NUMBA_CACHE_DIR": str(tmp_path)}) for _ in range(2))
+def test_of_two_processes_only_one_compiles_and_says_so(tmp_path):
+    with ThreadPoolExecutor() as pool:
+        runs = [pool.submit(python, "-c", ONE_STEP, env={"NUMBA_CACHE_DIR": str(tmp_path)}) for _ in range(2)]
+    first, second = sorted((run.result() for run in runs), key=lambda output: "Compiling" not in output)
     assert (first.count("Compiling CPU kernels"), second.count("Compiling")) == (1, 0)
     assert "result 0.5 0" in first
     assert "result 0.5 1" in second
@@ -71,6 +78,33 @@ def test_the_number_of_threads_changes_no_bit(dtype):
         assert_identical(run(1), run(5))
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("over_rows", [True, False])
+def test_the_number_of_threads_changes_no_bit_of_a_low_rank_pass(over_rows):
+    def run(threads):
+        torch.set_num_threads(threads)
+        sums = [MatrixSum(randn(320, 1200, seed=seed), randn(320, 1200, seed=seed + 2)) for seed in range(2)]
+        lowrank, squares = (randn(2, 5, 320), randn(2, 5, 1200)), torch.zeros(2, 1200 if over_rows else 320)
+        cpu.store_sums(sums, [1, 2], lowrank=lowrank)
+        product = cpu.project(sums, lowrank[not over_rows], over_rows, squares)
+        return sums, product, squares, cpu.dct_l1_norms(sums, over_rows)
+
+    assert_identical(run(1), run(5))
+
+
+@Kernel
+def allocate_in_the_last_part(part, parts, out, size):
+    out[part] = np.ones(size if part == parts - 1 else 1).sum()
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_failed_allocation_on_any_thread_is_raised(threads):
+    torch.set_num_threads(threads)
+    launch(allocate_in_the_last_part, 10**6, out := torch.zeros(threads), 5)
+    assert out.tolist() == [1, 5][-threads:]
+    with pytest.raises(MemoryError):
+        launch(allocate_in_the_last_part, 10**6, out, 2**59)
 
 
 @pytest.mark.skipif(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12e9, reason="needs 12 GB of memory")

@@ -13,7 +13,7 @@ from memopt_core.distributed import averaging
 from memopt_core.distributed.shards import Shard
 from memopt_core.gradients import block_entries
 from memopt_core.kernels.layout import BlockLayout
-from memopt_core.optimizers.lowrank.subspace import cholesky_qr
+from memopt_core.optimizers.ldadamw import cholesky_qr
 from processes import run_script
 from support import ROOT, needs_triton, randn, run, small_options, through_disk
 

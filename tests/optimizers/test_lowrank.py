@@ -81,6 +81,21 @@ def test_a_large_matrix_starts_without_a_full_svd(monkeypatch):
     assert max(min(shape[-2:]) for shape in shapes) < 20
 
 
+@every_backend
+@pytest.mark.parametrize("shape", [(12, 20), (20, 12)])
+@pytest.mark.parametrize("size", [1e30, 1e-30])
+def test_the_power_iteration_neither_overflows_nor_vanishes(backend, device, shape, size):
+    def projector(size):
+        param = torch.zeros(shape, device=device, requires_grad=True)
+        optimizer = LDAdamW([param], rank=RANK, rho=0, error_feedback=False, backend=backend)
+        for grad in randn(2, *shape, device=device):
+            param.grad = grad * size
+            optimizer.step()
+        return optimizer.state[param]["basis"].mT @ optimizer.state[param]["basis"]
+
+    torch.testing.assert_close(projector(size), projector(1), rtol=0, atol=1e-4)
+
+
 def test_a_zero_first_gradient_does_not_trap_the_subspace():
     grads = randn(4, 12, 20)
     grads[0], grads[:, :6] = 0, 0

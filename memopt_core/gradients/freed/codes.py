@@ -79,8 +79,7 @@ class Codes:
         if not keep:
             self.scales[rows] = 0
         matrix = MatrixSum(values, self.codes[rows], self.scales[rows], rows.start or 0)
-        left, right = (values.new_zeros(1, side, dtype=matrix.dtype) for side in values.shape)
-        self._kernels.add_lowrank(matrix, left, right, 1.0, noise_key(self._key, self._additions, GRADIENT_STREAM))
+        self._kernels.store_sums([matrix], [noise_key(self._key, self._additions, GRADIENT_STREAM)])
 
     def add(self, dense: Tensor, keep: bool = True) -> None:
         self._write(dense.detach().contiguous().view_as(self.codes), slice(None), keep)

@@ -2,18 +2,15 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-from numba import prange
-
 from memopt_core.kernels import adafactor as field
 from memopt_core.kernels.adafactor import BAND, AdafactorJob, SumOverShards, Table
 from memopt_core.kernels.cpu import adafactor_columns, adafactor_rows
 from memopt_core.kernels.cpu.factors import column_moments, column_offsets, part_of
-from memopt_core.kernels.cpu.runtime import Array, empty_array, launch, parallel, serial
+from memopt_core.kernels.cpu.runtime import Array, Kernel, empty_array, launch
 from memopt_core.kernels.interface import compute_dtype
 
 
-@serial
+@Kernel
 def _run_tiles(part: int, parts: int, stage: int, table: Array, reals: Array, weights: Array, grad: Array) -> None:
     """Run one thread's bands of every job. `weights` and `grad` are empty, and only give the dtypes."""
     for number in range(len(table)):
@@ -41,15 +38,9 @@ def _run_tiles(part: int, parts: int, stage: int, table: Array, reals: Array, we
                     adafactor_columns.update(job, scalars, matrix, rows, offsets, (values, own), stages)
 
 
-@parallel
-def _run_stage(parts: int, stage: int, table: Array, reals: Array, weights: Array, grad: Array) -> None:
-    for part in prange(parts):
-        _run_tiles(np.int64(part), parts, stage, table, reals, weights, grad)
-
-
 def adafactor_many(jobs: Sequence[AdafactorJob], sum_over_shards: SumOverShards | None = None) -> None:
     table, weights, grad = Table(jobs), jobs[0].weights, jobs[0].grad
     reals = table.reals.astype(empty_array(compute_dtype(weights.dtype)).dtype)
     arguments = table.integers, reals, empty_array(weights.dtype), empty_array(grad.dtype)
     work = sum(job.where.count for job in jobs)
-    table.run(lambda stage: launch(_run_stage, work, stage, *arguments), sum_over_shards)
+    table.run(lambda stage: launch(_run_tiles, work, stage, *arguments), sum_over_shards)

@@ -12,8 +12,7 @@ from memopt_core.kernels.cpu.adam import bounded
 from memopt_core.kernels.cpu.factors import clipping, column_rates, column_roots, part_of, row_root
 from memopt_core.kernels.cpu.formats import load, noise_bits, store
 from memopt_core.kernels.cpu.intrinsics import array_at, prefetch
-from memopt_core.kernels.cpu.runtime import Array, helper, inline, serial, uncounted
-from memopt_core.kernels.cpu.thin import ceil
+from memopt_core.kernels.cpu.runtime import Array, ceil, helper, inline, serial, uncounted
 from memopt_core.kernels.matrices import RUN
 
 _AHEAD = 6  # columns; they lie too far apart for the hardware to foresee

@@ -9,8 +9,7 @@ from memopt_core.kernels.cpu.adam import bounded
 from memopt_core.kernels.cpu.factors import clipping, column_rates, column_roots, part_of, row_root
 from memopt_core.kernels.cpu.formats import load, noise_bits, store
 from memopt_core.kernels.cpu.intrinsics import array_at, never_inlined, prefetch
-from memopt_core.kernels.cpu.runtime import Array, helper, inline, serial
-from memopt_core.kernels.cpu.thin import ceil
+from memopt_core.kernels.cpu.runtime import Array, ceil, helper, inline, serial
 from memopt_core.kernels.matrices import RUN
 
 _BLOCK = 256  # entries between two rounds of prefetching

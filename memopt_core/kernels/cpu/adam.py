@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from memopt_core.kernels import jobs as field
@@ -14,11 +13,12 @@ from memopt_core.kernels.cpu.intrinsics import array_at
 from memopt_core.kernels.cpu.runtime import (
     MIN_WORK_PER_THREAD,
     Array,
+    Kernel,
+    ceil,
     empty_array,
     fused,
     inline,
     launch,
-    parallel,
     part_range,
     serial,
 )
@@ -33,18 +33,12 @@ _BATCH_RUNS = 1024
 
 
 def _real(dtype: torch.dtype) -> Any:
+    """Return the dtype for an array of scalars. Python floats would widen all arithmetic to fp64."""
     return np.float64 if dtype == torch.float64 else np.float32
 
 
-def pack_scalars(step: AdamStep, dtype: torch.dtype, *more: float) -> Array:
-    """Return the scalars in an array of the arithmetic's dtype, since Python floats would widen it all to fp64."""
-    betas = (step.beta1, 1 - step.beta1, step.beta2, 1 - step.beta2)
-    values = (*betas, step.eps, gradient_limit(dtype), step.lr, step.decay, *more)
-    return np.array(values, _real(dtype))
-
-
 @inline
-def unpack_scalars(scalars: Array) -> Any:
+def _unpack_scalars(scalars: Array) -> Any:
     return (scalars[0], scalars[1], scalars[2], scalars[3], scalars[4], scalars[5]), scalars[6], scalars[7]
 
 
@@ -54,7 +48,7 @@ def bounded(value: Any, limit: Any) -> Any:
 
 
 @inline
-def advance_moments(
+def _advance_moments(
     grad: Any, exp_avg: Array, exp_avg_sq: Array, index: int, corrections: Any, adam: Any, noise: Any
 ) -> Any:
     """Update one entry's moments and return Adam's direction."""
@@ -67,22 +61,15 @@ def advance_moments(
     return first / (corrections[0] * (np.sqrt(second / corrections[1]) + eps))
 
 
-@serial
+@inline
 def _dense_range(
-    first: int,
-    last: int,
-    weights: Array,
-    grad: Array,
-    exp_avg: Array,
-    exp_avg_sq: Array,
-    scalars: Array,
-    key: int,
+    first: int, last: int, weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, scalars: Array, key: int
 ) -> None:
-    adam, lr, decay = unpack_scalars(scalars)
+    adam, lr, decay = _unpack_scalars(scalars)
     corrections = scalars[8], scalars[9]
     for index in range(first, last):
         noise = noise_bits(key ^ MOMENT_STREAM, index)
-        direction = advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
+        direction = _advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
         store(weights, index, load(weights, index) * decay - lr * direction, noise_bits(key, index))
 
 
@@ -117,32 +104,25 @@ def _update_gathered(
     scalars: Array,
     key: int,
 ) -> None:
-    (adam, lr, _), decay = unpack_scalars(scalars), scalars[11]
+    (adam, lr, _), decay = _unpack_scalars(scalars), scalars[11]
     real, log_beta1, log_beta2, elapsed = scalars.dtype.type, scalars[8], scalars[9], scalars[10]
     for index in range(len(ages)):
         age = real(np.int32(ages[index] & MAX_AGE)) + elapsed
         corrections = _correction(age * log_beta1, real), _correction(age * log_beta2, real)
         noise = noise_bits(key ^ MOMENT_STREAM, positions[index])
-        direction = advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
+        direction = _advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
         store(updated, index, load(weights, index) * decay - lr * direction, noise_bits(key, positions[index]))
 
 
-@serial
+@inline
 def _sparse_range(
-    first: int,
-    last: int,
-    weights: Array,
-    grad: Array,
-    offsets: Array,
-    moments: Any,
-    block_size: int,
-    per_block: int,
-    scalars: Array,
-    key: int,
+    first: int, last: int, weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, row: Array, scalars: Array
 ) -> None:
     """Gather, compute, scatter. A bare gather keeps many cache misses in flight, and the rest vectorises."""
-    exp_avg, exp_avg_sq, ages = moments
-    decay, dense_grad = unpack_scalars(scalars)[2], len(grad) == len(weights)
+    offsets = array_at(row[field.INDICES], row[field.COUNT], np.int16)
+    ages = array_at(row[field.AGES], row[field.COUNT], np.int16)
+    block_size, per_block, key = row[field.BLOCK_SIZE], row[field.PER_BLOCK], row[field.KEY]
+    decay, dense_grad = _unpack_scalars(scalars)[2], row[field.IS_DENSE_GRAD] != 0
     batch_blocks = max(1, _BATCH_SLOTS // per_block)
     room = batch_blocks * per_block
     positions, grads = np.empty(room, np.int64), np.empty(room, grad.dtype)
@@ -171,15 +151,15 @@ def _sparse_range(
 def _update_columns(
     positions: Array, weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, scalars: Array, key: int
 ) -> None:
-    adam, lr, decay = unpack_scalars(scalars)
+    adam, lr, decay = _unpack_scalars(scalars)
     corrections = scalars[8], scalars[9]
     for index in range(len(exp_avg)):
         noise = noise_bits(key ^ MOMENT_STREAM, positions[index])
-        direction = advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
+        direction = _advance_moments(load(grad, index), exp_avg, exp_avg_sq, index, corrections, adam, noise)
         store(weights, index, load(weights, index) * decay - lr * direction, noise_bits(key, positions[index]))
 
 
-@serial
+@inline
 def _column_range(
     first: int, last: int, weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, row: Array, scalars: Array
 ) -> None:
@@ -227,45 +207,32 @@ def _share(part: int, parts: int, job: int, pieces: int, work: int) -> Any:
     """Return one thread's range of a job: all share a large tensor, and they take the small ones in turn."""
     if work >= MIN_WORK_PER_THREAD:
         return part_range(part, parts, pieces)
-    return 0, pieces if job % parts == np.int64(part) else 0
+    return 0, pieces if job % parts == part else 0
 
 
-@parallel
-def _dense(parts: int, table: Array, reals: Array, weights: Array, grad: Array, moments: Array) -> None:
-    for part in prange(parts):
-        for job in range(len(table)):
-            row = table[job]
-            own, gradient, exp_avg, exp_avg_sq = _tensors_of(row, weights, grad, moments)
-            first, last = _share(part, parts, job, row[field.COUNT], row[field.COUNT])
-            _dense_range(first, last, own, gradient, exp_avg, exp_avg_sq, reals[job], row[field.KEY])
+@Kernel
+def _dense(part: int, parts: int, table: Array, reals: Array, weights: Array, grad: Array, moments: Array) -> None:
+    for job in range(len(table)):
+        row = table[job]
+        first, last = _share(part, parts, job, row[field.COUNT], row[field.COUNT])
+        _dense_range(first, last, *_tensors_of(row, weights, grad, moments), reals[job], row[field.KEY])
 
 
-@parallel
-def _sparse(parts: int, table: Array, reals: Array, weights: Array, grad: Array, moments: Array) -> None:
-    for part in prange(parts):
-        for job in range(len(table)):
-            row = table[job]
-            own, gradient, exp_avg, exp_avg_sq = _tensors_of(row, weights, grad, moments)
-            offsets, ages = (
-                array_at(row[field.INDICES], row[field.COUNT], np.int16),
-                array_at(row[field.AGES], row[field.COUNT], np.int16),
-            )
-            size, state = row[field.BLOCK_SIZE], (exp_avg, exp_avg_sq, ages)
-            first, last = _share(part, parts, job, (row[field.NUMEL] + size - 1) // size, row[field.NUMEL])
-            _sparse_range(
-                first, last, own, gradient, offsets, state, size, row[field.PER_BLOCK], reals[job], row[field.KEY]
-            )
+@Kernel
+def _sparse(part: int, parts: int, table: Array, reals: Array, weights: Array, grad: Array, moments: Array) -> None:
+    for job in range(len(table)):
+        row = table[job]
+        first, last = _share(part, parts, job, ceil(row[field.NUMEL], row[field.BLOCK_SIZE]), row[field.NUMEL])
+        _sparse_range(first, last, *_tensors_of(row, weights, grad, moments), row, reals[job])
 
 
-@parallel
-def _columns(parts: int, table: Array, reals: Array, weights: Array, grad: Array, moments: Array) -> None:
-    for part in prange(parts):
-        for job in range(len(table)):
-            row = table[job]
-            own, gradient, exp_avg, exp_avg_sq = _tensors_of(row, weights, grad, moments)
-            first, last = _share(part, parts, job, row[field.COUNT], row[field.COUNT])
-            if first < last and row[field.NUMEL]:
-                _column_range(first, last, own, gradient, exp_avg, exp_avg_sq, row, reals[job])
+@Kernel
+def _columns(part: int, parts: int, table: Array, reals: Array, weights: Array, grad: Array, moments: Array) -> None:
+    for job in range(len(table)):
+        row = table[job]
+        first, last = _share(part, parts, job, row[field.COUNT], row[field.COUNT])
+        if first < last and row[field.NUMEL]:
+            _column_range(first, last, *_tensors_of(row, weights, grad, moments), row, reals[job])
 
 
 def adamw_many(jobs: Sequence[AdamJob]) -> None:
@@ -277,13 +244,14 @@ def adamw_many(jobs: Sequence[AdamJob]) -> None:
     launch(kernel, int(table[:, field.NUMEL].sum()), table, reals, *dtypes, writes=written_by(jobs))
 
 
-@serial
-def _move_range(
-    first: int, last: int, old: Any, old_per_block: int, new: Any, new_per_block: int, elapsed: int
-) -> None:
-    old_offsets, old_exp_avg, old_exp_avg_sq, old_ages = old
-    offsets, exp_avg, exp_avg_sq, ages = new
-    for block in range(first, last):
+@Kernel
+def _move(
+    part: int, parts: int, blocks: int,
+    old_offsets: Array, old_exp_avg: Array, old_exp_avg_sq: Array, old_ages: Array, old_per_block: int,
+    offsets: Array, exp_avg: Array, exp_avg_sq: Array, ages: Array, new_per_block: int,
+    elapsed: int,
+) -> None:  # fmt: skip
+    for block in range(*part_range(part, parts, blocks)):
         source = block * old_per_block
         last_source = min(source + old_per_block, len(old_offsets)) - 1
         for slot in range(block * new_per_block, min((block + 1) * new_per_block, len(offsets))):
@@ -296,28 +264,6 @@ def _move_range(
                 exp_avg[slot], exp_avg_sq[slot], ages[slot] = 0, 0, 0
 
 
-@parallel
-def _move(
-    parts: int,
-    blocks: int,
-    old_offsets: Array,
-    old_exp_avg: Array,
-    old_exp_avg_sq: Array,
-    old_ages: Array,
-    old_per_block: int,
-    offsets: Array,
-    exp_avg: Array,
-    exp_avg_sq: Array,
-    ages: Array,
-    per_block: int,
-    elapsed: int,
-) -> None:
-    for part in prange(parts):
-        first, last = part_range(part, parts, blocks)
-        old = old_offsets, old_exp_avg, old_exp_avg_sq, old_ages
-        _move_range(first, last, old, old_per_block, (offsets, exp_avg, exp_avg_sq, ages), per_block, elapsed)
-
-
 def move_moments(moments: SparseMoments, old: BlockSelection, new: BlockSelection, elapsed: int) -> SparseMoments:
     moved = SparseMoments(*(field.new_empty(new.layout.count) for field in moments))
     before = (old.offsets, *moments, old.layout.per_block)
@@ -326,17 +272,10 @@ def move_moments(moments: SparseMoments, old: BlockSelection, new: BlockSelectio
     return moved
 
 
-@serial
-def _signs_range(first: int, last: int, out: Array, key: int) -> None:
-    for index in range(first, last):
+@Kernel
+def _signs(part: int, parts: int, out: Array, key: int) -> None:
+    for index in range(*part_range(part, parts, len(out))):
         store(out, index, np.float32(-1) if noise_bits(key, index) >> 31 else np.float32(1), 0)
-
-
-@parallel
-def _signs(parts: int, out: Array, key: int) -> None:
-    for part in prange(parts):
-        first, last = part_range(part, parts, len(out))
-        _signs_range(first, last, out, key)
 
 
 def fill_signs(out: Tensor, key: int) -> None:
@@ -347,7 +286,7 @@ def fill_signs(out: Tensor, key: int) -> None:
 def _denominators(
     out: Array, first: int, count: int, exp_avg_sq: Array, estimate: Array, run: int, scalars: Array
 ) -> None:
-    (_, _, beta2, rest2, eps, limit), _, _ = unpack_scalars(scalars)
+    (_, _, beta2, rest2, eps, limit), _, _ = _unpack_scalars(scalars)
     real, correction1, correction2, power = scalars.dtype.type, scalars[8], scalars[9], scalars[10]
     if len(estimate):
         if run == 1:
@@ -381,13 +320,14 @@ def _hessian_entry(
     store(weights, position, load(weights, position) * decay - lr * (first / denominator), noise_bits(key, position))
 
 
-@serial
-def _update_range(
-    first: int, last: int,
+@Kernel
+def _hessian_update(
+    part: int, parts: int,
     weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, estimate: Array,
     run: int, scalars: Array, key: int,
 ) -> None:  # fmt: skip
-    denominators, settings = np.empty(_BATCH_RUNS, scalars.dtype), unpack_scalars(scalars)
+    denominators, settings = np.empty(_BATCH_RUNS, scalars.dtype), _unpack_scalars(scalars)
+    first, last = part_range(part, parts, len(exp_avg_sq))
     for start in range(first, last, _BATCH_RUNS):
         count = min(_BATCH_RUNS, last - start)
         _denominators(denominators, start, count, exp_avg_sq, estimate, run, scalars)
@@ -401,22 +341,13 @@ def _update_range(
                     _hessian_entry(weights, grad, exp_avg, position, denominator, settings, key)
 
 
-@parallel
-def _hessian_update(
-    parts: int,
-    weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, estimate: Array,
-    run: int, scalars: Array, key: int,
-) -> None:  # fmt: skip
-    for part in prange(parts):
-        first, last = part_range(part, parts, len(exp_avg_sq))
-        _update_range(first, last, weights, grad, exp_avg, exp_avg_sq, estimate, run, scalars, key)
-
-
 def hessian_update(
     weights: Tensor, grad: Tensor, exp_avg: Tensor, curvature: Curvature, age: int, step: AdamStep
 ) -> None:
     corrections = step.corrections(age)[0], step.corrections(curvature.estimates)[1]
-    scalars = pack_scalars(step, exp_avg.dtype, *corrections, curvature.power)
+    betas, limit = (step.beta1, 1 - step.beta1, step.beta2, 1 - step.beta2), gradient_limit(weights.dtype)
+    values = *betas, step.eps, limit, step.lr, step.decay, *corrections, curvature.power
+    scalars = np.array(values, _real(weights.dtype))
     estimate = exp_avg[:0] if curvature.estimate is None else curvature.estimate
     arguments = (weights, grad, exp_avg, curvature.exp_avg_sq, estimate, curvature.run, scalars, step.noise_key)
     launch(_hessian_update, len(weights), *arguments, writes=(weights, exp_avg, curvature.exp_avg_sq))

@@ -10,7 +10,7 @@ from memopt_core.kernels.cpu.intrinsics import bits_of_float, float_from_bits
 from memopt_core.kernels.cpu.runtime import Array, inline
 from memopt_core.kernels.noise import FIRST_FACTOR, HIGH_WORD_FACTOR, SECOND_FACTOR
 
-INLINED = {"forceinline": True, "error_model": "numpy"}
+_INLINED = {"forceinline": True, "error_model": "numpy"}
 
 
 @inline
@@ -61,7 +61,7 @@ def store(array: Array, index: int, value: Any, noise: Any) -> None:
     raise TypeError("store is for compiled code only")
 
 
-@overload(load, jit_options=INLINED, strict=False)
+@overload(load, jit_options=_INLINED, strict=False)
 def _load(array: Any, index: Any) -> Any:
     if array.dtype == types.uint16:
         return lambda array, index: _from_bf16(array[np.uintp(index)])
@@ -70,7 +70,7 @@ def _load(array: Any, index: Any) -> Any:
     return lambda array, index: array[np.uintp(index)]
 
 
-@overload(store, jit_options=INLINED, strict=False)
+@overload(store, jit_options=_INLINED, strict=False)
 def _store(array: Any, index: Any, value: Any, noise: Any) -> Any:
     def store_bf16(array: Array, index: int, value: Any, noise: Any) -> None:
         array[np.uintp(index)] = _to_bf16(float32(value), noise)

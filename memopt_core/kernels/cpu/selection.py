@@ -8,11 +8,11 @@ An entry of a gradient is a scalar product over tokens, but activations are stor
 time are transposed into panels that stay in cache, and no transposed copy of either input ever exists.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from memopt_core.kernels.cpu.formats import load
@@ -20,13 +20,14 @@ from memopt_core.kernels.cpu.intrinsics import (
     DOT_LENGTH,
     MASK_LANES,
     SIDE,
+    at,
     count_bits,
     dot,
     lowest_bit,
     mask_at_most,
     transpose_square,
 )
-from memopt_core.kernels.cpu.runtime import Array, inline, launch, parallel, part_range, serial
+from memopt_core.kernels.cpu.runtime import Array, Kernel, ceil, inline, launch, part_range, serial
 from memopt_core.kernels.interface import SAME_SIZE_INTEGER
 from memopt_core.kernels.layout import BlockLayout, BlockSelection
 
@@ -36,15 +37,15 @@ _STAGED_TOKENS = 16  # a cache line of the panel
 
 
 @inline
-def _whole_masks(size: int) -> int:
-    return (size + MASK_LANES - 1) // MASK_LANES * MASK_LANES
+def _whole_masks(size: int) -> Any:
+    return ceil(size, MASK_LANES) * MASK_LANES
 
 
 @inline
 def _count_at_most(keys: Array, size: int, bound: int) -> int:
     total = 0
     for start in range(0, size, MASK_LANES):
-        total += count_bits(mask_at_most(keys, start, bound))
+        total += count_bits(mask_at_most(at(keys, start), bound))
     return total
 
 
@@ -82,7 +83,7 @@ def _select_block(bits: Array, out: Array, flip: Any, keys: Array, short: Array,
 
     candidates = 0
     for start in range(0, size, 2 * MASK_LANES):
-        mask = mask_at_most(keys, start, bound) | mask_at_most(keys, start + MASK_LANES, bound) << MASK_LANES
+        mask = mask_at_most(at(keys, start), bound) | mask_at_most(at(keys, start + MASK_LANES), bound) << MASK_LANES
         if size - start < 2 * MASK_LANES:
             mask &= (1 << (size - start)) - 1
         while mask:
@@ -105,25 +106,16 @@ def _select_block(bits: Array, out: Array, flip: Any, keys: Array, short: Array,
         out[index] = places[index]
 
 
-@serial
-def _select_range(
-    first: int, last: int, bits: Array, offsets: Array, block_size: int, per_block: int, largest: bool
+@Kernel
+def _select(
+    part: int, parts: int, blocks: int, bits: Array, offsets: Array, block_size: int, per_block: int, largest: bool
 ) -> None:
     room = block_size + 2 * MASK_LANES
     keys, short, places = np.empty(room, bits.dtype), np.empty(room, bits.dtype), np.empty(room, np.int16)
     flip = bits.dtype.type(np.iinfo(bits.dtype).max if largest else 0)
-    for block in range(first, last):
+    for block in range(*part_range(part, parts, blocks)):
         values = bits[block * block_size : (block + 1) * block_size]
         _select_block(values, offsets[block * per_block : (block + 1) * per_block], flip, keys, short, places)
-
-
-@parallel
-def _select(
-    parts: int, blocks: int, bits: Array, offsets: Array, block_size: int, per_block: int, largest: bool
-) -> None:
-    for part in prange(parts):
-        first, last = part_range(part, parts, blocks)
-        _select_range(first, last, bits, offsets, block_size, per_block, largest)
 
 
 def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> BlockSelection:
@@ -133,15 +125,13 @@ def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> BlockSe
     return BlockSelection(layout, offsets)
 
 
-@parallel
+@Kernel
 def _gather_add(
-    parts: int, blocks: int, out: Array, values: Array, offsets: Array, block_size: int, per_block: int
+    part: int, parts: int, blocks: int, out: Array, values: Array, offsets: Array, block_size: int, per_block: int
 ) -> None:
-    for part in prange(parts):
-        first, last = part_range(part, parts, blocks)
-        for block in range(first, last):
-            for slot in range(block * per_block, min((block + 1) * per_block, len(out))):
-                out[slot] += load(values, block * block_size + offsets[slot])
+    for block in range(*part_range(part, parts, blocks)):
+        for slot in range(block * per_block, min((block + 1) * per_block, len(out))):
+            out[slot] += load(values, block * block_size + offsets[slot])
 
 
 def gather_add(out: Tensor, values: Tensor, selection: BlockSelection) -> None:
@@ -190,13 +180,7 @@ def _pack(source: Array, width: int, token: int, feature: int, stage: Array, pan
         for column in range(0, features, SIDE):
             for row in range(0, staged, SIDE):
                 target = start + column * DOT_LENGTH + first + row
-                transpose_square(stage, row * _PANEL + column, _PANEL, panel, target, DOT_LENGTH)
-
-
-@serial
-def _pack_columns(first: int, last: int, right: Array, width: int, token: int, stage: Array, packed: Array) -> None:
-    for feature in range(first * _PANEL, last * _PANEL, _PANEL):
-        _pack(right, width, token, feature, stage, packed, feature * DOT_LENGTH)
+                transpose_square(at(stage, row * _PANEL + column), _PANEL, at(panel, target), DOT_LENGTH)
 
 
 @serial
@@ -206,32 +190,30 @@ def _add_rows(
     ends: Array, columns: Array, stage: Array, panel: Array,
 ) -> None:  # fmt: skip
     for first_row in range(first, last, _PANEL):
-        _pack(left, len(ends) - 1, token, first_row, stage, panel, 0)
+        _pack(left, len(ends) - 1, token, first_row, stage, panel, np.intp(0))
         for row in range(first_row, min(first_row + _PANEL, last)):
             for slot in range(ends[row], ends[row + 1]):
                 column = np.int64(columns[np.uintp(slot)])
-                out[np.uintp(slot)] += dot(panel, (row - first_row) * DOT_LENGTH, packed, column * DOT_LENGTH)
+                out[np.uintp(slot)] += dot(at(panel, (row - first_row) * DOT_LENGTH), at(packed, column * DOT_LENGTH))
 
 
-@parallel
+@Kernel
 def _sampled_product(
-    parts: int,
+    number: int, parts: int,
     out: Array, left: Array, right: Array, width: int,
     offsets: Array, block_size: int, per_block: int,
     ends: Array, columns: Array, packed: Array, stages: Array, panels: Array,
 ) -> None:  # fmt: skip
-    # One parallel loop runs every phase, since each such loop adds megabytes of compiled code.
-    for phase in range(-1, (len(right) // width + DOT_LENGTH - 1) // DOT_LENGTH * 2):
-        token = phase // 2 * DOT_LENGTH
-        for part in prange(parts):
-            first, last = part_range(part, parts, len(ends) - 1)
-            if phase < 0:
-                _index_rows(first, last, width, offsets, block_size, per_block, ends, columns)
-            elif phase % 2 == 0:
-                first_panel, last_panel = part_range(part, parts, (width + _PANEL - 1) // _PANEL)
-                _pack_columns(first_panel, last_panel, right, width, token, stages[part], packed)
-            else:
-                _add_rows(first, last, out, left, token, packed, ends, columns, stages[part], panels[part])
+    """The first round finds each slot's row and column. Then, for each few tokens, one packs and one multiplies."""
+    phase, part = number // parts - 1, number % parts
+    (first, last), token = part_range(part, parts, len(ends) - 1), phase // 2 * DOT_LENGTH
+    if phase < 0:
+        _index_rows(first, last, width, offsets, block_size, per_block, ends, columns)
+    elif phase % 2 == 0:
+        for panel in range(*part_range(part, parts, ceil(width, _PANEL))):
+            _pack(right, width, token, panel * _PANEL, stages[part], packed, panel * _PANEL * DOT_LENGTH)
+    else:
+        _add_rows(first, last, out, left, token, packed, ends, columns, stages[part], panels[part])
 
 
 def sampled_product(out: Tensor, left: Tensor, right: Tensor, selection: BlockSelection) -> None:
@@ -241,16 +223,17 @@ def sampled_product(out: Tensor, left: Tensor, right: Tensor, selection: BlockSe
     packed = out.new_empty((width + SIDE) * DOT_LENGTH)
     scratch = (out.new_empty(threads, _STAGED_TOKENS * _PANEL), out.new_empty(threads, _PANEL * DOT_LENGTH))
     inputs = (left.view(-1), right.view(-1), width, selection.offsets, layout.block_size, layout.per_block)
-    launch(_sampled_product, layout.numel, out, *inputs, *index, packed, *scratch, writes=(out,))
+    rounds = 1 + 2 * math.ceil(len(left) / DOT_LENGTH)
+    launch(_sampled_product, layout.numel, out, *inputs, *index, packed, *scratch, rounds=rounds, writes=(out,))
 
 
-@serial
-def _add_row_sums(
-    first: int, last: int,
+@Kernel
+def _sampled_row_sums(
+    part: int, parts: int,
     out: Array, grads: Array, width: int, order: Array, starts: Array,
     offsets: Array, block_size: int, per_block: int,
 ) -> None:  # fmt: skip
-    for row in range(first, last):
+    for row in range(*part_range(part, parts, len(starts) - 1)):
         if starts[row] == starts[row + 1]:
             continue
         first_slot = _first_slot(row * width, offsets, block_size, per_block)
@@ -260,17 +243,6 @@ def _add_row_sums(
             for place in range(starts[row], starts[row + 1]):
                 total += load(grads, order[place] * width + column)
             out[slot] += total
-
-
-@parallel
-def _sampled_row_sums(
-    parts: int,
-    out: Array, grads: Array, width: int, order: Array, starts: Array,
-    offsets: Array, block_size: int, per_block: int,
-) -> None:  # fmt: skip
-    for part in prange(parts):
-        first, last = part_range(part, parts, len(starts) - 1)
-        _add_row_sums(first, last, out, grads, width, order, starts, offsets, block_size, per_block)
 
 
 def sampled_row_sums(out: Tensor, grads: Tensor, order: Tensor, starts: Tensor, selection: BlockSelection) -> None:

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import float64, prange
+from numba import float64
 from torch import Tensor
 
 from memopt_core.kernels.cpu.formats import load, noise_bits, store
-from memopt_core.kernels.cpu.runtime import Array, fused, inline, launch, parallel, part_range, serial
+from memopt_core.kernels.cpu.runtime import Array, Kernel, fused, inline, launch, part_range, serial
 from memopt_core.kernels.layout import Window
 
 _PARTIAL_SUMS = 64  # fixed, so that the order of summation does not depend on the number of threads
@@ -54,19 +54,16 @@ def _block_products(out: Array, window: Any, block: int, row: int, dense: Array)
         dense[_offset(offsets, place)] = 0
 
 
-@parallel
+@Kernel
 def _products(
-    parts: int,
+    part: int, parts: int,
     out: Array,
     values: Array, offsets: Array, starts: Array, rows: int, per_block: int, blocks: int,
     row: int, scratch: Array,
 ) -> None:  # fmt: skip
-    for part in prange(parts):
-        first_sum, last_sum = part_range(part, parts, len(out))
-        for index in range(first_sum, last_sum):
-            first, last = part_range(index, len(out), blocks)
-            for block in range(first, last):
-                _block_products(out[index], (values, offsets, starts, rows, per_block), block, row, scratch[part])
+    for index in range(*part_range(part, parts, len(out))):
+        for block in range(*part_range(index, len(out), blocks)):
+            _block_products(out[index], (values, offsets, starts, rows, per_block), block, row, scratch[part])
 
 
 def _arguments(window: Window) -> tuple[Any, ...]:
@@ -102,18 +99,16 @@ def _combine_block(
         dense[index] = 0
 
 
-@parallel
+@Kernel
 def _combine(
-    parts: int,
+    part: int, parts: int,
     weights: Array,
     values: Array, offsets: Array, starts: Array, rows: int, per_block: int, blocks: int,
     first_row: int, factors: Array, decay: float, key: int, scratch: Array,
 ) -> None:  # fmt: skip
-    for part in prange(parts):
-        first, last = part_range(part, parts, blocks)
-        for block in range(first, last):
-            window = values, offsets, starts, rows, per_block
-            _combine_block(weights, window, block, first_row, factors, decay, key, scratch[part])
+    window = values, offsets, starts, rows, per_block
+    for block in range(*part_range(part, parts, blocks)):
+        _combine_block(weights, window, block, first_row, factors, decay, key, scratch[part])
 
 
 def add_combination(weights: Tensor, window: Window, first_row: int, factors: Tensor, decay: float, key: int) -> None:
@@ -121,17 +116,10 @@ def add_combination(weights: Tensor, window: Window, first_row: int, factors: Te
     launch(_combine, len(weights) + window.layout.count * len(factors), *arguments, writes=(weights,))
 
 
-@serial
-def _add_range(first: int, last: int, total: Array, values: Array, key: int) -> None:
-    for index in range(first, last):
+@Kernel
+def _add(part: int, parts: int, total: Array, values: Array, key: int) -> None:
+    for index in range(*part_range(part, parts, len(total))):
         store(total, index, load(total, index) + load(values, index), noise_bits(key, index))
-
-
-@parallel
-def _add(parts: int, total: Array, values: Array, key: int) -> None:
-    for part in prange(parts):
-        first, last = part_range(part, parts, len(total))
-        _add_range(first, last, total, values, key)
 
 
 def add_rounded(total: Tensor, values: Tensor, key: int) -> None:

@@ -1,12 +1,17 @@
 """Thin products with a gradient plus its error, and low-rank updates of an error or a weight."""
 
+from collections.abc import Sequence
+from itertools import product
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from memopt_core.kernels.layout import chunks
-from memopt_core.kernels.matrices import INT8_LIMIT, RUN, RUN_NOISE_STEP, SMALLEST_SCALE, MatrixSum, runs_in
+from memopt_core.kernels.matrices import INT8_LIMIT, RUN, RUN_NOISE_STEP, SMALLEST_SCALE, LowRank, MatrixSum, runs_in
 from memopt_core.kernels.reference.rounding import noise_bits, rounded
+
+_EVERY = slice(None)
 
 
 def _values(part: Tensor, scales: Tensor | None, rows: slice, columns: slice, dtype: torch.dtype) -> Tensor:
@@ -16,38 +21,34 @@ def _values(part: Tensor, scales: Tensor | None, rows: slice, columns: slice, dt
     return values * scales[rows][:, torch.arange(part.shape[1], device=part.device)[columns] // RUN]
 
 
-def _band(matrix: MatrixSum, rows: slice, columns: slice = slice(None), factor: float = 1.0) -> Tensor:
+def _gradient(matrix: MatrixSum, rows: slice, columns: slice = _EVERY) -> Tensor:
+    """Return a new tensor that holds this part of the gradient, or zeros."""
     band = torch.zeros_like(matrix.like[rows, columns], dtype=matrix.dtype)
-    for part, scales, weight in ((matrix.stored, matrix.scales, factor), (matrix.grad, matrix.grad_scales, 1)):
-        if part is not None:
-            band.add_(_values(part, scales, rows, columns, band.dtype), alpha=weight)
+    return (
+        band if matrix.grad is None else band.add_(_values(matrix.grad, matrix.grad_scales, rows, columns, band.dtype))
+    )
+
+
+def _add_stored(band: Tensor, matrix: MatrixSum, rows: slice, columns: slice = _EVERY, factor: float = 1.0) -> Tensor:
+    if matrix.stored is not None:
+        band.add_(_values(matrix.stored, matrix.scales, rows, columns, band.dtype), alpha=factor)
     return band
 
 
 def read_sum(matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:
-    return _band(matrix, rows, columns)
+    return _add_stored(_gradient(matrix, rows, columns), matrix, rows, columns)
 
 
-def project(matrix: MatrixSum, thin: Tensor, over_rows: bool, with_squares: bool = False) -> Tensor:
-    (height, width), rank = matrix.like.shape, len(thin)
-    out = thin.new_zeros(rank + with_squares, width if over_rows else height)
-    for rows in chunks(height, width, beside=thin):
-        band, kept = (_band(matrix, rows), slice(None)) if over_rows else (_band(matrix, rows).T, rows)
-        out[:rank, kept] += (thin[:, rows] if over_rows else thin) @ band
-        if with_squares:
-            out[rank, kept] += band.square_().sum(0)
+def project(sums: Sequence[MatrixSum], thin: Tensor, over_rows: bool, squares: Tensor | None = None) -> Tensor:
+    height, width = sums[0].like.shape
+    out = thin.new_zeros(*thin.shape[:2], width if over_rows else height)
+    for (index, matrix), rows in product(enumerate(sums), chunks(height, width, beside=thin)):
+        band, kept = _gradient(matrix, rows), _EVERY if over_rows else rows
+        if squares is not None:
+            squares[index, kept] += band.square().sum(0 if over_rows else 1)
+        _add_stored(band, matrix, rows)
+        out[index, :, kept] += thin[index, :, rows] @ band if over_rows else thin[index] @ band.T
     return out
-
-
-def _store(weights: Tensor, rows: slice, values: Tensor, first_row: int, key: int) -> None:
-    start = (first_row + rows.start) * weights.shape[1]
-    weights[rows] = rounded(values.view(-1), weights.dtype, key, slice(start, start + values.numel())).view_as(values)
-
-
-def add_scaled(weights: Tensor, matrix: MatrixSum, factors: Tensor, by_row: bool, decay: float, key: int) -> None:
-    for rows in chunks(*weights.shape, beside=weights):
-        values = _band(matrix, rows).mul_(factors[rows, None] if by_row else factors).add_(weights[rows], alpha=decay)
-        _store(weights, rows, values, matrix.first_row, key)
 
 
 def _quantised(values: Tensor, first_row: int, key: int) -> tuple[Tensor, Tensor]:
@@ -61,12 +62,29 @@ def _quantised(values: Tensor, first_row: int, key: int) -> tuple[Tensor, Tensor
     return codes.view(height, -1)[:, :width], scales.view(height, -1)
 
 
-def add_lowrank(matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
-    assert matrix.stored is not None
-    height, width = matrix.stored.shape
-    for rows in chunks(height, runs_in(width) * RUN, beside=left):
-        values = _band(matrix, rows, factor=factor).addmm_(left[:, rows].T, right)
+def store_sums(
+    sums: Sequence[MatrixSum],
+    keys: Sequence[int],
+    decay: float = 1.0,
+    factors: Tensor | None = None,
+    lowrank: LowRank | None = None,
+) -> None:
+    height, width = sums[0].like.shape
+    bands = chunks(height, runs_in(width) * RUN, beside=sums[0].like)
+    for (index, matrix), rows in product(enumerate(sums), bands):
+        assert matrix.stored is not None
+        values, first_row = _gradient(matrix, rows), matrix.first_row + rows.start
+        if factors is not None:
+            values *= factors[index].expand(height, width)[rows]
+        _add_stored(values, matrix, rows, factor=decay)
+        if lowrank is not None:
+            values.addmm_(lowrank[0][index, :, rows].T, lowrank[1][index])
         if matrix.scales is None:
-            _store(matrix.stored, rows, values, matrix.first_row, key)
+            positions = slice(first_row * width, first_row * width + values.numel())
+            matrix.stored[rows] = rounded(values.view(-1), matrix.stored.dtype, keys[index], positions).view_as(values)
         else:
-            matrix.stored[rows], matrix.scales[rows] = _quantised(values, matrix.first_row + rows.start, key)
+            matrix.stored[rows], matrix.scales[rows] = _quantised(values, first_row, keys[index])
+
+
+def dct_l1_norms(sums: Sequence[MatrixSum], over_rows: bool) -> None:
+    """Return None: this back end has no kernel for it, so the caller uses torch's FFT."""

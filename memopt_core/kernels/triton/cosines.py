@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from memopt_core.kernels.matrices import MatrixSum
+from memopt_core.kernels.triton.lowrank import INTEGERS, listed, listed_sum, precision, product
 from memopt_core.kernels.triton.runtime import launch
-from memopt_core.kernels.triton.tiles import INTEGERS, listed, listed_sum, precision, product
 
 _LONGEST_DFT = 64  # the tables of a longer one would not fit in shared memory
 _ENOUGH_PROGRAMS = 1024
@@ -68,7 +68,7 @@ def _norms(
     tl.store(partial + program * size + frequencies, total * lengths, mask=valid)
 
 
-def dct_l1_norms_many(sums: Sequence[MatrixSum], over_rows: bool) -> Tensor | None:
+def dct_l1_norms(sums: Sequence[MatrixSum], over_rows: bool) -> Tensor | None:
     like = sums[0].like
     size, lines = like.shape[not over_rows], like.shape[over_rows]
     if sums[0].dtype != torch.float32 or (sides := _split(size)) is None:
@@ -79,7 +79,3 @@ def dct_l1_norms_many(sums: Sequence[MatrixSum], over_rows: bool) -> Tensor | No
     arguments = partial, _tables(*sides, padded, like.device), table, *sides, lines, shares
     launch(_norms, len(sums) * shares, *arguments, num_warps=_WARPS, **constants)
     return partial.sum(1)
-
-
-def dct_l1_norms(matrix: MatrixSum, over_rows: bool) -> Tensor | None:
-    return None if (norms := dct_l1_norms_many([matrix], over_rows)) is None else norms[0]

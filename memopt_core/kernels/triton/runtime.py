@@ -18,14 +18,15 @@ from memopt_core._logs import announce_compiling
 from memopt_core.kernels import jobs as job_table
 from memopt_core.kernels.interface import gradient_limit
 from memopt_core.kernels.jobs import AdamJob, integers_of, reals_of
+from memopt_core.kernels.matrices import MatrixSum
 
 TILE = 1024
 _FAN = 32
 MOST_JOBS = _FAN**3
 
 
-def compute_type(tensor: Tensor) -> Any:
-    return tl.float64 if tensor.dtype == torch.float64 else tl.float32
+def compute_type(values: Tensor | MatrixSum) -> Any:
+    return tl.float64 if values.dtype == torch.float64 else tl.float32
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, writes: tuple[Tensor, ...] = (), **constants: Any) -> None:

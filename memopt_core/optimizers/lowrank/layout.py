@@ -1,29 +1,74 @@
-"""What the low-rank methods compress, the state that they share, and their batches."""
+"""What the low-rank methods share at set-up: their options, how they see a parameter as matrices, and their state."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from memopt_core.engine.adam import MOMENTS
-from memopt_core.kernels import is_reference
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.matrices import runs_in
-from memopt_core.optimizers.lowrank.batch import Batch, codes_of
-from memopt_core.optimizers.lowrank.fused_batch import FusedBatch
-from memopt_core.optimizers.lowrank.geometry import Geometry, as_matrices
-from memopt_core.optimizers.lowrank.options import SubspaceOptions
-from memopt_core.optimizers.lowrank.sharded_batch import ShardedBatch
-from memopt_core.options import OptionError
+from memopt_core.options import AdamOptions, OptionError, option
 from memopt_core.state import Buffer, Declaration
 from memopt_core.state.member import Member, Role
-from memopt_core.state.part import Members
 
-_CPU_BATCH_ENTRIES = 1 << 20  # in one stacked thin tensor
-_GPU_BATCH_ENTRIES = 1 << 24
+
+@dataclass(frozen=True)
+class SubspaceOptions(AdamOptions):
+    rank: int = option(16, "Size of each matrix's subspace", at_least=1, fixed=True)
+    compress_heads: bool = option(False, "Compress embeddings and heads too")
+    grad_storage: Literal["dense", "int8", "release"] = option(
+        "dense", "How gradients wait for the step", per_group=False, saved=False, added=True
+    )
+
+    def basis_is_left(self, rows: int, columns: int) -> bool:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class LowRankOptions(SubspaceOptions):
+    error_feedback: bool = option(True, "Carry what the projection drops into the next step")
+    error_storage: Literal["int8", "full", "grad"] = option("int8", "How the error is held", fixed=True)
+
+    @property
+    def error_in_grad(self) -> bool:
+        return self.error_feedback and self.error_storage == "grad"
+
+    def sharding_obstacle(self) -> str | None:
+        return "FSDP2 owns the gradient's memory; use error_storage='int8'" if self.error_in_grad else None
+
+    def check_combination(self) -> None:
+        if self.error_in_grad and self.grad_storage != "dense":
+            raise OptionError(
+                f"grad_storage={self.grad_storage!r} frees the memory that error_storage='grad' lives in. "
+                "Use error_storage='int8'."
+            )
+
+
+class Geometry(NamedTuple):
+    matrices: int
+    rows: int
+    columns: int
+    left: bool  # whether the basis spans the rows' side
+    split: bool = False  # whether each matrix's rows are spread over several ranks
+
+    @property
+    def basis_side(self) -> int:
+        return self.rows if self.left else self.columns
+
+    @property
+    def other_side(self) -> int:
+        return self.columns if self.left else self.rows
+
+
+def as_matrices(shape: Sequence[int], rank: int) -> tuple[int, int, int]:
+    """Return (matrices, rows, columns). Stacked experts keep their shape; the rest is one matrix of `shape[0]` rows."""
+    if len(shape) == 3 and min(shape[1:]) > rank:
+        return shape[0], shape[1], shape[2]
+    return 1, math.prod(shape[:1]), math.prod(shape[1:])
 
 
 def geometry_of(member: Member[Any]) -> Geometry:
@@ -50,7 +95,7 @@ def check_rank(member: Member[Any]) -> None:
 def declare(member: Member[Any], geometry: Geometry, **basis: Buffer) -> Declaration:
     """Declare the moments and the error, beside the method's own `basis`.
 
-    Ranks share out stacked experts' matrices, and otherwise each thin tensor's last side.
+    Under FSDP2, stacked experts are divided among the ranks. Any other thin tensor is cut along its last side.
     """
     options, weights = member.options, member.weights
     moment = Buffer((geometry.matrices, options.rank, geometry.other_side), compute_dtype(weights.dtype))
@@ -69,18 +114,3 @@ def declare(member: Member[Any], geometry: Geometry, **basis: Buffer) -> Declara
     else:
         declaration["error"] = Buffer(tuple(weights.shape), weights.dtype, shard_axis=0)
     return declaration
-
-
-def batches(bucket: Members) -> Iterator[Batch]:
-    alike = defaultdict(list)
-    for member in bucket:
-        if (geometry := geometry_of(member)).matrices:
-            form = codes_of(member, geometry) is None, member.grad is member.state.get("error"), member.grad.dtype
-            alike[geometry, form].append(member)
-    for (geometry, _), similar in alike.items():
-        first = similar[0]
-        kind = ShardedBatch if geometry.split else Batch if is_reference(first.kernels) else FusedBatch
-        entries = geometry.matrices * first.options.rank * max(geometry.rows, geometry.columns)
-        size = math.ceil((_CPU_BATCH_ENTRIES if first.param.is_cpu else _GPU_BATCH_ENTRIES) / entries)
-        for start in range(0, len(similar), size):
-            yield kind(similar[start : start + size], geometry, first.kernels)

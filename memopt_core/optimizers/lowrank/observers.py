@@ -9,8 +9,8 @@ from memopt_core.engine.members import buckets_of
 from memopt_core.gradients.in_error import any_error_in_grad
 from memopt_core.kernels.layout import chunks
 from memopt_core.kernels.matrices import MatrixSum
-from memopt_core.optimizers.lowrank.batch import Batch
-from memopt_core.optimizers.lowrank.layout import batches, geometry_of
+from memopt_core.optimizers.lowrank.batch import Batch, batches
+from memopt_core.optimizers.lowrank.layout import geometry_of
 from memopt_core.state.member import Member
 from memopt_core.state.part import Members, Owner
 from memopt_core.stats.feedback import ErrorFeedback, Pieces, adam_updates
