@@ -10,12 +10,12 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 import pytest
 import torch
 
-from interpreter import patch_once_for_each_launch
+from interpreter import speed_up_the_interpreter
 
 # Triton reads this when kernels are defined. With a GPU, the same tests run compiled on it.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    patch_once_for_each_launch()
+    speed_up_the_interpreter()
 
 
 def pytest_collection():
@@ -44,11 +44,7 @@ def what_outlasts_a_file_is_not_searched_again():
 
 @pytest.fixture(autouse=True)
 def kernel_tests_split_their_work(request):
-    """A kernel is compiled again for threads. How it splits its work does not depend on the dtypes, so one suffices."""
-    case = request.node.callspec.params if hasattr(request.node, "callspec") else {}
-    is_fp32 = case.get("dtype", torch.float32) == torch.float32 and case.get("storage", "int8") == "int8"
-    splits = request.path.parent.name == "kernels" and is_fp32
-    torch.set_num_threads(3 if splits else 1)
+    torch.set_num_threads(3 if request.path.parent.name == "kernels" else 1)
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import models
-from interpreter import patch_once_for_each_launch
+from interpreter import speed_up_the_interpreter
 from memopt_core import ColumnAdam, create_optimizer
 from memopt_core.distributed.averaging import rank, world_size
 from memopt_core.distributed.shards import is_sharded, local
@@ -250,7 +250,7 @@ def lifetime():
 
 
 def on_each_rank(folder):
-    patch_once_for_each_launch()
+    speed_up_the_interpreter()
     return {
         "cases": {(method, case): trained(method, **CASES[case]) for method, case in RUNS[world_size()]},
         "int8": {(method, case): trained(method, **CASES[case]) for method, case in INT8_RUNS[world_size()]},

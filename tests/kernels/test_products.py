@@ -6,7 +6,7 @@ import torch
 from memopt_core.gradients import block_entries as products
 from memopt_core.kernels import kernels_for
 from memopt_core.kernels.layout import BlockLayout
-from support import DTYPES, every_backend, every_dtype, randn
+from support import every_backend, every_dtype, randn
 
 
 def start(backend, device, rows, columns, block_size, density):
@@ -19,7 +19,9 @@ def start(backend, device, rows, columns, block_size, density):
 
 
 @every_backend
-@pytest.mark.parametrize("dtype", DTYPES[:3])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.exhaustive)]
+)
 @pytest.mark.parametrize(
     ("tokens", "rows", "columns", "block_size", "density"),
     [

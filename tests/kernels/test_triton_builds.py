@@ -7,7 +7,14 @@ from support import GPU, needs_triton, python
 
 # Each dtype compiles for one card. The checks of the generated code are for NVIDIA's.
 @needs_triton
-@pytest.mark.parametrize("target", ["cuda 80 32 float32 float64", "cuda 90 32 bfloat16", "hip gfx942 64 float16"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "cuda 90 32 bfloat16",
+        pytest.param("cuda 80 32 float32 float64", marks=pytest.mark.exhaustive),
+        pytest.param("hip gfx942 64 float16", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_every_kernel_compiles(target):
     script = Path(__file__).with_name("compile_triton.py")
     assert "compiled" in python(
