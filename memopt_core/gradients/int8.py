@@ -77,8 +77,7 @@ class Int8Entries(Entries):
 
     def _add_rows(self, values: Tensor, rows: slice) -> None:
         matrix = MatrixSum(values, self.values[rows], self.scalable[rows], rows.start or 0)
-        left, right = (values.new_zeros(1, side, dtype=matrix.dtype) for side in values.shape)
-        self._kernels.add_lowrank(matrix, left, right, 1.0, noise_key(self._key, self._additions, GRADIENT_STREAM))
+        self._kernels.store_sums([matrix], [noise_key(self._key, self._additions, GRADIENT_STREAM)])
 
     def _add(self, thin: Tensor) -> None:
         self._add_rows(thin.detach().contiguous().view_as(self.values), slice(None))

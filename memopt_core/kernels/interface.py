@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from memopt_core.kernels.jobs import AdamJob, AdamStep
-from memopt_core.kernels.layout import BlockLayout, BlockSelection
-from memopt_core.kernels.matrices import MatrixSum
-from memopt_core.kernels.window import Window
+from memopt_core.kernels.layout import BlockLayout, BlockSelection, Window
+from memopt_core.kernels.matrices import LowRank, MatrixSum
 
 MAX_AGE = 0xFFFF
 SAME_SIZE_INTEGER = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -62,57 +61,44 @@ class Kernels(Protocol):
     ) -> SparseMoments:
         """Entries that stay keep their moments and age by `elapsed` steps; newcomers start from zero."""
 
-    def sparse_adamw(
-        self,
-        weights: Tensor,
-        grad: Tensor,
-        selection: BlockSelection,
-        moments: SparseMoments,
-        elapsed: int,
-        step: AdamStep,
-    ) -> None:
-        """Decay all weights, then update the selected ones, each at its age plus `elapsed`.
-
-        `grad` has one entry per weight or one per slot.
-        """
-
-    def dense_adamw(
-        self, weights: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, age: int, step: AdamStep
-    ) -> None:
-        """Take AdamW's step number `age`."""
-
     def adamw_many(self, jobs: Sequence[AdamJob]) -> None:
-        """Many updates of one kind, on one device and in the same dtypes, in one launch.
+        """Take an AdamW step for each job, in one launch. The jobs share their device, dtypes and type of `where`.
 
-        Without `where` each is `dense_adamw`, and with a `BlockSelection` it is `sparse_adamw`, whose decay may take a
-        second launch. With a `ColumnLayout`, only those columns are decayed and updated.
+        With a `BlockSelection`, all weights decay, which may take a second launch, and the selected ones are updated.
+        With a `ColumnLayout`, only those columns decay and are updated.
         """
 
     def read_sum(self, matrix: MatrixSum, rows: slice, columns: slice) -> Tensor:
-        """A new tensor that holds this part of the sum."""
+        """Return a new tensor that holds this part of the sum."""
 
-    def project(self, matrix: MatrixSum, thin: Tensor, over_rows: bool, with_squares: bool = False) -> Tensor:
-        """`thin·A` if `over_rows`, else `thin·Aᵀ`. `thin` and the result may have any strides.
+    def project(
+        self, sums: Sequence[MatrixSum], thin: Tensor, over_rows: bool, squares: Tensor | None = None
+    ) -> Tensor:
+        """Return `thin·A` for each sum `A` if `over_rows`, and otherwise `thin·Aᵀ`, in one launch.
 
-        `with_squares` adds a last row: the sums of the squares of `A`, along the same side.
+        The sums share their shape, device and dtypes. `thin` and the result are stacks with any strides. The squares
+        of each gradient, summed along the same side, are added to its row of `squares`.
         """
 
-    def add_lowrank(self, matrix: MatrixSum, left: Tensor, right: Tensor, factor: float, key: int) -> None:
-        """`stored ← grad + factor·stored + leftᵀ·right`, rounded or quantised stochastically."""
-
-    def add_scaled(
-        self, weights: Tensor, matrix: MatrixSum, factors: Tensor, by_row: bool, decay: float, key: int
+    def store_sums(
+        self,
+        sums: Sequence[MatrixSum],
+        keys: Sequence[int],
+        decay: float = 1.0,
+        factors: Tensor | None = None,
+        lowrank: LowRank | None = None,
     ) -> None:
-        """`weights ← decay·weights + factors∘A`, with a factor for each row or column, rounded stochastically."""
+        """`stored ← factors∘grad + decay·stored + leftᵀ·right` for each sum, in one launch.
 
-    def dct_l1_norms(self, matrix: MatrixSum, over_rows: bool) -> Tensor | None:
-        """Each DCT vector's summed coefficient magnitudes. None where torch's FFT and the next two must do it."""
+        The result is rounded or quantised stochastically, by that sum's key. `factors` has the shape
+        (matrices, rows, 1) or (matrices, 1, columns).
+        """
 
-    def makhoul_order(self, rows: Tensor) -> Tensor:
-        """Each row's even entries, then its odd ones reversed. `rows` is a matrix with any strides."""
+    def dct_l1_norms(self, sums: Sequence[MatrixSum], over_rows: bool) -> Tensor | None:
+        """Return the L1 norm of each DCT coefficient, over each sum's columns if `over_rows` and otherwise its rows.
 
-    def twiddled_l1_norms(self, spectrum: Tensor, twiddles: Tensor) -> Tensor:
-        """Of `spectrum` times `twiddles`, the magnitudes of the real and imaginary parts, summed over rows."""
+        Return None if the back end has no kernel for this size or dtype.
+        """
 
     def add_rounded(self, total: Tensor, values: Tensor, key: int) -> None:
         """`total += values`, rounded stochastically."""

@@ -18,8 +18,7 @@ from memopt_core.gradients.selected import SelectedStore
 from memopt_core.gradients.selection import SelectedGradient, Selector
 from memopt_core.kernels.interface import MAX_AGE, SparseMoments
 from memopt_core.kernels.jobs import AdamJob, ConfinedSelection
-from memopt_core.kernels.layout import MAX_BLOCK_SIZE, BlockLayout, BlockSelection
-from memopt_core.kernels.reference.chunks import CHUNK_ENTRIES
+from memopt_core.kernels.layout import CHUNK_ENTRIES, MAX_BLOCK_SIZE, BlockLayout, BlockSelection
 from memopt_core.options import AdamOptions, Betas, Fragments, Group, OptionError, option
 from memopt_core.state import Buffer, Declaration, Scalar, State, flat
 from memopt_core.state.member import Member, Role

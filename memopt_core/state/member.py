@@ -17,6 +17,7 @@ from memopt_core.kernels.noise import noise_key
 from memopt_core.options import Betas, Group, OptionsT
 from memopt_core.state.buffers import Buffer, State, flat, write_back
 
+# An overlay's role is "delta", as checkpoints spell it.
 Role = Literal["embedding", "vocabulary_head", "task_head", "pooler", "adapter", "delta", "norm", "other"]
 
 
