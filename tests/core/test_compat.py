@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from memopt_core import NanoAdam, _compat
+from memopt_core.gradients.virtual import _guard_data_assignment
 from support import ROOT, on_recent_torch
 
 
@@ -204,6 +205,7 @@ def test_what_is_seen_of_assignments_and_tracing():
     seen, source = [], _compat.tensor_without_storage(Passing, torch.ones(2), torch.device("cpu"), False)
     with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
         warnings.simplefilter("ignore")
+        _guard_data_assignment.cache_clear()  # an operator has one such check; the next virtual gradient restores ours
         _kept = _compat.before_data_assignment(lambda target, given: seen.append(given))
         torch.ones(2).data = source
     assert seen
