@@ -105,6 +105,6 @@ def test_trls_chunked_loss_forms_no_dense_gradient_of_the_head(name, tmp_path, m
 
     monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", 25, raising=False)
     dense = run(False)
-    monkeypatch.setattr("memopt_core.gradients.compact.entries.Entries.dense", None)
-    monkeypatch.setattr("memopt_core.gradients.compact.store.SelectedStore.note_dense", None)
+    monkeypatch.setattr("memopt_core.gradients.entries.Entries.dense", None)
+    monkeypatch.setattr("memopt_core.gradients.selected.SelectedStore.note_dense", None)
     torch.testing.assert_close(run(True), dense, rtol=1e-4, atol=1e-5)
