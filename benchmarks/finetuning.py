@@ -16,10 +16,20 @@ from torch import nn
 from comparison.language import LANGUAGE_MODEL, FineTuning
 from comparison.methods import METHODS, Optimizer
 from comparison.records import Records
+from comparison.splits import Splits
 from comparison.tasks import TASKS
 from comparison.training import Setting, train
 from memopt_core import REGISTRY, create_optimizer
 from memopt_core.binding import parse_options, roles_in
+
+
+class InPieces(FineTuning):
+    """Cuts each step's tokens into `accumulation` micro-batches of one row."""
+
+    def splits(self, folder: Path, size: float, seed: int) -> Splits:
+        splits = super().splits(folder, size, seed)
+        rows = (row for batch in splits.train for row in batch["input_ids"].view(self.accumulation, 1, -1))
+        return splits._replace(train=[{"input_ids": row, "labels": row} for row in rows])
 
 
 def optimizers(run: str, seed: int, model: nn.Module) -> list[Optimizer]:
@@ -43,6 +53,8 @@ def main() -> None:
     parser.add_argument("--task", choices=["german", "english", "banking77", "scratch"], default="german")
     parser.add_argument("--model", default=LANGUAGE_MODEL, help="to fine-tune")
     parser.add_argument("--steps", type=int, default=48, help="of fine-tuning")
+    parser.add_argument("--accumulation", type=int, default=1, help="passes that share a step's 256 tokens")
+    parser.add_argument("--compute-in-fp32", action="store_true", help="even with bf16 weights")
     parser.add_argument("--autocast", action="store_true", help="compute in bf16")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"], help="of the weights")
     parser.add_argument("--whole-vocabulary", action="store_true", help="do not cut it to the tokens in use")
@@ -55,10 +67,15 @@ def main() -> None:
     if isinstance(task, FineTuning):
         task = replace(task, name=args.model, steps=args.steps, load_in_4bit=args.load_in_4bit)
         keys |= {"model": args.model + " in NF4" * args.load_in_4bit, "steps": args.steps}
+        if args.accumulation > 1:
+            task = InPieces(**vars(task) | {"accumulation": args.accumulation})
+            keys |= {"accumulation": args.accumulation}
+    if args.compute_in_fp32:
+        keys |= {"compute_in_fp32": True}
     if task.pretrained:
         task = replace(task, whole_vocabulary=args.whole_vocabulary)
         keys |= {"autocast": args.autocast, "dtype": args.dtype, "whole_vocabulary": args.whole_vocabulary}
-    setting = Setting(args.data, args.device, 1.0, args.autocast, getattr(torch, args.dtype))
+    setting = Setting(args.data, args.device, 1.0, args.autocast, getattr(torch, args.dtype), args.compute_in_fp32)
     for run in args.runs:
         if records.find(run=run, **keys) is None:
             scores = train(task, partial(optimizers, run, args.seed), args.seed, setting)

@@ -21,7 +21,7 @@ from packing import in_nf4
 from shapes import LLAMA
 from timing import interleaved, machine, print_ratios
 
-METHODS = ["frozen", "adamw", "lora", "column_adafactor", "column_adam", "nanoadam"]
+METHODS = ["frozen", "adamw", "lora", "stream_adafactor", "column_adafactor", "column_adam", "nanoadam"]
 SEQUENCE = 128
 TINY = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 256}
 
@@ -63,11 +63,14 @@ def training_step(method: str, args: argparse.Namespace, sizes: dict[str, Any] =
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
     optimizer = optimizer_for(method, model)
+    if "accumulation_steps" in optimizer.defaults:
+        optimizer.set_options(accumulation_steps=args.accumulation)
     tokens = args.tokens if sizes is LLAMA else 16
     ids = torch.randint(sizes["vocab_size"], (max(1, tokens // SEQUENCE), min(tokens, SEQUENCE)), device=args.device)
 
     def step() -> None:
-        model(input_ids=ids, labels=ids).loss.backward()
+        for _ in range(args.accumulation):
+            model(input_ids=ids, labels=ids).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -124,6 +127,7 @@ def main() -> None:
     parser.add_argument("measure", choices=["memory", "time", "profile", "flops"])
     parser.add_argument("--methods", nargs="+", default=METHODS)
     parser.add_argument("--tokens", type=int, default=SEQUENCE)
+    parser.add_argument("--accumulation", type=int, default=1, help="passes of --tokens in a step")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--checkpointing", action="store_true", help="recompute each layer's activations")

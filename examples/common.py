@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from transformers import Trainer, TrainingArguments
 
-import memopt_integrations.hf  # noqa: F401  (this is what makes optim="column_adafactor" work)
+import memopt_integrations.hf  # noqa: F401  (this is what makes optim="stream_adafactor" work)
 from memopt_core import OptionError, load_adapter, state_bytes
 from memopt_core.stats.recording import format_bytes, peak_memory
 

@@ -16,6 +16,7 @@ from memopt_core.optimizers.local.retrying_scaler import RetryingScaler
 from memopt_core.optimizers.local.wrapper import LocalOptimizer
 from memopt_core.optimizers.nanoadam import NanoAdam
 from memopt_core.optimizers.sparse_mfac.rule import SparseMFAC
+from memopt_core.optimizers.stream_adafactor import StreamAdafactor
 from memopt_core.options import OptionError
 from memopt_core.registry import REGISTRY, create_optimizer
 from memopt_core.state import state_bytes
@@ -42,6 +43,7 @@ __all__ = [
     "OptionError",
     "RetryingScaler",
     "SparseMFAC",
+    "StreamAdafactor",
     "create_optimizer",
     "dct2",
     "dct3_matrix",

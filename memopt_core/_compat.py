@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -47,6 +48,7 @@ FOREACH_IN_PLACE = (
 
 _CHECKPOINTER = "torch.distributed.checkpoint.state_dict"
 _DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
+_SCALES: "weakref.WeakKeyDictionary[Any, tuple[tuple[int, int], float]]" = weakref.WeakKeyDictionary()
 _FLATTENED_MARKS = {"_is_flat_param", "_fsdp_flattened"}
 
 
@@ -241,18 +243,33 @@ def after_backward(callback: Callable[[], None]) -> None:
     engine.queue_callback(lambda: engine.queue_callback(callback))
 
 
-def after_outermost_backward(callback: Callable[[], None]) -> None:
-    """Run a callback when the running pass has ended, and any that it is nested in, as by reentrant checkpointing."""
+def after_outermost_backward(callback: Callable[[], None], clean_up: Callable[[], None]) -> None:
+    """Run a callback when the running pass has ended, and any that it is nested in, as by reentrant checkpointing.
 
+    `clean_up` follows it, and also runs if the pass fails: the engine then drops its callbacks.
+    """
+
+    def run() -> None:
+        try:
+            callback()
+        finally:
+            finalizer()
+
+    finalizer = weakref.finalize(run, clean_up)
+    finalizer.atexit = False
+    _after_outermost(run)
+
+
+def _after_outermost(callback: Callable[[], None]) -> None:
     def pass_ended() -> None:
         if (outer := torch._C._current_autograd_node()) is None:
             return callback()
 
         def node_ended(*_: Any) -> None:
-            handle.remove()
-            after_outermost_backward(callback)
+            handles.pop().remove()
+            _after_outermost(callback)
 
-        handle = outer.register_hook(node_ended)
+        handles = [outer.register_hook(node_ended)]
 
     after_backward(pass_ended)
 
@@ -274,6 +291,14 @@ def before_each_unscaling(widen: Callable[[Any], Any]) -> None:
         return unscale(scaler, widen(optimizer), *args, **kwargs)
 
     Overrides().add(torch.amp.GradScaler, "_unscale_grads_", unscale_widened)
+
+
+def scale_of(scaler: Any) -> float:
+    """Return a `GradScaler`'s scale. It waits for the device only after an `update()`, as the scaler's step does."""
+    key, known = (id(scaler._scale), version(scaler._scale)), _SCALES.get(scaler)
+    if known is None or known[0] != key:
+        known = _SCALES[scaler] = key, float(scaler._scale)
+    return known[1]
 
 
 class StepsOnOverflow:

@@ -19,6 +19,7 @@ from memopt_core.optimizers.local.named import LocalAdamW, LocalSGD
 from memopt_core.optimizers.local.wrapper import LocalOptimizer
 from memopt_core.optimizers.nanoadam import NanoAdam
 from memopt_core.optimizers.sparse_mfac.rule import SparseMFAC
+from memopt_core.optimizers.stream_adafactor import StreamAdafactor
 from memopt_core.options import OptionError, Options, suggestion
 
 
@@ -30,6 +31,7 @@ class Capabilities:
     compact: bool = False  # it takes `compact_grads`
     second_order: bool = False  # it needs `optimizer.backward(loss)`, and a model that can be differentiated twice
     local: bool = False  # workers step alone, so a framework must not average their gradients
+    streams: bool = False  # each backward pass moves the weights, so it needs their number in a step
     wraps: bool = False  # it steps another optimizer, its `optim`
 
 
@@ -95,6 +97,13 @@ _SECOND_ORDER = Capabilities(shards=False, second_order=True)
 _LOCAL = Capabilities(shards=False, local=True)
 
 _ENTRIES = (
+    Entry(
+        StreamAdafactor,
+        "Training every weight at AdamW's rate, with no gradient kept",
+        "streamed",
+        Capabilities(compact=True, streams=True),
+        prepare_quantised,
+    ),
     Entry(
         ColumnAdafactor,
         "Fine-tuning at AdamW's rate, on a few columns of each matrix",

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Fine-tunes distilgpt2 with ColumnAdafactor. Arguments go to examples/finetune_lm.py.
+# Fine-tunes distilgpt2 with StreamAdafactor. Arguments go to examples/finetune_lm.py.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 prepare hf

@@ -109,6 +109,11 @@ def small_options(name, **more):
     return small | more
 
 
+def accumulating(name, passes):
+    """The option that a plain loop needs for so many backward passes in a step."""
+    return {"accumulation_steps": passes} if ENTRIES[name].capabilities.streams else {}
+
+
 def kind_of(name):
     """Frameworks treat methods alike that have the same capabilities and the same choice of gradient stores."""
     return ENTRIES[name].capabilities, ENTRIES[name].takes("grad_storage")

@@ -20,7 +20,7 @@ from memopt_core import REGISTRY, OptionError, create_optimizer
 from memopt_core.distributed.averaging import rank, world_size
 from memopt_core.gradients.entries import CompactGradient
 from memopt_integrations.lightning import MemoptCallback, setup_fabric
-from support import assert_identical, randn, small_options
+from support import accumulating, assert_identical, randn, small_options
 from workers import refusal, results_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -68,7 +68,7 @@ def batches(steps=range(STEPS)):
 
 
 def plain_loop(name, autocast=None):
-    module = Module(name)
+    module = Module(name, **accumulating(name, PASSES))
     optimizer = module.configure_optimizers()
     for step in range(STEPS):
         for batch in batches([step]):
@@ -129,7 +129,7 @@ def test_a_quantised_base_trains_and_resumes(tmp_path):
 
 
 def under_fabric(name, folder, resume=False, **settings):
-    fabric, module = lightning.Fabric(**devices() | settings), Module(name)
+    fabric, module = lightning.Fabric(**devices() | settings), Module(name, **accumulating(name, PASSES))
     fabric.launch()
     model, optimizer = setup_fabric(fabric, module, module.configure_optimizers())
     state = {"model": model, "optimizer": optimizer}
@@ -151,7 +151,7 @@ def every_way(folder, name):
     return {
         "trainer": fit(Module(name), folder),
         "resumed": fit(Module(name), folder / "again", folder / "step=2.ckpt"),
-        "manual": fit(Module(name, manual=True), folder / "manual"),
+        "manual": fit(Module(name, manual=True, **accumulating(name, PASSES)), folder / "manual"),
         "fabric": under_fabric(name, folder),
         "fabric resumed": under_fabric(name, folder, resume=True),
     }
@@ -182,11 +182,11 @@ def with_freed_gradients(folder):
 
 
 def check(name, results):
-    expected = plain_loop(name)
+    expected, can = plain_loop(name), REGISTRY[name].capabilities
     assert_identical(results["resumed"], results["trainer"])
     assert_identical(results["fabric resumed"], results["fabric"])
     for way, (weights, is_compact) in results.items():
-        assert is_compact == REGISTRY[name].capabilities.compact, (name, way)
+        assert is_compact == (can.compact and not can.streams), (name, way)
         torch.testing.assert_close(weights, expected, rtol=1e-3, atol=1e-5, msg=f"{name}, {way}")
 
 

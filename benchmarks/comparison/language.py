@@ -44,6 +44,7 @@ class FineTuning:
     whole_vocabulary: bool = False
     load_in_4bit: bool = False
     autocast: bool = True
+    accumulation: int = 1  # micro-batches in a step; `steps` counts micro-batches
 
     pretrained, higher_is_better = True, False
     rows, length, scored_batches = 4, 64, 16

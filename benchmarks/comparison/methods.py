@@ -35,6 +35,7 @@ class Method:
     package: str | None = None  # a peer's module, if it is not torch
     is_ours: bool = False
     load_in_4bit: bool = False
+    dtype: torch.dtype | None = None  # of the weights, where it is not the task's choice
 
     def load(self) -> None:
         if self.package is not None:
@@ -138,13 +139,15 @@ def _ours(name: str, label: str, multiple: float = 1, **options: Any) -> Method:
     def by_name(model: nn.Module, lr: float) -> Optimizer:
         return create_optimizer(name, model, lr, **settings())
 
-    embeddings = "own" if name in ("column_adafactor", "column_adam", "nanoadam") else "dense"
+    embeddings = "own" if REGISTRY[name].capabilities.compact else "dense"
     return Method(label, build, multiple, by_name, embeddings, is_ours=True)
 
 
 METHODS = {
     "adamw": _trainers("AdamW", _adamw),
     "adamw_linear": Method("AdamW, linear layers only", _adamw, 1, embeddings="frozen"),
+    "stream_adafactor": replace(_ours("stream_adafactor", "StreamAdafactor, fp32 weights"), dtype=torch.float32),
+    "stream_adafactor_bf16": replace(_ours("stream_adafactor", "StreamAdafactor, bf16 weights"), dtype=torch.bfloat16),
     "column_adafactor": _ours("column_adafactor", "ColumnAdafactor"),
     "column_adafactor_linear": _ours("column_adafactor", "ColumnAdafactor, `layers=linear`", 3, layers="linear"),
     "column_adafactor_20": _ours("column_adafactor", "ColumnAdafactor, `density=0.2`", density=0.2),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from comparison import search
 from comparison.methods import METHODS
-from comparison.recipe import PLANS, SWEPT_METHODS, SWEPT_TASKS
+from comparison.recipe import PLANS, SWEPT_METHODS, SWEPT_TASKS, UNTUNED
 from comparison.tasks import TASKS
 from comparison.training import Scores, Trial, merit
 
@@ -64,6 +64,8 @@ class Study:
         return self._over_seeds(Outcome(Trial(self.task, method, 0, None)), 1)
 
     def tuned(self, method: str) -> Outcome:
+        if method in UNTUNED:
+            return self.renamed(method)
         baseline = self.baseline()
         start = baseline._replace(method=method, lr=search.nearest(baseline.lr * METHODS[method].multiple))
         return self._over_seeds(self._searched(start, "lr", self._renamed_trial(method)), self.seeds)

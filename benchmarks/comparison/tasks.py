@@ -5,7 +5,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ class Banking77:
 
     title, files = "MiniLM on Banking77: accuracy", ("banking77/train.csv", "banking77/test.csv")
     pretrained, higher_is_better, autocast = True, True, False
-    steps, choosing_rows, classes = 150, 1000, 77
+    steps, accumulation, choosing_rows, classes = 150, 1, 1000, 77
 
     def model(self, splits: Splits) -> nn.Module:
         dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
@@ -74,7 +74,7 @@ class WikiText2:
 
     title, files = "A small Llama from scratch: loss", ENGLISH
     pretrained, higher_is_better, autocast = False, False, False
-    steps, scored_batches, words = 300, 40, 2000
+    steps, accumulation, scored_batches, words = 300, 1, 40, 2000
 
     def model(self, splits: Splits) -> nn.Module:
         sizes = {"hidden_size": 128, "intermediate_size": 344, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -110,3 +110,7 @@ TASKS: dict[str, Task] = {
     "banking77": Banking77(),
     "scratch": WikiText2(),
 }
+for _passes in (8, 32):  # the same data, in fewer steps
+    TASKS[f"translation_{_passes}"] = Translation(accumulation=_passes)
+    _title = f"pythia-14m on German, {2000 // _passes} steps of {_passes}: loss"
+    TASKS[f"long_{_passes}"] = replace(TASKS["long"], title=_title, accumulation=_passes)

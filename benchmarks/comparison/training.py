@@ -26,6 +26,7 @@ class Setting(NamedTuple):
     size: float
     autocast: bool = False  # fp32 weights and bf16 products, as with Trainer's `bf16=True`
     dtype: torch.dtype = torch.float32  # of the weights
+    computes_in_fp32: bool = False  # whatever the weights' dtype
 
 
 class Trial(NamedTuple):
@@ -62,13 +63,23 @@ def _autocast(setting: Setting) -> torch.autocast:
 
 
 def forward(setting: Setting, model: nn.Module, batch: Batch) -> object:
+    batch = {key: ids.to(setting.device) for key, ids in batch.items()}
     with _autocast(setting):
-        return model(**{key: ids.to(setting.device) for key, ids in batch.items()})
+        return forward_in_fp32(model, batch) if setting.computes_in_fp32 else model(**batch)
 
 
-def training_step(setting: Setting, model: nn.Module, optimizers: list[Optimizer], batch: Batch) -> torch.Tensor:
-    loss = forward(setting, model, batch).loss
-    backward(optimizers[0], loss)
+def forward_in_fp32(model: nn.Module, batch: Batch) -> Any:
+    """Compute with fp32 copies of the weights, whose gradients are rounded to the weights' dtype."""
+    wide = {name: param.float() for name, param in model.named_parameters()}
+    return torch.func.functional_call(model, wide, (), batch)
+
+
+def training_step(setting: Setting, model: nn.Module, optimizers: list[Optimizer], *batches: Batch) -> torch.Tensor:
+    """As in Trainer, each micro-batch's loss counts by its share of the step's labels."""
+    labels = [int((batch["labels"] >= 0).sum()) for batch in batches]
+    for batch, count in zip(batches, labels, strict=True):
+        loss = forward(setting, model, batch).loss
+        backward(optimizers[0], loss * (count / sum(labels)))
     if optimizers[0].defaults.get("grad_storage") != "release":  # which has stepped already
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     for optimizer in optimizers:
@@ -118,13 +129,16 @@ def train(
     model = task.model(splits).to(setting.device).train()
     for param in model.parameters():  # as `from_pretrained` does, this leaves rotary frequencies in fp32
         param.data = param.data.to(setting.dtype if param.is_floating_point() else param.dtype)
-    optimizers, steps = build(model), len(splits.train)
+    optimizers, passes = build(model), task.accumulation
+    steps = len(splits.train) // passes
+    if optimizers and "accumulation_steps" in optimizers[0].defaults:  # as the integrations do
+        optimizers[0].set_options(accumulation_steps=passes)
     schedules = [get_linear_schedule_with_warmup(optimizer, steps // 10, steps) for optimizer in optimizers]
     in_bf16 = setting.autocast or setting.dtype == torch.bfloat16
     is_slow = in_bf16 and setting.device == "cpu" and not torch.cpu.get_capabilities().get("avx512_bf16")
     with WideProducts() if is_slow else nullcontext():
-        for batch in splits.train if optimizers else []:
-            if not training_step(setting, model, optimizers, batch).isfinite():
+        for step in range(steps if optimizers else 0):
+            if not training_step(setting, model, optimizers, *splits.train[step * passes :][:passes]).isfinite():
                 return Scores()
             for schedule in schedules:
                 schedule.step()
@@ -137,6 +151,10 @@ def run_trial(trial: Trial, setting: Setting, to_beat: float) -> Scores:
     if isinstance(task, Translation):  # in the precision that people give each method
         task = replace(task, load_in_4bit=method.load_in_4bit)
         setting = setting._replace(dtype=torch.float32 if trial.method == "adamw" else torch.bfloat16)
+    if method.dtype is not None:
+        setting = setting._replace(
+            dtype=method.dtype, computes_in_fp32=method.dtype != torch.float32 and not task.autocast
+        )
 
     def build(model: nn.Module) -> list[Optimizer]:
         return optimizers_for(trial.method, model, trial.lr, trial.shared_lr, task.pretrained) if trial.lr else []

@@ -36,11 +36,16 @@ class Translation:
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     steps: int = 400
     load_in_4bit: bool = False
+    accumulation: int = 1  # above 1, a micro-batch is one pair
 
-    title = "SmolLM2-135M-Instruct translates, 400 steps"
     files = (*(name for pair in _FILES.values() for name in pair), *ENGLISH)
     pretrained, higher_is_better, autocast = True, False, True
     rows, scored_pairs, longest_answer = 4, 200, 64
+
+    @property
+    def title(self) -> str:
+        steps = self.steps if self.accumulation == 1 else self.steps * self.rows // self.accumulation
+        return f"SmolLM2-135M-Instruct translates, {steps} steps" + f" of {self.accumulation}" * (self.accumulation > 1)
 
     def model(self, splits: Splits) -> nn.Module:
         return load(self.name, self.load_in_4bit, torch.bfloat16, attn_implementation="eager")  # faster on a CPU
@@ -58,15 +63,15 @@ class Translation:
             fills = {"input_ids": tokenizer.pad_token_id, "labels": -100}
             return {key: pad_sequence([row[key] for row in rows], True, fill) for key, fill in fills.items()}
 
-        def batches(split: str, count: int) -> list[Batch]:
+        def batches(split: str, count: int, together: int = self.rows) -> list[Batch]:
             """Pairs of like length share a batch, so that little time goes into padding."""
             shuffle(rows := [encoded(*pair) for pair in _pairs(folder, split, count * size)])
             rows.sort(key=lambda row: len(row["labels"]))
-            shuffle(made := [padded(rows[start : start + self.rows]) for start in range(0, len(rows), self.rows)])
+            shuffle(made := [padded(rows[start : start + together]) for start in range(0, len(rows), together)])
             return made
 
         scored = (batches(split, self.scored_pairs) for split in ("valid", "test"))
-        return Splits(batches("train", self.steps * self.rows), *scored)
+        return Splits(batches("train", self.steps * self.rows, self.rows if self.accumulation == 1 else 1), *scored)
 
     score = staticmethod(summed_loss)
 

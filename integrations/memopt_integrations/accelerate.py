@@ -105,6 +105,8 @@ class MemoptCallback:
         wrapped = next(prepared, None)
         binding = self._binding = bind(self.accelerator, optimizer, model, wrapped, compact_grads, keep_bf16=keep_bf16)
         binding.log_stats(self._log)
+        binding.announce_passes()
+        binding.overrides.add(self.accelerator, "backward", self._backward)
         binding.overrides.add(self.accelerator, "load_state", self._load_state)
         if overlays_in(model):
             binding.overrides.add(self.accelerator, "save_model", self._save_adapter)
@@ -112,6 +114,12 @@ class MemoptCallback:
             binding.overrides.add(self.accelerator, "save_state", self._save_state)
             binding.overrides.add(self.accelerator, "save_model", self._save_model)
             binding.overrides.on_removal(model.register_forward_pre_hook(_EvaluationGuard(binding)).remove)
+
+    def _backward(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        assert self._binding is not None
+        self._binding.set_accumulation(self.accelerator.gradient_accumulation_steps, "gradient_accumulation_steps")
+        with self._binding.training_pass():
+            original(*args, **kwargs)
 
     def _log(self, stats: dict[str, float]) -> None:
         for tracker in self.accelerator.trackers if self.accelerator.is_main_process else ():

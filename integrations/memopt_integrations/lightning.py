@@ -1,6 +1,7 @@
 """Our optimizers under Lightning's `Trainer` and under Fabric, on one device or with DDP."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -10,7 +11,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from memopt_core import OptionError
-from memopt_core.binding import Binding, Original, Overrides, add_saved_overlays, capabilities_of, save_as_adapter
+from memopt_core.binding import (
+    Binding,
+    Original,
+    Overrides,
+    add_saved_overlays,
+    announce_summary,
+    capabilities_of,
+    save_as_adapter,
+)
 from memopt_integrations._extras import needs_extra
 
 __all__ = ["MemoptCallback", "setup_fabric"]
@@ -126,12 +135,23 @@ class MemoptCallback(_Callback):  # type: ignore[misc]
         for binding in self._bindings:
             if trainer.gradient_clip_val:
                 binding.refuse_scaling(f"gradient_clip_val={trainer.gradient_clip_val}")
-            binding.refuse_accumulation(trainer.accumulate_grad_batches, "accumulate_grad_batches")
+            binding.set_accumulation(trainer.accumulate_grad_batches, "accumulate_grad_batches")
             binding.start(strategy.model, self._compact_grads)
             binding.log_stats(partial(_log, trainer))
+            binding.announce_passes()
+            if binding.rule is not None and trainer.is_global_zero:
+                announce_summary(binding.rule)
+        overrides.add(strategy, "backward", partial(self._training_backward, trainer))
         optimizer = _second_order_optimizer(self._bindings, len(trainer.optimizers))
         if optimizer is not None and any(type(module).backward is each.LightningModule.backward for each in _TRAINERS):
             overrides.add(module, "backward", lambda _, *args, **kwargs: _backward(optimizer, *args, **kwargs))
+
+    def _training_backward(self, trainer: Any, original: Original, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for binding in self._bindings:  # a callback may have changed the number
+                binding.set_accumulation(trainer.accumulate_grad_batches, "accumulate_grad_batches")
+                stack.enter_context(binding.training_pass())
+            return original(*args, **kwargs)
 
     def _post_backward(self, strategy: Any, original: Original, loss: Tensor) -> None:
         """Report a manual backward pass. It runs inside DDP's forward pass, whose end would have announced it."""

@@ -44,6 +44,9 @@ class Binding:
         inner = optimizer.optim if capabilities.wraps else optimizer
         self.rule: MemoptOptimizer[Any] | None = inner if capabilities_of(inner) else None  # None for a torch one
         self.overrides = Overrides()
+        self._own_accumulation: int = 0 if self.rule is None else self.rule.defaults.get("accumulation_steps", 0)
+        if self._own_accumulation:
+            self.overrides.on_removal(lambda: self.set_accumulation(1, "the end of the run"))
         optimizer.attach(model)
         if self.rule is not None:
             self.rule.store.begin_run()
@@ -59,9 +62,27 @@ class Binding:
         if self.rule is not None:
             self.rule.store.limits.refuse_scaling(cause)
 
-    def refuse_accumulation(self, steps: int, setting: str) -> None:
-        if self.rule is not None and steps > 1 and (obstacle := self.rule.store.limits.accumulation):
+    def set_accumulation(self, steps: int, setting: str) -> None:
+        """Tell the optimizer how many backward passes a step has, by the framework's `setting`."""
+        if self.rule is None:
+            return
+        if steps > 1 and (obstacle := self.rule.store.limits.accumulation):
             raise OptionError(f"{setting}={steps} cannot be right here: {obstacle}.")
+        if 1 < self._own_accumulation < steps:  # more is for a script that runs several passes for each micro-batch
+            raise OptionError(f"accumulation_steps={self._own_accumulation} contradicts {setting}={steps}. Remove it.")
+        if self._own_accumulation and self.rule.defaults["accumulation_steps"] != (
+            steps := max(steps, self._own_accumulation)
+        ):
+            self.rule.set_options(accumulation_steps=steps)
+
+    def announce_passes(self) -> None:
+        """Promise that every backward pass of training will run inside `training_pass()`."""
+        if self.rule is not None:
+            self.overrides.set(self.rule.store, "announces_passes", True)
+
+    def training_pass(self, loss_scale: float = 1.0) -> AbstractContextManager[None]:
+        """Return the context for a backward pass of training. `loss_scale` is any factor beside a `GradScaler`'s."""
+        return nullcontext() if self.rule is None else self.rule.store.training_pass(loss_scale)
 
     def start(
         self, wrapped: nn.Module | None, compact_grads: bool | None, obstacle: str | None = None, shards: bool = False

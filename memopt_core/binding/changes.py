@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memopt_core._overrides import Original, Overrides
 from memopt_core.distributed.shards import local, shard_of
 from memopt_core.gradients.block_entries import BlockEntries
 from memopt_core.gradients.columns import Columns
@@ -14,7 +15,7 @@ from memopt_core.gradients.selected import is_narrowed
 from memopt_core.gradients.selection import Selection
 from memopt_core.optimizers.columns.layout import axis_of
 from memopt_core.options import OptionError
-from memopt_core.state.member import Member
+from memopt_core.state.member import Member, Members
 
 
 def _joined(piece: Tensor, param: Tensor) -> Tensor:
@@ -58,18 +59,14 @@ def before_new_entries_change(optimizer: Any, note: Callable[[Tensor, Tensor], N
             f"{optimizer.method}'s weight decay changes every weight. Add decay_selected_only=true, or set "
             "weight_decay=0."
         )
-    if optimizer.defaults.get("grad_storage") == "release":
-        raise OptionError("grad_storage='release' changes weights before the step can note them. Use 'int8'.")
     latest: dict[Tensor, Selection | None] = {}
 
-    def before_step(*_: Any) -> None:
-        for member in optimizer.members():
-            if (param := member.param).grad is None:
-                continue
-            selection = optimizer.store.choose(param) if is_narrowed(member) else None
-            if param not in latest or (selection is not None and not selection.is_same(latest[param])):
-                note(param, _marks(member, selection))
-            latest[param] = selection
+    def before_update(original: Original, members: Members) -> None:
+        original(members)
+        for member in members:
+            selection = optimizer.store.choose(member.param) if is_narrowed(member) else None
+            if member.param not in latest or (selection is not None and not selection.is_same(latest[member.param])):
+                note(member.param, _marks(member, selection))
+            latest[member.param] = selection
 
-    handle: RemovableHandle = optimizer.register_step_pre_hook(before_step)
-    return handle
+    return Overrides().add(optimizer.store, "before_update", before_update)

@@ -52,6 +52,7 @@ def dry_run(name: str, model: nn.Module, **options: Any) -> Iterator[Callable[[T
     optimizer, requested = trial_optimizer(name, model, options)
     with Overrides().set(Member, "kernels", _IdleKernels()) as overrides:
         overrides.on_removal(optimizer.remove_hooks)
+        overrides.set(optimizer, "update_early", _idle)  # it would allocate the state, which is counted apart
         if will_be_compact(store := optimizer.store, 1, requested):
             # A fake tensor cannot carry the mark that routes a layer's product, so every product is offered.
             overrides.set(layers, "_mark_input", _idle)

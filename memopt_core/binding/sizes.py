@@ -38,6 +38,7 @@ class Plan(NamedTuple):
     gradient_bytes: Mapping[str, int] = MappingProxyType({})  # what is kept of each gradient, by name
     scales: bool = True  # whether gradients may be clipped or unscaled
     accumulates: bool = True
+    passing_bytes: int = 0  # the largest gradient that is freed, which no total has
 
 
 def _first_shards_bytes(params: Iterable[Tensor], shards: int) -> int:
@@ -85,6 +86,8 @@ def plan(name: str, model: nn.Module, shards: int = 1, **options: Any) -> Plan:
     gradients = {names[member.param]: declared(member) for member in members}
     probes = 2 * sum(member.weights.nbytes for member in members) if entry.second_order else 0  # z and H·z
     state = sum(optimizer.declared_state_bytes(members).values())
+    freed = [member for member in members if store.frees and store.watches(member)]
+    passing = shards * max((store.formed_bytes(member, is_compact) for member in freed), default=0)
     optimizer.remove_hooks()
     held = Footprint(_first_shards_bytes(model.parameters(), shards), sum(gradients.values()), state, probes, obstacle)
-    return Plan(held, gradients, not store.limits.scaling, not store.limits.accumulation)
+    return Plan(held, gradients, not store.limits.scaling, not store.limits.accumulation, passing)

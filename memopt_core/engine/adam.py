@@ -49,4 +49,6 @@ def run_adamw(members: Members, job_of: Callable[[Member[Any]], AdamJob]) -> Non
 
 
 def dense_job(member: Member[Any]) -> AdamJob:
-    return adam_job(member, member.grad, member.steps_taken, member.adam_step(*member.options.dense_adam))
+    return adam_job(
+        member, member.grad, member.steps_taken, member.adam_step(*member.options.dense_adam), guard=member.guard
+    )

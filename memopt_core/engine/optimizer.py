@@ -46,7 +46,6 @@ class MemoptOptimizer(Reporting, Method[OptionsT]):
 
     def _forget_steps(self) -> None:
         self._checks, self._interruptions = StateChecks(), Interruptions()
-        self._stepped_early: set[int] = set()  # the members that `step_alone` has updated
         self._groups_with_shared_seeds = 0
 
     # Gradients
@@ -150,15 +149,22 @@ class MemoptOptimizer(Reporting, Method[OptionsT]):
             self._check_member_now(member)
         for part in self._parts:
             part.prepare(members)
+        self._prepare_update(self._not_yet_updated(members))
+        return members
+
+    def _not_yet_updated(self, members: Sequence[Member[OptionsT]]) -> list[Member[OptionsT]]:
+        return [member for member in members if not self.store.passes_applied(member.param)]
+
+    def _prepare_update(self, members: Sequence[Member[OptionsT]]) -> None:
+        for part in self._parts if members else ():
+            part.before_update(members)
         for member in members:
             if not member.state:
                 member.state = self.state[member.param] = self._new_state(member)
-        return members
 
     def _take_step(self, members: Sequence[Member[OptionsT]]) -> None:
         with self._interruptions.whole_step():
-            waiting = [member for member in members if member.index not in self._stepped_early]
-            self._stepped_early.clear()
+            waiting = self._not_yet_updated(members)
             for member in waiting:
                 member.state["step"] += 1
             for part in self._parts:
@@ -168,7 +174,7 @@ class MemoptOptimizer(Reporting, Method[OptionsT]):
             self._update([member for member in waiting if member.param.numel()])
             for part in self._parts:
                 part.end(members)
-            for member in members:
+            for member in waiting:
                 self._checks.trust(member, self._declare)
         if record is not None:
             record.finish(step)
@@ -176,16 +182,16 @@ class MemoptOptimizer(Reporting, Method[OptionsT]):
             self.latest_record = record
 
     @_without_autograd_or_autocast()
-    def step_alone(self, member: Member[OptionsT]) -> None:
-        """Update one member during the backward pass. `step()` still follows, and only then do the parts hear of it."""
+    def update_early(self, members: Sequence[Member[OptionsT]]) -> None:
+        """Update these members during a backward pass. A step's first such pass counts as the step."""
         self._interruptions.refuse_if_broken()
-        if not member.state:
-            member.state = self.state[member.param] = self._new_state(member)
+        self._prepare_update(first := self._not_yet_updated(members))
         with self._interruptions.whole_step():
-            member.state["step"] += 1
-            self._update([member] if member.param.numel() else [])
-            self._checks.trust(member, self._declare)
-            self._stepped_early.add(member.index)
+            for member in first:
+                member.state["step"] += 1
+            self._update(members)
+            for member in members:
+                self._checks.trust(member, self._declare)
 
     def _update(self, members: Sequence[Member[OptionsT]]) -> None:
         run_adamw([member for member in members if not member.compressed], dense_job)

@@ -19,11 +19,10 @@ from memopt_core.gradients.virtual import (
     Shortcuts,
     VirtualGradient,
     aten,
+    foreach_norm_of,
     foreach_on_scalable,
     is_plain_addend,
     is_scalar,
-    norm_of,
-    one_by_one,
 )
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.state.member import Member
@@ -197,16 +196,9 @@ def _norm(operation: Any, grad: Any, ord: float = 2, dim: Any = None, keepdim: b
     return torch.linalg.vector_norm(entries.values, ord).to(dtype or grad.dtype)
 
 
-def _foreach_norm(operation: Any, grads: Sequence[Tensor], ord: float = 2, dtype: Any = None) -> Any:
-    held = list(map(CompactGradient.contents_of, grads))
-    compact = [entries for entries in held if entries and len(entries.values)] if ord >= 0 else []
-    own: dict[Entries | None, Tensor] = {}
-    if compact and len({(entries.values.device, entries.dtype) for entries in compact}) == 1:
-        norms = torch.stack(operation([entries.values for entries in compact], ord)).to(dtype or compact[0].dtype)
-        own = dict(zip(compact, norms.unbind(), strict=True))
-    rest = [grad for grad, entries in zip(grads, held, strict=True) if entries not in own]
-    others = iter(one_by_one(norm_of)(operation, rest, ord, dtype))
-    return [own[entries] if entries in own else next(others) for entries in held]
+def _values_for_norm(grad: Tensor, ord: float) -> Tensor | None:
+    entries = CompactGradient.contents_of(grad)
+    return entries.values if entries and ord >= 0 and entries.values.numel() else None
 
 
 _IN_PLACE = (
@@ -218,7 +210,7 @@ _SHORTCUTS: Shortcuts = {
     aten.copy_.default: _copy,
     **dict.fromkeys((aten.fill_.Scalar, aten.fill_.Tensor), _fill),
     aten.linalg_vector_norm.default: _norm,
-    _compat.FOREACH_NORM: _foreach_norm,
+    _compat.FOREACH_NORM: foreach_norm_of(_values_for_norm),
     **dict.fromkeys(_IN_PLACE, _with_scalars),
     **dict.fromkeys(_compat.FOREACH_IN_PLACE, foreach_on_scalable),
     _compat.FOREACH_ZERO: _foreach_zero,

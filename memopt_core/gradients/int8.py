@@ -19,8 +19,8 @@ from memopt_core.gradients.virtual import (
     aten,
     foreach_on_scalable,
     is_plain_addend,
-    is_scalar,
     norm_of,
+    on_scalable,
     one_by_one,
 )
 from memopt_core.kernels.adafactor import code_width
@@ -146,13 +146,6 @@ class Int8Entries(Entries):
         self._key_noise(member)
 
 
-def _on_scales(operation: Any, grad: Any, *args: Any) -> Any:
-    if (entries := Int8Gradient.contents_of(grad)) is None or not all(map(is_scalar, args)):
-        return NotImplemented
-    operation(entries.scalable, *args)
-    return grad
-
-
 def _zero(operation: Any, grad: Any) -> Any:
     if (entries := Int8Gradient.contents_of(grad)) is None:
         return NotImplemented
@@ -185,7 +178,7 @@ class Int8Gradient(VirtualGradient):
     remedy = "Use a dense copy, such as grad.clone(), or set grad_storage='dense'."
     stores = OWNERS
     shortcuts = {  # noqa: RUF012
-        **dict.fromkeys((aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar), _on_scales),
+        **dict.fromkeys((aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar), on_scalable),
         aten.zero_.default: _zero,
         **dict.fromkeys((aten.clamp_min_.default, aten.clamp_max_.default), _clamp),
         aten.add_.Tensor: _add,

@@ -54,6 +54,9 @@ class GradientOwner(Part):
         """Yield `Entries` to add to at once, for a caller that cannot leave a dense `.grad` to autograd."""
         yield self.for_backward(param)
 
+    def after_reduction(self, shard: Tensor) -> None:
+        """Called when FSDP2's ranks have added a pass's average to this shard's gradient."""
+
     def note_dense(self, param: Tensor) -> None:
         """Called when this parameter's dense gradient has been formed after all."""
         raise NotImplementedError

@@ -7,12 +7,15 @@ from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from memopt_core._compat import before_each_unscaling, foreach_mul_
+from memopt_core._compat import after_outermost_backward, before_each_unscaling, foreach_mul_, scale_of, tree_leaves
+from memopt_core._overrides import Original, Overrides
 from memopt_core.gradients.store import GradientStore
 
 _stores: "weakref.WeakSet[GradientStore]" = weakref.WeakSet()
+_running_scale: list[float] = []
 
 
 def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
@@ -53,9 +56,31 @@ def _with_held_gradients(optimizer: Any) -> Any:
     return optimizer
 
 
+def _scale_and_announce(scale: Original, scaler: Any, outputs: Any) -> Any:
+    """Make the backward pass of a scaled loss say its scale."""
+    scaled = scale(scaler, outputs)
+    if scaler.is_enabled() and any(store.frees for store in _stores):
+        factor = scale_of(scaler)
+
+        def announce(_: Tensor) -> None:
+            _running_scale[:] = [factor]
+            after_outermost_backward(lambda: None, _running_scale.clear)
+
+        for loss in tree_leaves(scaled):
+            if isinstance(loss, Tensor) and loss.requires_grad:
+                loss.register_hook(announce)
+    return scaled
+
+
+def running_loss_scale() -> float:
+    """Return what a `GradScaler` has multiplied the running pass's loss by."""
+    return _running_scale[0] if _running_scale else 1.0
+
+
 @functools.cache
 def _install() -> None:
     before_each_unscaling(_with_held_gradients)
+    Overrides().add(torch.amp.GradScaler, "scale", _scale_and_announce)
 
 
 def show_to_scalers(store: GradientStore) -> None:

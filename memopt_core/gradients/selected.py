@@ -62,7 +62,7 @@ def is_narrowed(member: Member[Any]) -> bool:
     return member.compressed and member.role != "delta"
 
 
-def _as_gradient(own: Tensor, param: Tensor) -> Tensor:
+def as_gradient(own: Tensor, param: Tensor) -> Tensor:
     return as_piece(own, 0, param.shape, param) if is_sharded(param) else own
 
 
@@ -79,6 +79,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         self._selector, self._hooks, self._layer_hooks = selector, HookSet(), HookSet()
         self._watched: dict[Tensor, str] = {}  # with their labels
         self._narrowed: set[Tensor] = set()
+        self._entries_of: dict[Tensor, int] = {}  # how many of each whole gradient's are kept
         self._upcoming: dict[Tensor, SelectionT] = {}
         self._stay_dense: set[Tensor] = set()  # in the running pass
         self._last_assigned: Tensor | None = None
@@ -139,8 +140,10 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         if (previous := owner_of(param)) is not None and previous is not self:
             previous.remove_hooks()
         OWNERS[id(param)], self._watched[param] = self, member.label
+        self._entries_of[param] = param.numel()
         if self._narrows(member):
             self._narrowed.add(param)
+            self._entries_of[param] = self._selector.count(member.unsharded() if member.shard else member)
         if not self._is_sharded:
             self._hooks.before_accumulation(param, never_compiled(weakly(self._before_accumulation)))
             self._hooks.after_accumulation(param, _after_accumulation)
@@ -170,7 +173,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         self._hooks.remove()
         for param in self._watched:
             del OWNERS[id(param)]
-        for held in (self._watched, self._narrowed, self._upcoming):
+        for held in (self._watched, self._narrowed, self._entries_of, self._upcoming):
             held.clear()
 
     def restart(self) -> None:
@@ -179,7 +182,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         self._unwatch()
         self.admit(list(self.owner.members()))
         for param, grad, entries in waiting:
-            param.grad = grad if param in self._watched else _as_gradient(entries.dense(), param)
+            param.grad = grad if param in self._watched else as_gradient(entries.dense(), param)
             entries.is_stale = True
         self._attach_again()
 
@@ -211,10 +214,14 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
             self.remove_hooks()
         super().end_run()
 
+    def formed_bytes(self, member: Member[Any], is_compact: bool) -> int:
+        """Return the size of a gradient as the backward pass makes it."""
+        if is_compact and self._narrows(member):
+            return self._selector.count(member) * compute_dtype(member.param.dtype).itemsize
+        return member.weights.nbytes
+
     def declared_compact_bytes(self, member: Member[Any]) -> int:
-        if self.frees or not self._narrows(member):
-            return self.declared_gradient_bytes(member)
-        return self._selector.count(member) * compute_dtype(member.param.dtype).itemsize
+        return self.declared_gradient_bytes(member) if self.frees else self.formed_bytes(member, is_compact=True)
 
     # Replicas
 
@@ -227,7 +234,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         return list(self._watched)
 
     def start_replicas(self, params: Sequence[Tensor]) -> None:
-        broadcast_([param for param in self._watched if param.requires_grad], self.owner.process_group)
+        broadcast_([param for param in self.taken_parameters() if param.requires_grad], self.owner.process_group)
         super().start_replicas(params)
 
     def _refuse_unsynchronised(self) -> None:
@@ -249,10 +256,6 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
 
     def _average_entries(self, held: Sequence[Entries], others: Sequence[Tensor]) -> None:
         average_([*others, *(entries.values for entries in held)], self.owner.process_group)
-
-    def _note_backward(self) -> None:
-        if self.replicas is not None:
-            self.replicas.during_backward()
 
     # During the passes
 
@@ -292,12 +295,12 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         if grad is not None:
             self.owner.checked_member(param)
             entries.add_selected(grad.clone() if isinstance(grad, VirtualGradient) else grad)
-        param.grad = _as_gradient(entries.as_gradient(local(param)), param)
+        param.grad = as_gradient(entries.as_gradient(local(param)), param)
         return entries
 
     def for_backward(self, param: Tensor) -> Entries:
         entries = self._compress(param)
-        self._note_backward()
+        self.during_backward()
         return entries.for_pass()
 
     @contextmanager
@@ -305,7 +308,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         if self._keeps_dense(param):
             yield (entries := Entries(param, self.choose(param)))
             local(param.grad).add_(entries.dense())  # type: ignore[arg-type]
-            self._note_backward()
+            self.during_backward()
         else:
             yield self.for_backward(param)
             self._compress(param).end_pass()
@@ -329,7 +332,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         elif _has_dense_gradient(param) and param not in self._stay_dense:
             self._compress(param)
             self.note_dense(param)
-        self._note_backward()
+        self.during_backward()
 
     def note_dense(self, param: Tensor) -> None:
         if param.numel() >= _LARGE and self.routes(param) and not self._has_seen_dense:

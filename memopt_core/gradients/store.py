@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import is_dataclass
 from itertools import compress
 from typing import Any, ClassVar, NamedTuple
@@ -16,8 +17,8 @@ from memopt_core.options import OptionError
 from memopt_core.state.member import Member, Members, Part
 
 NOT_UNDER_FSDP = (
-    "FSDP2 owns the gradient's memory; use grad_storage='dense'. Under FSDP2 no method can release gradients, "
-    "and only column_adafactor holds them in int8"
+    "FSDP2 owns the gradient's memory; use grad_storage='dense'. Under FSDP2 only column_adafactor can release "
+    "gradients or hold them in int8"
 )
 
 
@@ -39,6 +40,8 @@ class GradientStore(Part):
     """Holds gradients between the backward pass and the step. A parameter steps if it has a `.grad`."""
 
     storage: ClassVar[str] = "dense"  # the value of `grad_storage` that chooses it
+    frees: ClassVar[bool] = False  # whether it takes gradients without `compact_grads` too
+    announces_passes = False  # whether an integration runs every training pass inside `training_pass`
     replicas: "Replicas | None" = None  # set under DDP
 
     @property
@@ -50,6 +53,19 @@ class GradientStore(Part):
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
+
+    def training_pass(self, loss_scale: float = 1.0) -> AbstractContextManager[None]:
+        """Return a context whose backward passes are for training, and have their loss multiplied by this."""
+        return nullcontext()
+
+    def during_backward(self) -> None:
+        """Called at least once in each backward pass that concerns the store."""
+        if self.replicas is not None:
+            self.replicas.during_backward()
+
+    def passes_applied(self, param: Tensor) -> int:
+        """Return how many of this step's backward passes have updated the parameter already."""
+        return 0
 
     def gradients(self) -> Iterator[Tensor]:
         """Yield the memory behind each `.grad`, to be changed in place."""
@@ -133,9 +149,14 @@ class Replicas:
     def after_forward(self, output: Any, synchronises: bool) -> None:
         self._is_averaged, self.is_wanted, self._is_queued = False, synchronises, False
         # From the outputs, because a rank may use none of the parameters, and checkpointing may nest passes.
-        for tensor in _tensors_in(output) if synchronises and self.trainable() else ():
+        store = self._store()
+        for tensor in _tensors_in(output) if store and (store.frees or (synchronises and self.trainable())) else ():
             if tensor.grad_fn is not None:
-                tensor.register_hook(lambda _: self.during_backward() if accumulates_into_all() else None)
+                tensor.register_hook(self._on_output)
+
+    def _on_output(self, _: Tensor) -> None:
+        if accumulates_into_all() and (store := self._store()) is not None:
+            store.during_backward()
 
     def during_backward(self) -> None:
         self._is_averaged = False

@@ -223,6 +223,16 @@ def is_plain_addend(grad: Tensor, other: Any) -> bool:
     return plain and (other.shape, other.device) == (grad.shape, grad.device)
 
 
+def on_scalable(operation: Any, grad: Any, *args: Any) -> Any:
+    """Run an in-place operation with scalars on what a virtual gradient's contents let it scale."""
+    if (contents := grad.contents_of(grad) if isinstance(grad, VirtualGradient) else None) is None:
+        return NotImplemented
+    if not all(map(is_scalar, args)):
+        return NotImplemented
+    operation(contents.scalable, *args)
+    return grad
+
+
 def foreach_on_scalable(operation: Any, grads: Sequence[Tensor], *args: Any) -> Any:
     """Run an in-place foreach operation on what each virtual gradient's contents let it scale."""
     own = [getattr(grad.contents_of(grad), "scalable", None) for grad in grads if isinstance(grad, VirtualGradient)]
@@ -251,3 +261,19 @@ def one_by_one(single: Callable[..., Any]) -> Callable[..., Any]:
 
 def norm_of(grad: Tensor, ord: float = 2, dtype: torch.dtype | None = None) -> Any:
     return torch.linalg.vector_norm(grad, ord, dtype=dtype)
+
+
+def foreach_norm_of(values_of: Callable[[Tensor, float], Tensor | None]) -> Callable[..., Any]:
+    """Return a shortcut for `_foreach_norm`. `values_of(grad, ord)` may give a tensor with that gradient's norm."""
+
+    def shortcut(operation: Any, grads: Sequence[Tensor], ord: float = 2, dtype: Any = None) -> Any:
+        own = {place: values for place, grad in enumerate(grads) if (values := values_of(grad, ord)) is not None}
+        norms: dict[int, Tensor] = {}
+        if len(kinds := {(values.device, grads[place].dtype) for place, values in own.items()}) == 1:
+            stacked = torch.stack(operation(list(own.values()), ord)).to(dtype or kinds.pop()[1])
+            norms = dict(zip(own, stacked.unbind(), strict=True))
+        rest = [grad for place, grad in enumerate(grads) if place not in norms]
+        others = iter(one_by_one(norm_of)(operation, rest, ord, dtype))
+        return [norms[place] if place in norms else next(others) for place in range(len(grads))]
+
+    return shortcut

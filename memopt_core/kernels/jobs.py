@@ -12,7 +12,8 @@ from memopt_core.kernels.layout import BlockSelection, ColumnLayout
 WEIGHTS, GRAD, EXP_AVG, EXP_AVG_SQ, INDICES, AGES, NUMEL, COUNT, IS_DENSE_GRAD, KEY = range(10)
 BLOCK_SIZE, PER_BLOCK = 10, 11
 WIDTH, CHOSEN, INNER, FIRST_COLUMN, ORIGIN = range(10, 15)
-INTEGERS = 15
+GUARD = 15  # an address, or 0
+INTEGERS = 16
 # A row of reals is beta1, 1 - beta1, beta2, 1 - beta2, eps, the gradient's limit, lr and decay, and then the two
 # bias corrections or, where each slot has an age of its own, the logarithms of the betas. Then comes `age`, and
 # last the decay that a selection's own entries take beside the whole tensor's.
@@ -52,6 +53,7 @@ class AdamJob(NamedTuple):
     where: BlockSelection | ColumnLayout | None = None
     ages: Tensor | None = None
     is_compact: bool = False  # whether `grad` has an entry for each slot, and not for each weight
+    guard: Tensor | None = None  # for a dense job: a number in the dtype of the arithmetic; unless finite, it skips
 
 
 def decays(step: AdamStep, where: BlockSelection | ColumnLayout | None) -> tuple[float, float]:
@@ -60,7 +62,7 @@ def decays(step: AdamStep, where: BlockSelection | ColumnLayout | None) -> tuple
 
 
 def integers_of(job: AdamJob) -> tuple[int, ...]:
-    weights, grad, exp_avg, exp_avg_sq, _, step, where, ages, is_compact = job
+    weights, grad, exp_avg, exp_avg_sq, _, step, where, ages, is_compact, guard = job
     numel, count, given = weights.numel(), exp_avg.numel(), grad.numel()
     if isinstance(where, BlockSelection):
         assert ages is not None
@@ -76,7 +78,16 @@ def integers_of(job: AdamJob) -> tuple[int, ...]:
     if not (fits and count == exp_avg_sq.numel() and given == (count if is_compact else numel)):
         raise ValueError(f"{numel} weights, {given} gradients and {count} moments do not fit {type(where).__name__}.")
     addresses = weights.data_ptr(), grad.data_ptr(), exp_avg.data_ptr(), exp_avg_sq.data_ptr()
-    return *addresses, *indices, numel, count, not is_compact, step.noise_key, *rest
+    return (
+        *addresses,
+        *indices,
+        numel,
+        count,
+        not is_compact,
+        step.noise_key,
+        *rest,
+        0 if guard is None else guard.data_ptr(),
+    )
 
 
 def reals_of(job: AdamJob, limit: float) -> tuple[float, ...]:

@@ -129,3 +129,13 @@ def chunks(count: int, entries_each: int = 1, *, beside: Tensor) -> Iterator[sli
     """Cut `count` items into slices whose temporaries are small on the device of `beside`."""
     size = max(1, (CHUNK_ENTRIES if beside.is_cpu else _GPU_CHUNK_ENTRIES) // max(1, entries_each))
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+class LowBits(NamedTuple):
+    """Further bits of each selected bf16 weight: a signed difference from it, in steps of its last bit over `2**bits`.
+
+    They are packed in the order of the slots, with a byte's first in its lowest bits.
+    """
+
+    packed: Tensor  # uint8
+    bits: int

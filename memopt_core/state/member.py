@@ -35,6 +35,7 @@ class Member(Generic[OptionsT]):
     weights: Tensor = field(init=False)  # the parameter, or this rank's rows of it
     shard: Shard | None = field(init=False)
     grad_norm: Tensor | None = field(init=False, default=None)  # of this rank's gradient, if this step has measured it
+    guard: Tensor | None = field(init=False, default=None)  # a number; if it is not finite, dense AdamW skips the step
 
     def __post_init__(self) -> None:
         self.shard = shard_of(self.param)
@@ -134,7 +135,7 @@ class Owner(Protocol):
 
     def checked_member(self, param: Tensor) -> Member[Any]: ...
 
-    def step_alone(self, member: Member[Any]) -> None: ...
+    def update_early(self, members: Members) -> None: ...
 
     def warn(self, message: str) -> None: ...
 
@@ -172,8 +173,11 @@ class Part:
     def prepare(self, members: Members) -> None:
         """Called before a step allocates any missing state. An exception refuses the step."""
 
+    def before_update(self, members: Members) -> None:
+        """Called before these weights first move in a step, which may be in a backward pass. It may refuse that."""
+
     def begin(self, members: Members) -> None:
-        """Called as the step begins. The members' counts include it, and no weight has moved."""
+        """Called as the step begins. The members' counts include it, and no weight has moved since the passes."""
 
     def end(self, members: Members) -> None:
         """Called when the step has ended."""

@@ -1,7 +1,7 @@
 """Norms, taken in small pieces and over all shards."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,17 @@ def total_norm(tensors: Iterable[Tensor], norm_type: float = 2.0, device: torch.
     ]
     total: Tensor = torch.linalg.vector_norm(norms[0] if len(norms) == 1 else torch.cat(norms), norm_type)
     return total
+
+
+def norms_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return each tensor's L2 norm, in fp32 or better."""
+    alike = defaultdict(list)
+    norms: dict[Tensor, Tensor] = {}
+    for tensor in tensors:
+        alike[tensor.device, tensor.dtype].append(tensor)
+    for (_, dtype), some in alike.items():
+        norms |= dict(zip(some, foreach_norm(some, 2, dtype=compute_dtype(dtype)), strict=True))
+    return [norms[tensor] for tensor in tensors]
 
 
 def joint_norm(parts: Iterable[tuple[Member[Any], Iterable[Tensor]]], norm_type: float = 2.0) -> Tensor:

@@ -28,7 +28,7 @@ _INHERITED = {"lr": (list[float], II("optimization.lr")), "seed": (int, II("comm
 
 def _own_options(entry: Entry) -> Iterator[tuple[str, OptionSpec]]:
     for name, spec in entry.schema.specs().items():
-        if name not in _INHERITED:
+        if name not in (*_INHERITED, "accumulation_steps"):  # the last is `--update-freq`
             yield _FIELD_NAMES.get(name, name), spec
 
 

@@ -57,6 +57,11 @@ def refuse_unsupported(entry: Entry, cfg: Any) -> None:
             "--fp16, --bf16 or --amp",
             "One worker would skip a batch alone, or only copies be averaged. Use --memory-efficient-bf16 or fp32.",
         ),
+        (
+            entry.capabilities.streams and keeps_master_weights(cfg),
+            "--fp16 or --bf16",
+            "They train copies of the weights, which no backward pass reaches. Use their --memory-efficient forms.",
+        ),
         (entry.local and cfg.optimization.use_bmuf, "--use-bmuf", "It averages the workers itself. Remove that flag."),
     ]
     for applies, flag, remedy in refusals:

@@ -17,6 +17,7 @@ from memopt_core.binding import (
     Binding,
     Entry,
     Group,
+    Original,
     announce_summary,
     average_,
     ddp_in,
@@ -91,6 +92,25 @@ def _schedule(entry: Entry, cfg: Any) -> dict[str, int]:
     return entry.schedule_options(total_steps=cfg.optimization.max_update, warmup_steps=warmup)
 
 
+def _frees(entry: Entry, options: dict[str, Any]) -> bool:
+    return bool(entry.capabilities.streams or options.get("grad_storage", "dense") != "dense")
+
+
+def _announce_passes(trainer: Any, binding: Binding) -> None:
+    """Tell the optimizer each epoch's `--update-freq`, and the scale of `--memory-efficient-fp16`'s own scaler."""
+
+    def begin_epoch(original: Original, epoch: int) -> None:
+        frequencies = trainer.cfg.optimization.update_freq
+        binding.set_accumulation(frequencies[min(epoch, len(frequencies)) - 1], "--update-freq")
+        original(epoch)
+
+    def train_step(original: Original, *args: Any, **kwargs: Any) -> Any:
+        with binding.training_pass(getattr(getattr(trainer.optimizer, "scaler", None), "loss_scale", 1.0)):
+            return original(*args, **kwargs)
+
+    binding.overrides.add(trainer, "begin_epoch", begin_epoch).add(trainer, "train_step", train_step)
+
+
 def _obstacle(trainer: Any) -> str | None:
     if trainer.use_distributed_wrapper and any(param.dim() > 1 for param in trainer.get_criterion().parameters()):
         return "the criterion has weights in a DDP wrapper of its own"
@@ -144,24 +164,27 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         options = config.options_from(
             cls.entry, merge_with_parent(getattr(cls, "__dataclass")(), trainer.cfg.optimizer)
         )
-        frees = options.get("grad_storage", "dense") != "dense"
+        frees = _frees(cls.entry, options)
         is_compact = cls.entry.capabilities.compact and options.get("compact_grads") is not False
         if not (frees or is_compact) or _obstacle(trainer):
             return []
         params = [*trainer.get_model().parameters(), *trainer.get_criterion().parameters()]
         with quietly():
             optimizer: Any = cls._create(trainer, [param for param in params if param.requires_grad], options)
+        if frees:
+            return [param for param in optimizer.store.taken_parameters() if param.requires_grad]
         sparse = [
             member.param for member in optimizer.members() if member.compressed and optimizer.store.watches(member)
         ]
-        return sparse if frees or not optimizer.store.compact_obstacle() else []
+        return [] if optimizer.store.compact_obstacle() else sparse
 
     def _build_for(self, trainer: Any, params: list[Tensor], options: dict[str, Any]) -> None:
         self._schedule = {
             name: count for name, count in _schedule(self.entry, trainer.cfg).items() if name not in options
         }
-        if options.get("grad_storage", "dense") != "dense" and (obstacle := _obstacle(trainer)):
-            raise OptionError(f"--grad-storage {options['grad_storage']} cannot be right here: {obstacle}.")
+        if _frees(self.entry, options) and (obstacle := _obstacle(trainer)):
+            setting = f"--grad-storage {options['grad_storage']}" if "grad_storage" in options else self.entry.name
+            raise OptionError(f"{setting} cannot be right here: {obstacle}.")
         optimizer = self._optimizer = self._create(trainer, params, options)
         announce_summary(optimizer)
         binding = self._binding = Binding(optimizer, trainer.get_model())
@@ -172,6 +195,8 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
             optimizer.replicated = False
         elif ddp_in(wrapped) is None:
             binding.replicate_over(trainer.data_parallel_process_group)
+        if self.entry.capabilities.streams:
+            _announce_passes(trainer, binding)
         if self.entry.local:
             drive_rounds(trainer, self)
 

@@ -10,7 +10,7 @@ import models
 from memopt_core import REGISTRY, create_optimizer
 from support import assert_identical, randn, small_options, through_disk
 
-NAMES = [name for name, entry in REGISTRY.items() if entry.capabilities.compact]
+NAMES = [name for name, entry in REGISTRY.items() if entry.capabilities.compact and not entry.capabilities.streams]
 pytestmark = pytest.mark.parametrize("name", NAMES)
 
 

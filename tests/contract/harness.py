@@ -2,6 +2,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from memopt_core.registry import capabilities_of
 from support import ENTRIES, randn, small_options
 
 SHAPES = {"wide.weight": (9, 14), "wide.bias": (9,), "tall.weight": (12, 7)}
@@ -27,6 +28,10 @@ class Method:
     def build(self, params, **options):
         params = list(params.items()) if isinstance(params, dict) else params
         return self.entry.optimizer(params, **small_options(self.name, **self.options | options))
+
+    def start_waiting(self):
+        params, optimizer = self.start()
+        return params, waiting_for_the_step(optimizer)
 
     def start(self, shapes=SHAPES, dtype=torch.float32, **options):
         params = self.params(shapes, dtype)
@@ -56,3 +61,10 @@ def snapshot(params):
 
 def as_parameters(values, device=None):
     return {name: torch.nn.Parameter(value.to(device, copy=True)) for name, value in values.items()}
+
+
+def waiting_for_the_step(optimizer):
+    """Make a streaming method hold its gradients as the others do, for a test of what lies between pass and step."""
+    if capabilities_of(optimizer).streams:
+        optimizer.remove_hooks()
+    return optimizer

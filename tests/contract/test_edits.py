@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from harness import loss_of, snapshot, train
+from harness import loss_of, snapshot, train, waiting_for_the_step
 from memopt_core import OptionError
 from memopt_core.state import Buffer
 from support import assert_identical
@@ -18,6 +18,8 @@ NAME = "tall.weight"
 def refuses(params, optimizer, edit, cause, after_backward):
     """Nothing moves."""
     before = {name: value for name, value in snapshot(params).items() if name != NAME}
+
+    after_backward and waiting_for_the_step(optimizer)
 
     def step():
         after_backward or edit()
@@ -39,7 +41,7 @@ def test_a_resized_parameter(variant, steps, after_backward, rows):
 
 
 def test_a_parameter_that_is_resized_once_its_gradient_is_cleared_trains_afresh(variant):
-    params, optimizer = variant.start()
+    params, optimizer = variant.start_waiting()
     optimizer.backward(loss_of(params, 0))
     torch.nn.ParameterList(params.values()).zero_grad()
     fresh = variant.params({name: (30, 7) if name == NAME else param.shape for name, param in params.items()})
@@ -48,7 +50,7 @@ def test_a_parameter_that_is_resized_once_its_gradient_is_cleared_trains_afresh(
 
 
 def test_a_gradient_of_another_size(variant):
-    params, optimizer = variant.start()
+    params, optimizer = variant.start_waiting()
     optimizer.backward(loss_of(params, 0))
     params[NAME].grad = torch.ones(12, 7)
     params[NAME].grad.data = torch.ones(2)

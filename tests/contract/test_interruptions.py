@@ -35,11 +35,11 @@ def ctrl_c_raises():
 
 @pytest.mark.parametrize("step", [0, 2])
 def test_ctrl_c_waits_for_the_end_of_the_step(variant, step):
-    params, optimizer = variant.start()
+    params, optimizer = variant.start_waiting()
     train(params, optimizer, step)
     with pytest.raises(KeyboardInterrupt):
         step_with(params, optimizer, step, lambda: signal.raise_signal(signal.SIGINT))
-    expected = variant.start()
+    expected = variant.start_waiting()
     train(*expected, step + 1)
     assert_identical(train(params, optimizer, range(step + 1, 5)), train(*expected, range(step + 1, 5)))
 

@@ -69,13 +69,14 @@ def test_parameters_on_several_devices(auto):
 def test_small_updates_survive_in_bf16(method, cause):
     options = {"block_size": 1024} if method.entry.takes("block_size") else {}
     options |= {"lr": 1e-3, "weight_decay": 0.2 * (cause == "decay")}
+    size = 1 if cause == "gradient" else 1e-12 * method.entry.capabilities.streams  # streaming skips a zero gradient
 
     def moves(dtype):
         start = (1.25 + randn(64, 64).sigmoid() / 2).bfloat16()
         params = as_parameters({"weight": start.to(dtype)}, method.device)
         optimizer = method.build(params, **options)
         for _ in range(3):
-            optimizer.backward(params["weight"].float().square().sum() * (cause == "gradient") / 4)
+            optimizer.backward(params["weight"].float().square().sum() * size / 4)
             optimizer.step()
             optimizer.zero_grad()
         return start.double() - params["weight"].double().cpu()
@@ -101,16 +102,19 @@ def test_zero_tiny_rank_one_and_huge_gradients(method, size):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("poison", [math.inf, math.nan])
 def test_a_non_finite_gradient_crashes_nothing_and_is_not_hidden(method, poison):
-    params, optimizer = method.start()
+    params, optimizer = method.start(log_every=4)
     for step in range(4):
         optimizer.backward(loss_of(params, step) * poison)
         optimizer.step()
         optimizer.zero_grad()
-    assert not any(param.isfinite().all() for param in params.values())
+    if method.entry.capabilities.streams:  # which skips such a gradient, and counts it
+        assert optimizer.stats()["skipped_gradients"] == 8
+    else:
+        assert not any(param.isfinite().all() for param in params.values())
 
 
 def test_a_sparse_gradient_is_refused_before_anything_moves(method):
-    params, optimizer = method.start()
+    params, optimizer = method.start_waiting()
     before = snapshot(params)
     params["wide.bias"].grad = torch.ones_like(params["wide.bias"])
     ids = torch.tensor([1], device=method.device)

@@ -11,7 +11,7 @@ from support import assert_identical
 @pytest.mark.parametrize("foreach", [None, False, True])
 def test_clipping_by_norm_bounds_the_step(method, foreach):
     def run(clip):
-        params, optimizer = method.start()
+        params, optimizer = method.start_waiting()
         for step in range(3):
             optimizer.backward(loss_of(params, step) * 10**step)
             clip(params.values(), optimizer)
@@ -33,7 +33,7 @@ def test_clipping_by_norm_bounds_the_step(method, foreach):
 
 
 def test_clipping_by_value(method):
-    params, optimizer = method.start()
+    params, optimizer = method.start_waiting()
     optimizer.backward(loss_of(params, 0))
     nn.utils.clip_grad_value_(params.values(), 0.01)
     assert optimizer.grad_norm(torch.inf).item() == pytest.approx(0.01)
@@ -41,7 +41,7 @@ def test_clipping_by_value(method):
 
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_the_models_zero_grad_discards_a_pass(method, set_to_none):
-    params, optimizer = method.start()
+    params, optimizer = method.start_waiting()
     model = nn.ParameterList(params.values())
     for step in range(4):
         optimizer.backward(-3 * loss_of(params, 9))
@@ -49,4 +49,4 @@ def test_the_models_zero_grad_discards_a_pass(method, set_to_none):
         optimizer.backward(loss_of(params, step))
         optimizer.step()
         model.zero_grad(set_to_none)
-    assert_identical(snapshot(params), train(*method.start(), 4))
+    assert_identical(snapshot(params), train(*method.start_waiting(), 4))

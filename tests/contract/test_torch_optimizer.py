@@ -58,7 +58,7 @@ def test_closures_and_step_hooks(auto):
 @pytest.mark.parametrize("clip", [False, True])
 def test_grad_scaler_unscales_and_skips(method, clip):
     def run(scale, steps):
-        params, optimizer = method.start()
+        params, optimizer = method.start_waiting()
         scaler = torch.amp.GradScaler(method.device, init_scale=scale)
         for step in steps:
             before = copy.deepcopy(optimizer.state_dict()["state"])
@@ -112,7 +112,7 @@ def test_the_model_may_be_converted_and_compiled_after_set_up(auto):
 
 
 def test_a_step_bumps_version_counters(method):
-    params, optimizer = method.start()
+    params, optimizer = method.start_waiting()
     optimizer.backward(loss_of(params, 0))
     stale = [param.square().sum() for param in params.values()]
     optimizer.step()

@@ -161,10 +161,16 @@ def test_hooks_can_be_listed_and_renamed():
 def test_the_end_of_nested_passes():
     outer, inner, events = leaf(), leaf(), []
     outer.register_hook(lambda _: events.append("outer"))
-    inner.register_hook(lambda _: _compat.after_outermost_backward(lambda: events.append("end")))
+    inner.register_hook(
+        lambda _: _compat.after_outermost_backward(lambda: events.append("end"), lambda: events.append("tidy"))
+    )
     inner.register_hook(lambda _: events.append(_compat.is_in_backward()))
     checkpoint(lambda values: values * inner, outer * 2, use_reentrant=True).sum().backward()
-    assert events == [True, "outer", "end"]
+    assert events == [True, "outer", "end", "tidy"]
+    outer.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (outer * 2 * inner).sum().backward()
+    assert events[4:] == [True, "outer", "tidy"]
     assert not _compat.is_in_backward()
 
 
@@ -219,6 +225,17 @@ def test_autograd_comes_back_inside_an_operator():
         assert (leaf() * 2).grad_fn is None
         with _compat.with_autograd():
             assert (leaf() * 2).grad_fn is not None
+
+
+def test_the_scale_is_read_again_after_each_update():
+    param, scaler = leaf(), torch.amp.GradScaler("cpu", init_scale=2.0, growth_interval=1)
+    for expected in (2, 4):
+        scaler.scale(param.sum()).backward()
+        assert _compat.scale_of(scaler) == expected
+        scaler.step(torch.optim.SGD([param]))
+        scaler.update()
+    scaler.update(new_scale=3.0)
+    assert _compat.scale_of(scaler) == 3
 
 
 def test_the_scaler(monkeypatch):

@@ -26,7 +26,7 @@ def test_declared_capabilities_are_true(name):
     assert entry.capabilities.compact == entry.takes("compact_grads") == isinstance(optimizer.store, SelectedStore)
     assert entry.capabilities.shards == (optimizer.sharding_obstacle(next(optimizer.members())) is None)
     assert entry.local == (not optimizer.replicated)
-    assert optimizer.needs_integration == (entry.local or entry.second_order)
+    assert optimizer.needs_integration == (entry.local or entry.second_order or entry.capabilities.streams)
 
 
 def test_a_wrapper_needs_what_its_optimizer_does():

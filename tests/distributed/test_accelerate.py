@@ -11,7 +11,7 @@ import models
 from memopt_core import REGISTRY, LocalOptimizer, create_optimizer
 from memopt_core.distributed.averaging import rank, world_size
 from memopt_integrations.accelerate import MemoptCallback
-from support import as_text, assert_identical, small_options
+from support import accumulating, as_text, assert_identical, small_options
 from workers import refusal, results_of
 
 
@@ -59,7 +59,7 @@ def script(name, folder, resume=False, scaled=False, look=None):
 
 def plain_loop(name):
     model = models.seeded(models.llama)
-    optimizer = create_optimizer(name, model, **options_of(name))
+    optimizer = create_optimizer(name, model, **options_of(name), **accumulating(name, 2))
     for step in range(4):
         for index in (2 * step, 2 * step + 1):
             optimizer.backward(loss_of(model, index) / 2)

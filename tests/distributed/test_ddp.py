@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 import models
 from memopt_core import create_optimizer, wrap_ddp
 from memopt_core.distributed.averaging import rank, world_size
-from support import ENTRIES, assert_identical, one_of_each_kind, small_options
+from support import ENTRIES, accumulating, assert_identical, one_of_each_kind, small_options
 from traffic import bytes_sent
 from workers import refusal, results_of
 
@@ -26,7 +26,7 @@ def tied_llama(seed=0, **more):
 def train(name, options, dtype=torch.float64):
     model = tied_llama(seed=rank()).to(dtype)
     options = ({"error_storage": "full"} if ENTRIES[name].takes("error_storage") else {}) | options
-    optimizer = ENTRIES[name].create(model, **small_options(name, seed=rank(), **options))
+    optimizer = ENTRIES[name].create(model, **small_options(name, seed=rank(), **options | accumulating(name, 2)))
     wrapped, norms = wrap_ddp(model, optimizer) if world_size() > 1 else model, []
     for step in range(4):
         for micro_batch in range(2):

@@ -174,8 +174,9 @@ def test_results_resumption_and_sizes(tmp_path):
     for result in ranks:
         assert result["selects within its shard"]
         for name, (size, sent_per_gradient_byte) in result["sizes"].items():
-            # APOLLO's projections, and the numbers and moments of ColumnAdafactor's columns.
-            replicated = {"apollo": 2 * 16 * 512 * 4, "column_adafactor": (32 + 40) * 8}.get(name, 0)
+            # APOLLO's projections, and the numbers and moments of the Adafactors' columns.
+            columns = {"column_adafactor": 32 + 40, "stream_adafactor": 512 + 768}.get(name, 0)
+            replicated = 2 * 16 * 512 * 4 if name == "apollo" else 8 * columns
             assert size - replicated == pytest.approx((state_and_traffic(name)[0] - replicated) / len(ranks), rel=0.05)
             assert sent_per_gradient_byte < {"apollo": 0.1, "ldadamw": 0.25, "dct_adamw": 0.3}.get(name, 0.001), name
 

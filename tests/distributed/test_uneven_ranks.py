@@ -12,7 +12,7 @@ from memopt_core.distributed.averaging import rank, world_size
 from support import ENTRIES, assert_identical, randn, small_options
 from workers import refusal, shared_results_of
 
-COMPACT = [name for name, entry in ENTRIES.items() if entry.capabilities.compact]
+COMPACT = [name for name, entry in ENTRIES.items() if entry.takes("compact_grads") and not entry.capabilities.streams]
 CASES = {name: (name, {"init_h": 4, "total_steps": 7} if entry.local else {}) for name, entry in ENTRIES.items()}
 CASES |= {f"{name}, compact": (name, {"compact_grads": True}) for name in COMPACT}
 CASES |= {
@@ -47,9 +47,11 @@ def changing(case):
     for step in range(7):
         model.layers[3].requires_grad_(step >= 2)
         model.layers[4].requires_grad_(step < 5)
+        loss = 0
         for own in [rank()] if world_size() > 1 else range(2):
             used = [0, 3, 4] + [1] * (step > 0 and step % 2 == own)
-            optimizer.backward(wrapped(randn(4, 8, seed=2 * step + own).double(), used) * world_size() / 2)
+            loss += wrapped(randn(4, 8, seed=2 * step + own).double(), used) * world_size() / 2
+        optimizer.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
     return model.state_dict()
@@ -147,4 +149,6 @@ def test_join_works_or_is_refused_on_every_rank(ranks, case):
     first, second = (each["joined"][case] for each in ranks)
     assert_identical(first, second)
     entry = ENTRIES[CASES[case][0]]
-    assert ("as many batches" in first) == (entry.local or entry.second_order or case.endswith(("compact", "grad")))
+    assert ("as many batches" in first) == (
+        entry.local or entry.second_order or entry.capabilities.streams or case.endswith(("compact", "grad"))
+    )

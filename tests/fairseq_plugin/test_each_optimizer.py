@@ -11,11 +11,14 @@ RECIPE = ["--update-freq", 2, "--clip-norm", 0.5, "--wd", 0.1, "--lr-scheduler",
 HALF_MODES = ["--fp16", "--bf16", "--memory-efficient-fp16", "--memory-efficient-bf16"]
 BACKENDS = ["legacy_ddp", "pytorch_ddp"]
 LOCAL = [name for name, entry in REGISTRY.items() if entry.local]
+STREAM = "stream_adafactor"
 
 
 def precisions(entry):
     if entry.local or entry.second_order:
         return ["--memory-efficient-bf16"] if entry.local else ["--amp"]
+    if entry.capabilities.streams:
+        return ["--memory-efficient-fp16", "--memory-efficient-bf16", "--amp"]
     return share_of(entry.name, ["--amp", *HALF_MODES])
 
 
@@ -36,7 +39,8 @@ def assert_resumed_exactly(folder):
 def test_train_and_resume(name, data, tmp_path):
     """The methods take turns at the precisions."""
     entry, turn = REGISTRY[name], list(REGISTRY).index(name)
-    modes = precisions(entry) if entry.local or entry.second_order else [*HALF_MODES[::-1], "--amp", "--cpu"]
+    takes_few = entry.local or entry.second_order or entry.capabilities.streams
+    modes = precisions(entry) if takes_few else [*HALF_MODES[::-1], "--amp", "--cpu"]
     flags = [*optimizer_flags(name, log_every=2), *RECIPE, modes[turn % len(modes)], "--fp16-init-scale", 4]
     unbroken, resumed = run_commands(*stop_and_resume(data, tmp_path, *flags), prelude="cpu_amp")
     assert logged(resumed, "num_updates") == [4, 5, 6]
@@ -73,7 +77,9 @@ def test_train_resume_and_generate_in_every_precision(name, data, tmp_path):
         torch.testing.assert_close(load(tmp_path / "--amp" / "unbroken")["model"], load(tmp_path / "unbroken")["model"])
 
 
-@pytest.mark.parametrize("name", sampled([name for name in REGISTRY if name not in LOCAL], "column_adafactor"))
+@pytest.mark.parametrize(
+    "name", sampled([name for name in REGISTRY if name not in (*LOCAL, STREAM)], "column_adafactor")
+)
 def test_two_processes_equal_one_and_resume(name, data, tmp_path):
     flags = [*optimizer_flags(name), "--clip-norm", 0.5, "--dropout", 0]
     flags += ["--adam-eps", 1e-2] if REGISTRY[name].takes("eps") else []
@@ -91,6 +97,18 @@ def test_two_processes_equal_one_and_resume(name, data, tmp_path):
         assert_resumed_exactly(tmp_path / backend)
         torch.testing.assert_close(load(tmp_path / backend / "unbroken")["model"], expected, rtol=1e-3, atol=1e-4)
     assert load(tmp_path / "bmuf")["optimizer_history"][-1]["num_updates"] == 6
+
+
+def test_streamed_passes_on_two_processes_agree_in_both_back_ends_and_resume(data, tmp_path):
+    flags, commands = [*optimizer_flags(STREAM), "--update-freq", 2, "--dropout", 0, *TWO_PROCESSES], []
+    for backend in BACKENDS:
+        commands += stop_and_resume(data, tmp_path / backend, *flags, "--ddp-backend", backend)
+    losses = logged(run_commands(*commands, processes=2, prelude="norm_check"), "loss")
+    assert losses[-1] < losses[0]
+    for backend in BACKENDS:
+        assert_resumed_exactly(tmp_path / backend)
+    first, second = (load(tmp_path / backend / "unbroken")["model"] for backend in BACKENDS)
+    torch.testing.assert_close(first, second, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", one_of_each_kind(LOCAL, turn=1))

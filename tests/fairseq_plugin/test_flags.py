@@ -123,6 +123,7 @@ def test_refusals_name_the_flag(data, tmp_path):
         "cannot run with --lr-scheduler pass_through": ["--lr-scheduler", "pass_through"],
         "--column-layers linear freezes": ["--optimizer", "column_adafactor", "--column-layers", "linear"],
         "--memory-efficient forms": ["--fp16", "--compact-grads"],
+        "stream_adafactor cannot run with --fp16": ["--optimizer", "stream_adafactor", "--bf16"],
         "adahessian cannot run with --fp16": ["--optimizer", "adahessian", "--memory-efficient-bf16"],
         "adahessian cannot run with --checkpoint-activations": [
             "--optimizer",

@@ -61,6 +61,8 @@ def test_it_matches_a_real_run(make, dtype, options, memopt, tmp_path):
             optimizer = create_optimizer(name, model, **own)
             optimizer.backward(model(**models.batch(0)).loss)
             gradients = list(optimizer.store.gradients())
+            if REGISTRY[name].capabilities.streams:  # of the others it keeps only a norm
+                gradients = [param.grad for param in model.parameters() if type(param.grad) is torch.Tensor]
         optimizer.step()
         assert [estimate[key] for key in ("weight_bytes", "grad_bytes", "state_bytes")] == [
             sum(param.nbytes for param in model.parameters()),

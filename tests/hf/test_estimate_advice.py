@@ -166,8 +166,9 @@ def test_a_quantised_row_is_what_its_code_trains(memopt, tmp_path, monkeypatch, 
     if is_saved_quantised:
         load(folder, "fp4", skip=["lm_head", "o_proj"]).save_pretrained(folder := tmp_path / "packed")
         text = memopt("estimate", folder, "--memory", "1GiB")
-        assert f"Recommended: {row}," in text
-        assert {line.split()[0] for line in text.splitlines() if "yes, leaving" in line} == {row, "qlora"}
+        assert "Recommended: stream_adafactor_4bit," in text
+        fitting = {line.split()[0] for line in text.splitlines() if "yes, leaving" in line}
+        assert fitting == {"stream_adafactor_4bit", row, "qlora"}
     sizer = Sizer(meta_model(str(folder), None, False), 1)
     (tmp_path / "pasted.py").write_text("\n".join(code(Choice(row, {}, sizer, None))))
     pasted = runpy.run_path("pasted.py")

@@ -97,13 +97,21 @@ def test_a_freed_gradient_counts_only_while_it_is_dense():
         assert 0.7 * largest < row.peak_bytes - row.footprint.total_bytes < 1.2 * largest
 
 
+@pytest.mark.one_transformers
+def test_state_that_a_backward_pass_would_allocate_counts_once():
+    sizer = Sizer(on_meta(models.llama, hidden_size=256, num_hidden_layers=8).bfloat16(), 1)
+    none, byte = (sizer.row("stream_adafactor", {"extra_bits": bits}, Workload(1, 8)) for bits in (0, 8))
+    assert byte.peak_bytes - none.peak_bytes == byte.footprint.state_bytes - none.footprint.state_bytes > 0
+
+
 @pytest.mark.parametrize("make", [partial(models.llama, num_hidden_layers=1), partial(models.gpt2, n_layer=1)])
 @pytest.mark.parametrize("name", [name for name, entry in REGISTRY.items() if entry.capabilities.compact])
 def test_a_dry_run_saves_what_a_real_pass_does(name, make):
     real, mode = make(), FakeMemoryMode()
-    optimizer = create_optimizer(name, real, compact_grads=True, backend="torch")
+    options = {"density": 0.05} if REGISTRY[name].capabilities.streams else {}
+    optimizer = create_optimizer(name, real, compact_grads=True, backend="torch", **options)
     fake = mode.copy_of(on_meta(make))
-    with dry_run(name, fake), mode:
+    with dry_run(name, fake, **options), mode:
         rehearsed = graph_of(fake)
     assert rehearsed == graph_of(real)
     optimizer.remove_hooks()

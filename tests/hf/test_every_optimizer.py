@@ -7,7 +7,7 @@ from transformers import HfArgumentParser, Seq2SeqTrainer, Seq2SeqTrainingArgume
 import models
 from memopt_core import REGISTRY, create_optimizer
 from memopt_core.state import unwrap
-from support import assert_identical, small_options
+from support import accumulating, assert_identical, small_options
 from trainers import InOrderTrainer, arguments, every_method, logged, sft_trainer, trained
 
 
@@ -40,7 +40,9 @@ def test_it_equals_a_plain_loop(name, tmp_path):
         [],
     )
     no_decay = [key for key, _ in model.named_parameters() if "norm" in key]
-    optimizer = create_optimizer(name, model, no_decay=no_decay, **small_options(name, weight_decay=0.5))
+    optimizer = create_optimizer(
+        name, model, no_decay=no_decay, **small_options(name, weight_decay=0.5), **accumulating(name, 2)
+    )
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 4)
     for batch in ids.split(8):
         for half in batch.split(4):

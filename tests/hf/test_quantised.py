@@ -106,6 +106,21 @@ def test_checkpointing_and_accumulation_change_nothing(tmp_path, base, reentrant
     torch.testing.assert_close(trainable(other.model), trainable(plain.model), atol=1e-5, rtol=1e-3)
 
 
+def test_streaming_learns_resumes_and_saves_an_adapter(tmp_path, base):
+    def run(folder, resume=None):
+        more = {"save_strategy": "steps", "save_steps": 3, "eval_strategy": "epoch", "eval_on_start": True}
+        more |= {"gradient_accumulation_steps": 2, "gradient_checkpointing": True, "learning_rate": 1e-3}
+        return trained(arguments(folder, "stream_adafactor", **more), load(base), resume, eval_dataset=models.dataset())
+
+    trainer = run(tmp_path)
+    losses, overlays = logged(trainer, "eval_loss"), trainable(trainer.model)
+    assert losses[-1] < losses[0] - 0.01
+    assert [overlay.shape[1] for overlay in overlays.values() if overlay.all()] == [8] * 14
+    assert_identical(trainable(run(tmp_path / "more", str(tmp_path / "checkpoint-3")).model), overlays)
+    trainer.save_model(tmp_path / "adapter")
+    assert_same_logits(peft.PeftModel.from_pretrained(load(base), tmp_path / "adapter"), trainer.model)
+
+
 def test_the_best_model_is_loaded_at_the_end(tmp_path, base):
     args = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
     args |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}

@@ -56,6 +56,19 @@ def test_a_resume_is_exact_and_so_are_its_checkpoints(name, make, tmp_path):
     assert_identical(weights(fresh), weights(expected))
 
 
+@pytest.mark.parametrize(
+    ("name", "options"), [("stream_adafactor", {"density": 0.3}), ("column_adafactor", {"grad_storage": "release"})]
+)
+def test_weights_that_move_in_the_backward_pass_are_saved_as_changes(name, options, tmp_path):
+    def run(folder, resume=None):
+        return trained(saving(tmp_path / folder, name, options, max_grad_norm=0), None, resume).model
+
+    expected = weights(run("first"))
+    assert_identical(weights(run("second", str(tmp_path / "first" / "checkpoint-2"))), expected)
+    deltas.load_changes(fresh := models.seeded(models.gpt2), tmp_path / "second" / "checkpoint-6")
+    assert_identical(weights(fresh), expected)
+
+
 def test_the_runs_tokenizer_and_settings_win_over_the_bases(model_folder, tmp_path):
     base = shutil.copytree(model_folder, tmp_path / "base")
     tokenizer, model = (

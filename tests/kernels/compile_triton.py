@@ -17,7 +17,7 @@ from memopt_core.kernels import triton as kernels
 from memopt_core.kernels.adafactor import AdafactorJob, Matrices
 from memopt_core.kernels.interface import Curvature, SparseMoments, compute_dtype
 from memopt_core.kernels.jobs import AdamJob, AdamStep
-from memopt_core.kernels.layout import BlockLayout, ColumnLayout, Window
+from memopt_core.kernels.layout import BlockLayout, ColumnLayout, LowBits, Window
 from memopt_core.kernels.matrices import MatrixSum
 
 backend, architecture, warp_size, *dtypes = sys.argv[1:]
@@ -68,6 +68,19 @@ def launch_all(dtype, rows, columns, block_size):
     factors = torch.ones(rows, dtype=real), *torch.ones(2, 1, dtype=real)
     shapes, scalars = (first_column, Matrices(1, rows, rows, rows)), (1, 0.1, 0.999, 1e-8, 0.99, 2.0, 5)
     kernels.adafactor_many([AdafactorJob(weights, factors[0], True, *factors, *shapes, *scalars)])
+    every_column = ColumnLayout(rows, columns, 1, torch.arange(columns, dtype=torch.int32))
+    whole = AdafactorJob(
+        weights,
+        weights,
+        False,
+        factors[0],
+        torch.ones(columns, dtype=real),
+        factors[2],
+        every_column,
+        shapes[1],
+        *scalars,
+    )
+    kernels.adafactor_many([whole._replace(low_bits=LowBits(weights, 2) if dtype == torch.bfloat16 else None)])
     codes = factors[0].to(torch.int8)
     if dtype != torch.bfloat16:
         shapes = ColumnLayout(1, columns, rows, first_column.columns), shapes[1]

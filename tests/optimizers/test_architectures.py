@@ -99,7 +99,7 @@ def moves(make, build):
 
 def intended_share(name, member):
     """The mean movement over AdamW's that the rule aims at."""
-    if not member.compressed or name.startswith(("column", "local", "apollo")):
+    if not member.compressed or name.startswith(("column", "stream", "local", "apollo")):
         return 1
     if name == "nanoadam":
         return DENSITY
@@ -113,9 +113,8 @@ ADAM_SIZED = [name for name in REGISTRY if name not in ("sparse_mfac", "adahessi
 @pytest.mark.parametrize("name", ADAM_SIZED)
 @pytest.mark.parametrize("make", [convnext, resnet, mamba, unet, dit, whisper, wav2vec2])
 def test_every_tensor_moves_within_a_sane_factor(make, name):
-    options = (
-        {"k_init": DENSITY} if name == "nanoadam" else {} if "column" in name or "local" in name else {"rank": RANK}
-    )
+    options = {"k_init": DENSITY} if name == "nanoadam" else {}
+    options |= {"rank": RANK} if name in ("ldadamw", "dct_adamw", "apollo") else {}
     options |= {"backend": "torch"} if REGISTRY[name].takes("backend") else {}
     _, adamw = moves(make, lambda model: torch.optim.AdamW(model.parameters(), LR, weight_decay=0))
     optimizer, ours = moves(make, lambda model: create_optimizer(name, model, LR, weight_decay=0, **options))

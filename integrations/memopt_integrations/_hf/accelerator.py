@@ -114,7 +114,7 @@ def bind(
             refuse_unless_bf16(model)
         if accelerator.scaler is not None:
             binding.refuse_scaling("fp16's loss scaling")
-        binding.refuse_accumulation(accelerator.gradient_accumulation_steps, "gradient_accumulation_steps")
+        binding.set_accumulation(accelerator.gradient_accumulation_steps, "gradient_accumulation_steps")
         binding.start(wrapped, compact_grads, obstacle, _shards(accelerator))
     except Exception:
         binding.remove()

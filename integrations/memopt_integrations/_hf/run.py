@@ -134,7 +134,9 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         self._overrides.on_removal(binding.remove)
         if args.max_grad_norm and args.max_grad_norm > 0:
             binding.refuse_scaling(f"max_grad_norm={args.max_grad_norm}")
-        binding.refuse_accumulation(args.gradient_accumulation_steps, "gradient_accumulation_steps")
+        binding.set_accumulation(args.gradient_accumulation_steps, "gradient_accumulation_steps")
+        binding.announce_passes()
+        binding.overrides.add(trainer, "training_step", self._training_step)
         _load_as_saved(trainer, binding, self._converter)
         self._checkpoints.prepare(binding, RESUMING_FROM.get(trainer))
         if hasattr(trainer, "_mixed_mesh_grad_norm"):  # it would pass over the accelerator, and so over the binding
@@ -145,6 +147,15 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         if binding.capabilities.local:
             _use_the_average(trainer, binding)
         return binding
+
+    def _training_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """Announce the pass. In an epoch's short last step, Trainer divides each loss by fewer micro-batches."""
+        assert self._binding is not None
+        passes = self._trainer.args.gradient_accumulation_steps
+        with self._binding.training_pass(
+            passes / getattr(self._trainer, "current_gradient_accumulation_steps", passes)
+        ):
+            return original(*args, **kwargs)
 
     def _clip_on_mixed_meshes(self, original: Original, model: Any, max_norm: float) -> Any:
         return self._trainer.accelerator.clip_grad_norm_(model.parameters(), max_norm)

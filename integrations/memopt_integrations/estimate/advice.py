@@ -70,8 +70,12 @@ def _by_weights_trained(methods: dict[str, Options]) -> list[Candidate]:
     denser: list[Candidate] = []
     if given is not None and not given.keys() & {"density", "rank"}:
         denser = [("column_adafactor", {"density": density} | given) for density in (1, *_DENSITIES)]
-    every_weight = [*denser[:1], *((name, methods[name]) for name in low_rank)]
-    return [*every_weight, *denser[1:], *((name, methods[name]) for name in usable if name not in low_rank)]
+    streamed = [name for name in usable if REGISTRY[name].capabilities.streams]
+    first, second, last = (
+        [(name, methods[name]) for name in names]
+        for names in (streamed, low_rank, (name for name in usable if name not in streamed + low_rank))
+    )
+    return [*first, *denser[:1], *second, *denser[1:], *last]
 
 
 def _unquantised(sizer: Sizer, methods: dict[str, Options], is_traced: bool) -> Iterator[Candidate]:

@@ -15,7 +15,7 @@ from memopt_integrations.estimate.trace import Workload
 
 _ADAMW_RATE = 2e-5
 # Multiples of AdamW's learning rate, as in docs/choosing.md.
-_RATE_MULTIPLES = dict.fromkeys(("adamw", "column_adafactor", "column_adam", "apollo"), 1)
+_RATE_MULTIPLES = dict.fromkeys(("adamw", "stream_adafactor", "column_adafactor", "column_adam", "apollo"), 1)
 _RATE_MULTIPLES |= dict.fromkeys(("ldadamw", "dct_adamw", *QUANTISED), 3) | {"lora": 10, "qlora": 10}
 _NANOADAM_RATE_TIMES_DENSITY = 0.5
 _NF4 = 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype={}'
@@ -135,7 +135,7 @@ def code(choice: Choice) -> list[str]:
     if choice.sizer.shards > 1:
         lines.append(f"# Launch it with torchrun --nproc-per-node {choice.sizer.shards}.")
     if choice.name == "adamw" and choice.sizer.dtype == torch.bfloat16:
-        lines.append("# AdamW loses small updates to bf16's rounding. column_adafactor with density=1 keeps them.")
+        lines.append("# AdamW loses small updates to bf16's rounding. stream_adafactor keeps them.")
     if (multiple := _rate_multiple(choice)) is None:
         lines.append(f"# Set learning_rate: {choice.name} needs another one than AdamW.")
     else:

@@ -81,14 +81,6 @@ class Sizer:
         }
         return {label: share for label, share in shares.items() if share < 1}
 
-    def _passing_gradient_bytes(self, name: str, options: Options) -> int:
-        """Return the largest dense gradient that `grad_storage` frees. No total has it, since it does not stay."""
-        if options.get("grad_storage", "dense") == "dense":
-            return 0
-        unfreed = self.plan(name, options | {"grad_storage": "dense"}).gradient_bytes
-        kept = self.plan(name, options).gradient_bytes
-        return max((size * self.shards for label, size in unfreed.items() if kept[label] < size), default=0)
-
     def _gathered_bytes(self, gradient_share: float) -> int:
         """Return the bytes that FSDP2 holds unsharded, if gradients take this share of the weights' memory.
 
@@ -118,7 +110,7 @@ class Sizer:
     def row(self, name: str, options: Options, workload: Workload | None) -> Row:
         held = self.footprint(name, options)
         if workload is None:
-            return Row(held, None, self._passing_gradient_bytes(name, options))
+            return Row(held, None, self.plan(name, options).passing_bytes)
         peak = held.weight_bytes + held.state_bytes + self._pass_bytes(name, options, workload)
         peak += sum(buffer.nbytes for buffer in self.model.buffers())
         peak += Packing.for_row(name, self.model).passing_bytes(self.model) if bits_of(name) else 0

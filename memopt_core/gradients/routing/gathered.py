@@ -115,6 +115,7 @@ class GatheredStore(GradientOwner):
             if mean is not None:
                 with self._shards_store.accumulating(shard) as entries:
                     entries.values[plan.first_slot : plan.first_slot + len(mean)] += mean.to(entries.device)
+                self._shards_store.after_reduction(shard)
 
     def discard(self) -> None:
         self._waiting.clear()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from memopt_core.kernels import adafactor as field
 from memopt_core.kernels.adafactor import BAND, AdafactorJob, SumOverShards, Table
 from memopt_core.kernels.cpu import adafactor_columns, adafactor_rows
-from memopt_core.kernels.cpu.factors import column_moments, column_offsets, part_of
+from memopt_core.kernels.cpu.factors import column_moments, column_offsets, part_of, summary_of
 from memopt_core.kernels.cpu.runtime import Array, Kernel, empty_array, launch
 from memopt_core.kernels.interface import compute_dtype
 
@@ -18,7 +18,6 @@ def _run_tiles(part: int, parts: int, stage: int, table: Array, reals: Array, we
         height, bands, all_rows = job[field.ROWS], job[field.BANDS], job[field.MATRICES] * job[field.ROWS]
         own = part_of(job, field.WEIGHTS, 0, all_rows * job[field.WIDTH], weights)
         values = part_of(job, field.GRAD, 0, len(own) if job[field.IS_DENSE_GRAD] else all_rows * len(offsets), grad)
-        measuring = field.ROW_MOMENTS if job[field.IS_CUT] else field.APPLY  # only a cut row waits for other ranks
         for tile in range((part + number) % parts, job[field.MATRICES] * bands, parts):
             matrix, band = tile // bands, tile % bands
             rows = matrix * height + min(band * BAND, height), matrix * height + min((band + 1) * BAND, height)
@@ -28,10 +27,11 @@ def _run_tiles(part: int, parts: int, stage: int, table: Array, reals: Array, we
                     adafactor_rows.squares(job, scalars, tile, rows, offsets, values)
                 else:
                     adafactor_columns.squares(job, scalars, tile, rows, offsets, values)
-            elif stage == field.COLUMN_MOMENTS and band == 0:
-                column_moments(job, scalars, matrix)
-            elif stage == measuring or stage == field.APPLY:
-                stages = stage == measuring, stage == field.APPLY and len(own) > 0
+            elif stage == field.COLUMN_MOMENTS:
+                if band == 0:
+                    column_moments(job, scalars, matrix)
+            elif summary_of(job, scalars, matrix)[field.FACTOR] != 0:
+                stages = stage != field.APPLY, stage != field.ROW_MOMENTS and len(own) > 0
                 if job[field.INNER] == 1:
                     adafactor_rows.update(job, scalars, matrix, rows, offsets, (values, own), stages)
                 else:

@@ -9,7 +9,15 @@ import numpy as np
 
 from memopt_core.kernels import adafactor as field
 from memopt_core.kernels.cpu.adam import bounded
-from memopt_core.kernels.cpu.factors import clipping, column_rates, column_roots, part_of, row_root
+from memopt_core.kernels.cpu.factors import (
+    change_with_low_bits,
+    clipping,
+    column_rates,
+    column_roots,
+    part_of,
+    row_root,
+    summary_of,
+)
 from memopt_core.kernels.cpu.formats import load, noise_bits, store
 from memopt_core.kernels.cpu.intrinsics import array_at, prefetch
 from memopt_core.kernels.cpu.runtime import Array, ceil, helper, inline, serial, uncounted
@@ -90,8 +98,7 @@ def squares(job: Array, reals: Array, tile: int, rows: Any, offsets: Array, grad
 @uncounted
 def _measure(job: Array, reals: Array, piece: Any, offsets: Array, grad: Array, work: Any, means: Array) -> None:
     """Set `means` to the mean square of the update in each of the piece's rows."""
-    line, row_roots, roots = work
-    eps, per_column = reals[field.EPS], reals[field.PER_COLUMN]
+    (line, row_roots, roots, eps), per_column = work, reals[field.PER_COLUMN]
     for entry in range(piece[2]):
         means[entry] = 0
     for index in range(len(offsets)):
@@ -105,13 +112,20 @@ def _measure(job: Array, reals: Array, piece: Any, offsets: Array, grad: Array, 
 
 @uncounted
 def _apply(job: Array, reals: Array, piece: Any, offsets: Array, tensors: Any, work: Any, factors: Any) -> None:
-    (grad, weights), (line, row_roots, roots), (clippings, rates) = tensors, work, factors
-    eps, decay, key, origin = reals[field.EPS], reals[field.DECAY], job[field.KEY], job[field.ORIGIN]
+    (grad, weights), (line, row_roots, roots, eps), (clippings, rates, noises) = tensors, work, factors
+    decay, key, origin = reals[field.DECAY], job[field.KEY], job[field.ORIGIN]
     for index in range(len(offsets)):
         if offsets[index] >= 0:
             _fetch(weights, job, piece, offsets, index, True)
             _read(line, job, piece, offsets, index, grad, reals[field.LIMIT])
             start, root, rate = _start(job, piece, offsets, index, True), roots[index], rates[index]
+            if job[field.BITS]:
+                for entry in range(piece[2]):
+                    line[entry] = clippings[entry] * rate * (line[entry] / (row_roots[entry] * root + eps))
+                    noises[entry] = noise_bits(key, origin + start + entry)
+                slot = _start(job, piece, offsets, index, False)
+                change_with_low_bits(job, job[field.WEIGHTS] + 2 * start, slot, line[: piece[2]], noises, decay)
+                continue
             for entry in range(piece[2]):
                 change = clippings[entry] * rate * (line[entry] / (row_roots[entry] * root + eps))
                 noise = noise_bits(key, origin + start + entry)
@@ -123,16 +137,17 @@ def update(job: Array, reals: Array, matrix: int, rows: Any, offsets: Array, ten
     """Run `ROW_MOMENTS`, `APPLY` or both on these rows."""
     (row, stop), (measures, applies) = rows, stages
     line, row_roots, clippings = np.empty(RUN, reals.dtype), np.empty(RUN, reals.dtype), np.empty(RUN, reals.dtype)
-    work, rates = (line, row_roots, column_roots(job, reals, matrix, 0)), column_rates(job, reals, matrix)
+    summary, rates, noises = summary_of(job, reals, matrix), column_rates(job, reals, matrix), np.empty(RUN, np.uint32)
+    work = line, row_roots, column_roots(job, reals, matrix, field.MEAN), reals[field.EPS] / summary[field.FACTOR]
     row_var, row_means = part_of(job, field.ROW_VAR, 0, stop, reals), part_of(job, field.ROW_MEANS, 0, stop, reals)
     while row < stop:
         piece = _piece(job, row, stop)
         for entry in range(piece[2]):
-            row_roots[entry] = row_root(reals, row_var, row_means, row + entry, measures)
+            row_roots[entry] = row_root(reals, summary, row_var, row_means, row + entry, measures)
         if measures:
             _measure(job, reals, piece, offsets, tensors[0], work, row_means[row:])
         if applies:
             for entry in range(piece[2]):
                 clippings[entry] = clipping(reals, row_means[row + entry])
-            _apply(job, reals, piece, offsets, tensors, work, (clippings, rates))
+            _apply(job, reals, piece, offsets, tensors, work, (clippings, rates, noises))
         row += piece[2]

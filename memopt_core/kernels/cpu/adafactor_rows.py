@@ -6,7 +6,15 @@ import numpy as np
 
 from memopt_core.kernels import adafactor as field
 from memopt_core.kernels.cpu.adam import bounded
-from memopt_core.kernels.cpu.factors import clipping, column_rates, column_roots, part_of, row_root
+from memopt_core.kernels.cpu.factors import (
+    change_with_low_bits,
+    clipping,
+    column_rates,
+    column_roots,
+    part_of,
+    row_root,
+    summary_of,
+)
 from memopt_core.kernels.cpu.formats import load, noise_bits, store
 from memopt_core.kernels.cpu.intrinsics import array_at, never_inlined, prefetch
 from memopt_core.kernels.cpu.runtime import Array, ceil, helper, inline, serial
@@ -94,16 +102,17 @@ def _normalise(line: Array, root: Any, roots: Array, eps: Any, ahead: Any) -> An
 def update(job: Array, reals: Array, matrix: int, rows: Any, offsets: Array, tensors: Any, stages: Any) -> None:
     """Run `ROW_MOMENTS`, `APPLY` or both on each of these rows."""
     (grad, weights), (measures, applies) = tensors, stages
-    chosen, eps, decay = len(offsets), reals[field.EPS], reals[field.DECAY]
+    summary = summary_of(job, reals, matrix)
+    chosen, eps, decay = len(offsets), reals[field.EPS] / summary[field.FACTOR], reals[field.DECAY]
     line, gathered = np.empty(chosen, reals.dtype), np.empty(chosen, weights.dtype)
-    roots, rates = column_roots(job, reals, matrix, 0), column_rates(job, reals, matrix)
+    roots, rates = column_roots(job, reals, matrix, field.MEAN), column_rates(job, reals, matrix)
     row_var, row_means = (
         part_of(job, field.ROW_VAR, 0, rows[1], reals),
         part_of(job, field.ROW_MEANS, 0, rows[1], reals),
     )
-    key, origin = job[field.KEY], job[field.ORIGIN]
+    key, origin, noises = job[field.KEY], job[field.ORIGIN], np.empty(chosen, np.uint32)
     for row in range(*rows):
-        root, start = row_root(reals, row_var, row_means, row, measures), row * job[field.WIDTH]
+        root, start = row_root(reals, summary, row_var, row_means, row, measures), row * job[field.WIDTH]
         _read_row(line, job, row, offsets, grad, reals[field.LIMIT])
         total = _normalise(line, root, roots, eps, (grad, (row + 1) * chosen, weights, start))
         if measures:
@@ -114,9 +123,15 @@ def update(job: Array, reals: Array, matrix: int, rows: Any, offsets: Array, ten
         own, scattered = (weights[start:], 0) if _has_every_column(job) else (gathered, chosen)
         for index in range(scattered):
             gathered[index] = weights[np.uintp(start + max(offsets[index], 0))]
-        for index in range(chosen):
-            noise = noise_bits(key, origin + start + offsets[index])
-            store(own, index, load(own, index) * decay - factor * rates[index] * line[index], noise)
+        if job[field.BITS]:
+            for index in range(chosen):
+                line[index] *= factor * rates[index]
+                noises[index] = noise_bits(key, origin + start + offsets[index])
+            change_with_low_bits(job, np.int64(own.ctypes.data), row * chosen, line, noises, decay)
+        else:
+            for index in range(chosen):
+                noise = noise_bits(key, origin + start + offsets[index])
+                store(own, index, load(own, index) * decay - factor * rates[index] * line[index], noise)
         for index in range(scattered):
             if offsets[index] >= 0:
                 weights[np.uintp(start + offsets[index])] = gathered[index]

@@ -214,6 +214,8 @@ def _share(part: int, parts: int, job: int, pieces: int, work: int) -> Any:
 def _dense(part: int, parts: int, table: Array, reals: Array, weights: Array, grad: Array, moments: Array) -> None:
     for job in range(len(table)):
         row = table[job]
+        if row[field.GUARD] and not np.isfinite(array_at(row[field.GUARD], 1, reals.dtype)[0]):
+            continue
         first, last = _share(part, parts, job, row[field.COUNT], row[field.COUNT])
         _dense_range(first, last, *_tensors_of(row, weights, grad, moments), reals[job], row[field.KEY])
 

@@ -81,8 +81,13 @@ def adamw_many(jobs: Sequence[AdamJob]) -> None:
             _column_adamw(job, job.where, weights, grad, *moments)
         elif job.where is not None:
             _sparse_adamw(job, job.where, weights, grad, *moments)
-        else:
+        elif job.guard is None:
             _dense_adamw(job, weights, grad, *moments)
+        else:
+            before = [(each, each.clone()) for each in (weights, *moments)]
+            _dense_adamw(job, weights, grad, *moments)
+            for tensor, earlier in before:
+                tensor.copy_(tensor.where(job.guard.isfinite(), earlier))
 
 
 def move_moments(moments: SparseMoments, old: BlockSelection, new: BlockSelection, elapsed: int) -> SparseMoments:

@@ -41,6 +41,7 @@ _CHOSEN = tl.constexpr(job_table.CHOSEN)
 _INNER = tl.constexpr(job_table.INNER)
 _FIRST_COLUMN = tl.constexpr(job_table.FIRST_COLUMN)
 _ORIGIN = tl.constexpr(job_table.ORIGIN)
+_GUARD = tl.constexpr(job_table.GUARD)
 
 
 @triton.jit
@@ -110,6 +111,9 @@ def _dense(
     TILE: tl.constexpr,
 ) -> None:
     row, start = own_job(table, jobs, TILE)
+    guard = tl.load(address(row, _GUARD, REAL, False), mask=tl.load(row + _GUARD) != 0, other=0.0)
+    if guard - guard != 0:
+        return
     slots, count = start + tl.arange(0, TILE), tl.load(row + _COUNT)
     correction1, correction2, decay = real(row, 8, REAL), real(row, 9, REAL), real(row, 7, REAL)
     if start + TILE <= count:  # with a mask that is known to be full, loads and stores are wide

@@ -1,32 +1,97 @@
-"""A second moment that is factored into rows and columns: its state, and running its rule, in torch or fused."""
+"""Adafactor on some columns of each matrix: its options, state and rule, and running the rule in torch or fused."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, cast
 
 from torch import Tensor
 
 from memopt_core.distributed.shards import Shard
+from memopt_core.engine.advice import MAX_RELATIVE_STEP
 from memopt_core.engine.roles import is_token_table
 from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.selection import SelectedGradient
-from memopt_core.kernels.adafactor import AdafactorJob, FusedAdafactor, Matrices
+from memopt_core.kernels.adafactor import TINY, AdafactorJob, FusedAdafactor, Matrices
 from memopt_core.kernels.interface import compute_dtype
+from memopt_core.kernels.layout import selected_count
 from memopt_core.optimizers.columns.layers import is_stacked
-from memopt_core.optimizers.columns.layout import axis_of, sides_of, width_of
+from memopt_core.optimizers.columns.layout import axis_of, has_columns, sides_of, width_of
 from memopt_core.optimizers.columns.rule import thin_gradient
-from memopt_core.optimizers.columns.selection import count_of
-from memopt_core.state import Buffer, Declaration, Replicated, State
-from memopt_core.state.member import Member
+from memopt_core.optimizers.columns.selection import ColumnOptions, count_of
+from memopt_core.options import Betas, Group, OptionError, option
+from memopt_core.state import Buffer, Declaration, Replicated, State, flat
+from memopt_core.state.member import Member, Role
+
+_OVERLAY_DENSITY = 0.05
 
 
-def _spread_over(member: Member[Any]) -> Shard | None:
+def _rounded_share(width: int, density: float) -> int:
+    return -(-selected_count(width, density) // 8) * 8
+
+
+@dataclass(frozen=True)
+class AdafactorOptions(ColumnOptions):
+    betas: Betas = option(
+        (0.9, 0.999), "Decay rates of the two moments; only dense parameters have the first", at_least=0, below=1
+    )
+    density: float | None = option(
+        None, "The share of each matrix's columns that train", above=0, at_most=1, fixed=True
+    )
+    rank: int | None = option(None, "How many columns of each matrix train, in place of `density`", above=0, fixed=True)
+    lr_scale: float | None = option(
+        None, "Multiplies `lr` for the columns, in place of the scale and its cap", above=0, fixed=True
+    )
+    max_relative_step: float = option(
+        MAX_RELATIVE_STEP, "Caps the columns' rate at this share of their tensor's RMS", above=0, fixed=True
+    )
+    layers: Literal["all", "linear"] | None = option(
+        None,
+        "`linear`, the default on a quantised model, trains only linear layers and new heads",
+        per_group=False,
+        fixed=True,
+    )
+
+    @classmethod
+    def respelled(cls, group: Group, defaults: Mapping[str, Any]) -> Group:
+        """Let a group's `rank` override the optimizer's `density`, and the reverse."""
+        return {"rank": None, "density": None} | group if group.keys() & {"rank", "density"} else group
+
+    @classmethod
+    def resolved(cls, group: Group) -> Group:
+        density = group["density"] or (None if group["rank"] else cls.default_density())
+        return group | {"density": density, "layers": group["layers"] or "all"}
+
+    def check_combination(self) -> None:
+        if self.rank is not None and self.density is not None:
+            raise OptionError("rank and density both say how many columns train. Give only one of them.")
+        if self.lr_scale is not None:
+            self.refuse_idle(["max_relative_step"], "remove lr_scale")
+
+    @classmethod
+    def default_density(cls) -> float:
+        raise NotImplementedError
+
+    def columns_among(self, width: int) -> int:
+        return min(width, self.rank or _rounded_share(width, self.density or self.default_density()))
+
+    def overlay_columns(self, width: int, itemsize: int) -> int:
+        """Return how many columns each overlay has by default, given the layers' mean width."""
+        return _rounded_share(width, _OVERLAY_DENSITY)
+
+
+def trains_by_columns(param: Tensor, name: str, role: Role, options: AdafactorOptions) -> bool:
+    is_plain = role == "pooler" and options.layers == "linear"  # a dense change would be no low-rank adapter
+    return role == "delta" or has_columns(param, name, "other" if is_plain else role, options.exclude_layers)
+
+
+def spread_over(member: Member[Any]) -> Shard | None:
     """Return the shard, if each matrix is spread over the ranks. FSDP2 gives each rank whole experts."""
     return None if is_stacked(member) else member.shard
 
 
-def _matrices(member: Member[Any]) -> Matrices:
+def matrices_of(member: Member[Any]) -> Matrices:
     if is_stacked(member):
         rows = math.prod(member.param.shape[1:]) // width_of(member)
         return Matrices(len(member.weights), rows, rows, rows)
@@ -63,6 +128,23 @@ class Means(NamedTuple):
         return self._summed((values / self.all_rows).sum(1, keepdim=True))
 
 
+def adafactor(
+    grad: Tensor, state: State, beta2: float, correction: Tensor | float, eps: float, mean: Means, clip: float
+) -> tuple[Tensor, State]:
+    """Return the update for a stack of matrices with `k` columns, and the new second moments."""
+    squares = grad * grad
+    r = beta2 * state["row_var"] + (1 - beta2) * (mean.of_each_row(squares) + TINY)
+    c = beta2 * state["col_var"] + (1 - beta2) * (mean.of_each_column(squares) + TINY)
+    relative = c / (c / c.shape[-1]).sum(-1, keepdim=True)
+    update = grad / ((r / correction).sqrt() * relative.sqrt() + eps)
+    # By row, or a row that seldom has a gradient would take a huge step.
+    update = update / (mean.of_each_row(update * update).sqrt() / clip).clamp(min=1)
+    # The lower median, without the columns that have had no gradient: if those were most, the rest would never move.
+    unused = (c <= 2 * TINY).sum(-1, keepdim=True)
+    median = c.sort().values.gather(-1, (c.shape[-1] + unused - 1) // 2)
+    return update / (c / median).sqrt().clamp(min=1), {"row_var": r, "col_var": c}
+
+
 def row_clip(member: Member[Any]) -> float:
     """Return the largest RMS of a row of the update.
 
@@ -77,36 +159,35 @@ FactoredRule = Callable[[Tensor, State, Any, Means, float], tuple[Tensor, State]
 
 def run_factored_rule(rule: FactoredRule, member: Member[Any], grad: SelectedGradient[Columns]) -> Tensor:
     """Return the rule's update in the columns' thin shape, and store the moments that it returns."""
-    layout, (number, rows, _, all_rows) = grad.selection.layout, _matrices(member)
+    layout, (number, rows, _, all_rows) = grad.selection.layout, matrices_of(member)
     (outer, chosen, inner), state = layout.thin_shape, member.state
     factors = {"row_var": state["row_var"].view(number, rows, 1), "col_var": state["col_var"].view(number, 1, chosen)}
     matrices = thin_gradient(member, grad).mT.reshape(number, rows, chosen)
-    means = Means(all_rows, _spread_over(member), layout.is_cut)
+    means = Means(all_rows, spread_over(member), layout.is_cut)
     update, changed = rule(matrices, state | factors, member.options, means, row_clip(member))
     for name, value in changed.items():
-        factors[name].copy_(value)
+        state[name].copy_(value.view_as(state[name]))
     return update.reshape(outer, inner, chosen).mT
 
 
-def _job(member: Member[Any], grad: SelectedGradient[Columns], weights: Tensor) -> AdafactorJob:
+def adafactor_job(member: Member[Any], grad: SelectedGradient[Columns]) -> AdafactorJob:
     state, options = member.state, member.options
-    values = grad.values.contiguous()
-    tensors = weights, values, grad.is_compact, state["row_var"], state["col_var"], state["scale"]
+    tensors = member.weights, grad.values, grad.is_compact, state["row_var"], state["col_var"], state["scale"]
     scalars = member.steps_taken, options.lr, options.betas[1], options.eps, member.decay, row_clip(member)
-    return AdafactorJob(*tensors, grad.selection.layout, _matrices(member), *scalars, member.noise_key, grad.scales)
+    return AdafactorJob(*tensors, grad.selection.layout, matrices_of(member), *scalars, member.noise_key, grad.scales)
 
 
-def run_fused(gradients: Iterable[tuple[Member[Any], SelectedGradient[Columns]]]) -> None:
-    """Take Adafactor's step on all these members. Like ones share their launches, and their sums over shards."""
+def run_fused(jobs: Iterable[tuple[Member[Any], AdafactorJob]]) -> None:
+    """Run each member's job. Like ones share their launches, and their sums over shards."""
     alike: dict[tuple[Any, ...], list[AdafactorJob]] = defaultdict(list)
-    for member, grad in gradients:
-        kernels = cast(FusedAdafactor, member.kernels)
-        weights, shard = member.weights, _spread_over(member)
-        if shard is not None or (weights.is_contiguous() and grad.values.is_contiguous()):
-            job = _job(member, grad, weights)
-            alike[kernels, shard, weights.device, weights.dtype, job.grad.dtype].append(job)
+    for member, job in jobs:
+        kernels, weights, shard = cast(FusedAdafactor, member.kernels), job.weights, spread_over(member)
+        if shard is not None or (weights.is_contiguous() and job.grad.is_contiguous()):
+            alike[kernels, shard, weights.device, weights.dtype, job.grad.dtype, job.extra_bits].append(
+                job._replace(grad=job.grad.contiguous())
+            )
         else:  # at once, so that only one copy is alive
             with member.flat_weights() as entries:
-                kernels.adafactor_many([_job(member, grad, entries)])
-    for (kernels, shard, *_), jobs in alike.items():
-        kernels.adafactor_many(jobs, None if shard is None else shard.summed)
+                kernels.adafactor_many([job._replace(weights=entries, grad=flat(job.grad))])
+    for (kernels, shard, *_), some in alike.items():
+        kernels.adafactor_many(some, None if shard is None else shard.summed)

@@ -81,9 +81,9 @@ class CappedScale(Part):
 
     @staticmethod
     def set_for(members: Members) -> None:
-        """Set the scales of those that are about to take their first step."""
+        """Set the scales of those that are about to get their first update."""
         alike = defaultdict(list)
-        for member in (member for member in members if member.steps_taken == 1):
+        for member in (member for member in members if not member.state["selected_at"]):
             alike[member.shard, member.param.device].append(member)
         for (shard, _), new in alike.items():
             sums = torch.stack([_squares_of(member) for member in new])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -40,7 +41,9 @@ class RetryingScaler:
         for retries in range(self.max_retries + 1):
             scale = self.scale / 2**retries
             optimizer.zero_grad()
-            passes(scale)
+            store = getattr(getattr(optimizer, "optim", optimizer), "store", None)
+            with nullcontext() if store is None else store.training_pass(scale):
+                passes(scale)
             if _unscale(optimizer, scale).isfinite():
                 self._good_steps = 0 if retries else self._good_steps + 1
                 self.scale = scale * (2 if self._good_steps and self._good_steps % self.growth_interval == 0 else 1)

@@ -27,8 +27,6 @@ from memopt_core.optimizers.columns.selection import random_columns
 from memopt_core.options import OptionError
 from memopt_core.state.member import Role
 
-# By default, 96 columns in bf16. With their gradient, that is less than rank-16 LoRA holds with AdamW's moments.
-_MOST_BYTES_IN_A_ROW = 192
 _SKIP = "Leave it unquantised (llm_int8_skip_modules in bitsandbytes)"
 
 Sides = dict[str, tuple[int, int]]
@@ -118,7 +116,7 @@ def _counts(layers: Sides, options: Any, itemsize: int) -> dict[str, int]:
     if options.rank or options.density:
         return {name: options.columns_among(width) for name, (_, width) in layers.items()}
     mean_width = sum(outputs * width for outputs, width in layers.values()) // sum(each[0] for each in layers.values())
-    count = min(options.columns_among(mean_width), _MOST_BYTES_IN_A_ROW // itemsize)
+    count = min(mean_width, options.overlay_columns(mean_width, itemsize))
     return {name: min(width, count) for name, (_, width) in layers.items()}
 
 

@@ -27,7 +27,7 @@ class OverlayTarget(Part):
         self._overlays: dict[Tensor, Overlay] = {}
         self._unsaved: set[Tensor] = set()  # what no adapter could hold
         self._frozen_weights = 0
-        self._has_stepped = False
+        self._has_stepped = self._has_updated = False
 
     def _members(self) -> list[Member[Any]]:
         return [member for member in self.owner.members() if member.role == "delta"]
@@ -57,13 +57,15 @@ class OverlayTarget(Part):
                 break
 
     def restart(self) -> None:
-        self._has_stepped = False
+        self._has_stepped = self._has_updated = False
 
     def before_saving(self) -> None:
         if members := self._members():
             members[0].group[_HAVE_MOVED] = any(bool(member.param.any()) for member in members)
 
-    def _check_first_step(self, overlays: list[Member[Any]]) -> None:
+    def before_update(self, members: Members) -> None:
+        if self._has_updated or not (overlays := self._members()):
+            return
         self._record_bases()  # again, since DDP may have changed the buffers
         if unknown := [each for each in overlays if base_of(each) is None]:
             raise OptionError(f"{unknown[0].label} needs its model. Use create_optimizer(), or call attach(model).")
@@ -73,7 +75,10 @@ class OverlayTarget(Part):
                 "Load the model's state after creating the optimizer, or call load_adapter(). In Lightning, add "
                 "MemoptCallback."
             )
-        trainable = [member for member in overlays if member.param.requires_grad]
+        self._has_updated = True
+
+    def _warn_of_unreached(self) -> None:
+        trainable = [member for member in self._members() if member.param.requires_grad]
         reached = {_pattern(member) for member in trainable if member.param.grad is not None}
         if missed := sorted(set(map(_pattern, trainable)) - reached):
             self.owner.warn(
@@ -86,8 +91,7 @@ class OverlayTarget(Part):
         if stray := next((member for member in members if member.param in self._unsaved), None):
             raise OptionError(f"{stray.label} has a gradient, but no adapter could hold it. Leave it frozen.")
         if members and not self._has_stepped:
-            if overlays := self._members():
-                self._check_first_step(overlays)
+            self._warn_of_unreached()
             self._has_stepped = True
 
     def summary(self) -> str:
