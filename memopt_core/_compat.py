@@ -23,12 +23,13 @@ FakeTensorMode = fake_tensor.FakeTensorMode
 DispatchMode = _python_dispatch.TorchDispatchMode
 tree_map = _pytree.tree_map
 tree_leaves = _pytree.tree_leaves
-_EMBEDDING = nn.functional.embedding
+PLAIN_LINEAR, _EMBEDDING = torch._C._nn.linear, nn.functional.embedding
 
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 functorch_is_active = torch._C._are_functorch_transforms_active
+is_tracing = torch._C._is_tracing
 subclasses_as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 
@@ -46,6 +47,8 @@ FOREACH_IN_PLACE = (
     _aten._amp_foreach_non_finite_check_and_unscale_.default,
 )
 
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+TELLS_SAVED_TENSOR_HOOKS = _top_hooks is not None  # from torch 2.8
 _CHECKPOINTER = "torch.distributed.checkpoint.state_dict"
 _DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 _SCALES: "weakref.WeakKeyDictionary[Any, tuple[tuple[int, int], float]]" = weakref.WeakKeyDictionary()
@@ -65,7 +68,7 @@ def runs_while_compiling(function: Function) -> Function:
 
 def products_are_patched() -> bool:
     """Whether `F.linear` or `F.embedding` may run someone else's code. The compiler can trace this."""
-    is_replaced = nn.functional.linear is not torch._C._nn.linear or nn.functional.embedding is not _EMBEDDING
+    is_replaced = nn.functional.linear is not PLAIN_LINEAR or nn.functional.embedding is not _EMBEDDING
     modes = torch.overrides._get_current_function_mode_stack()
     return is_replaced or any(type(mode) is not _device.DeviceContext for mode in modes)
 
@@ -93,6 +96,10 @@ def writes_in_place(operation: Any) -> bool:
 def version(tensor: Tensor) -> int:
     """Return the counter that grows with every change in place."""
     return tensor._version
+
+
+def not_a_view(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor._is_view() else tensor
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -134,6 +141,12 @@ def is_flattened_by_fsdp1(param: Tensor) -> bool:
 def own_parameter(module: nn.Module, name: str) -> Tensor | None:
     """Return a module's parameter. Unlike `getattr`, this never computes a parametrised weight."""
     return module._parameters.get(name)
+
+
+def own_weight_and_bias(layer: nn.Module) -> tuple[Any, Tensor | None]:
+    """Return them without the cost of `getattr`, or None twice if either is computed, as by pruning."""
+    held = layer._parameters
+    return (held["weight"], held["bias"]) if "weight" in held and "bias" in held else (None, None)
 
 
 def tensor_without_storage(kind: type[Tensor], like: Tensor, device: torch.device, strided_alike: bool) -> Any:
@@ -203,10 +216,30 @@ def with_key(handle: Any, key: str) -> Any:
     return handle
 
 
-def has_hooks(node: Any) -> bool:
-    """Whether an autograd node has hooks that were written in Python. Only a new hook's handle shows the others."""
-    with node.register_prehook(print) as before, node.register_hook(print) as after:
-        return len(before.hooks_dict_ref()) + len(after.hooks_dict_ref()) > 2
+class Accumulator:
+    """The node that adds to a leaf's `.grad`, with a live view of the hooks that were written for it in Python."""
+
+    def __init__(self, leaf: Tensor, node: Any = None) -> None:
+        self.node = node or torch.autograd.graph.get_gradient_edge(leaf).node
+        self.made_for = leaf.shape, leaf.dtype, leaf.device  # a leaf that changes these may get a new node
+        with self.node.register_prehook(print) as before, self.node.register_hook(print) as after:
+            self._prehooks: Any = before.hooks_dict_ref()
+            self._hooks: Any = after.hooks_dict_ref()
+
+    def count_hooks(self, leaf: Tensor) -> int:
+        """Return how many hooks of all four kinds the leaf and its node have."""
+        on_leaf = len(leaf._backward_hooks or ()) + len(leaf._post_accumulate_grad_hooks or ())
+        return on_leaf + len(self._prehooks) + len(self._hooks)
+
+
+def unwrapped_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return `function.apply` without the Python around it, which only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+def keeps_graph() -> bool:
+    """Whether the running pass has `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def is_in_backward() -> bool:
@@ -215,8 +248,7 @@ def is_in_backward() -> bool:
 
 def may_create_graph() -> bool:
     """Whether the running node may be recording for `create_graph=True`. AOT Autograd refuses that by itself."""
-    is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
-    return bool(is_kept and torch._C._current_autograd_node().name() != "CompiledFunctionBackward")
+    return keeps_graph() and torch._C._current_autograd_node().name() != "CompiledFunctionBackward"
 
 
 def accumulates_into(node: Any) -> bool | None:
@@ -438,7 +470,11 @@ def is_called_by_checkpointer() -> bool:
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
 
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """Return the functions that pack and unpack saved tensors, as under checkpointing, if torch can tell."""
+    return None if _top_hooks is None else _top_hooks(True)
+
+
 def may_recompute() -> bool:
     """Whether saved tensors pass through hooks, as under checkpointing. An older torch cannot tell, so it may."""
-    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return hooks is None or hooks(True) is not None
+    return _top_hooks is None or _top_hooks(True) is not None

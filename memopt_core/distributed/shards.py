@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn import functional
+from torch.nn import Parameter, functional
 
 from memopt_core._compat import Reduction, foreach_copy_, local_part
 from memopt_core.distributed.averaging import share_first_ranks_seeds
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return type(tensor) is not torch.nn.Parameter and hasattr(tensor, "placements")
+    return type(tensor) is not Parameter and hasattr(type(tensor), "placements")
 
 
 def local(tensor: Tensor) -> Tensor:
     """Return this rank's part of a tensor, in the same memory."""
-    return local_part(tensor) if is_sharded(tensor) else tensor
+    return tensor if type(tensor) is Parameter or not is_sharded(tensor) else local_part(tensor)
 
 
 class Shard(NamedTuple):

@@ -157,8 +157,8 @@ class RateAdvice(Part):
         if share >= _MANY:
             typical, self._has_warned = high[len(high) // 2], True
             self.owner.warn(
-                f"The learning rate {typical.lr:.2g} is too high for {share:.0%} of the weights that "
-                f"{self.owner.method} trains by columns: a step changes those of {typical.member.label} by "
+                f"The learning rate {typical.lr:.2g} is too high for {share:.0%} of the matrices' weights under "
+                f"{self.owner.method}: a step changes those that train in {typical.member.label} by "
                 f"{typical.rate:.2g}, which is {typical.rate / typical.rms:.0%} of their size, and may wreck the "
                 f"model. {typical.remedy}"
             )

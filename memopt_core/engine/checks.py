@@ -54,18 +54,36 @@ def check_steppable(member: Member[Any]) -> None:
 
 
 def _changed(before: Options, now: Options) -> list[str]:
+    if vars(before) | {"lr": now.lr} == vars(now):
+        return []
     return [name for name in now.specs() if name != "lr" and getattr(before, name) != getattr(now, name)]
 
 
+def _fingerprint(member: Member[Any]) -> list[Any]:
+    """Return what a check of the state depends on, but for the options and the step count."""
+    param = member.param
+    marks: list[Any] = [param.shape, param.dtype, param.device, member.compressed, *member.state]
+    for name, held in member.state.items():
+        if (kind := type(held)) is Tensor:
+            dtype = held.dtype
+            marks += held.shape, dtype, held.data_ptr(), held.is_contiguous(), dtype.is_floating_point or version(held)
+        elif name != "step":
+            marks += kind, held if kind in (int, float, tuple) else object()
+    return marks
+
+
 class StateChecks:
-    """Compares state with its declaration. Indices are read only if someone has touched them since our last step."""
+    """Compares state with its declaration, unless nothing has changed since it last passed.
+
+    Indices are read only if someone has touched them since our last step.
+    """
 
     is_optimizer_state = False
 
     def __init__(self) -> None:
         self._options: dict[Tensor, Options] = {}
         self._indices: dict[Tensor, dict[str, tuple[Tensor, int, int] | None]] = {}
-        self._last_compared: tuple[Options | None, Options | None, list[str]] = None, None, []
+        self._passed: dict[Tensor, tuple[int, list[Any]]] = {}  # the step and fingerprint at the last full check
 
     def problem(self, member: Member[Any], declare: Declare) -> str | None:
         if problem := mismatch(member.state, _STEP):
@@ -88,19 +106,17 @@ class StateChecks:
                 known[name] = indices, version(indices), indices.data_ptr()
         return None
 
-    def _edited_options(self, member: Member[Any]) -> list[str]:
-        before = self._options.get(member.param, member.options)
-        if self._last_compared[0] is not before or self._last_compared[1] is not member.options:
-            self._last_compared = before, member.options, _changed(before, member.options)
-        return self._last_compared[2]
-
     def check(self, member: Member[Any], declare: Declare) -> None:
         """Refuse state that no longer fits its parameter, after moving it to the parameter's device."""
-        state, device = member.state, member.param.device
+        edited = _changed(self._options.get(member.param, member.options), member.options)
+        state, (earliest, passed) = member.state, self._passed.get(member.param, (0, None))
+        step = state.get("step") if isinstance(state, dict) else None
+        if not edited and type(step) is int and step >= earliest and _fingerprint(member) == passed:
+            return
+        device = member.param.device
         checkpoint.check_shape(member.label, state, member.param)
         if any(type(held) is Tensor and held.device != device for held in state.values()):
             state.update(checkpoint.copied_to(state, device))
-        edited = self._edited_options(member)
         fixed = [name for name in edited if member.options.spec(name).fixed]
         problem = "it was laid out for the earlier value" if fixed else self.problem(member, declare)
         if problem:
@@ -109,6 +125,7 @@ class StateChecks:
                 f"The state of {member.label} no longer fits, since {cause}: {problem}. "
                 "Undo that, or make a new optimizer."
             )
+        self._passed[member.param] = state["step"], _fingerprint(member)
 
     def trust(self, member: Member[Any], declare: Declare) -> None:
         """Remember the state as our own step left it, so that the next check need not read its indices."""

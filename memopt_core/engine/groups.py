@@ -132,13 +132,16 @@ class MemberIndex:
         except LookupError:
             return False
 
-    def member(self, optimizer: Any, param: Tensor) -> Member[Any]:
-        if not self._holds(optimizer.param_groups, param):
-            self.rebuild(optimizer.param_groups)
-        if param not in self._places:
-            raise OptionError("A parameter was taken out of its group. Freeze it instead, or make a new optimizer.")
-        number, place, index = self._places[param]
-        group = optimizer.param_groups[number]
-        name, compressed, role = (group[key][place] for key in ("names", "compressed", "roles"))
-        options, state = optimizer.schema.of_group(group), optimizer.state.get(param, {})
-        return Member(param, index, name, compressed, group, options, state, role, place)
+    def members(self, optimizer: Any, params: Iterable[Tensor]) -> Iterator[Member[Any]]:
+        options: dict[int, Options] = {}
+        for param in params:
+            if not self._holds(optimizer.param_groups, param):
+                self.rebuild(optimizer.param_groups)
+            if param not in self._places:
+                raise OptionError("A parameter was taken out of its group. Freeze it instead, or make a new optimizer.")
+            number, place, index = self._places[param]
+            group, state = optimizer.param_groups[number], optimizer.state.get(param, {})
+            if number not in options:
+                options[number] = optimizer.schema.of_group(group)
+            name, compressed, role = group["names"][place], group["compressed"][place], group["roles"][place]
+            yield Member(param, index, name, compressed, group, options[number], state, role, place)

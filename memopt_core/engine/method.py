@@ -160,8 +160,13 @@ class Method(torch.optim.Optimizer, Generic[OptionsT]):
 
     def checked_member(self, param: Tensor) -> Member[OptionsT]:
         """Return this parameter's member, after checking that a kernel may trust its state and gradient."""
-        self._check_member_now(member := self._index.member(self, param))
-        return member
+        return self.checked_members([param])[0]
+
+    def checked_members(self, params: Iterable[Tensor]) -> list[Member[OptionsT]]:
+        members = list(self._index.members(self, params))
+        for member in members:
+            self._check_member_now(member)
+        return members
 
     def _check_member_now(self, member: Member[OptionsT]) -> None:
         check_steppable(member)

@@ -29,13 +29,14 @@ class Columns:
 
     def __init__(self, layout: ColumnLayout, shape: torch.Size, axis: int, round: int = 0) -> None:
         self.layout, self.shape, self.count, self.round = layout, shape, layout.count, round
-        self._axis = axis
+        self._axis, self._device = axis, layout.columns.device
         self._side = axis - len(shape) + 2  # of the last two dimensions; negative for a convolution
-        self._chosen, self._padded = len(layout.columns), layout.columns
+        self._chosen = layout.columns.numel()
+        self._padded: dict[torch.dtype, Tensor] = {}
         self._made_from = version(layout.columns), layout.columns.data_ptr()
 
     def fits(self, param: Tensor) -> bool:
-        return local(param).shape == self.shape and param.device == self.layout.columns.device
+        return local(param).shape == self.shape and param.device == self._device
 
     def is_same(self, other: Any) -> bool:
         return isinstance(other, Columns) and other.layout.columns is self.layout.columns
@@ -71,20 +72,22 @@ class Columns:
     def narrowed(self, factor: Tensor, side: int) -> Tensor:
         if side != self._side:
             return factor
-        width = padded_width(self._chosen, factor.dtype)
-        if len(self._padded) != width:
-            self._padded = functional.pad(self.layout.columns, (0, width - self._chosen))
-        return factor.index_select(-1, self._padded)
+        if (padded := self._padded.get(factor.dtype)) is None:
+            columns, padding = self.layout.columns, padded_width(self._chosen, factor.dtype) - self._chosen
+            padded = self._padded[factor.dtype] = functional.pad(columns, (0, padding)) if padding else columns
+        return factor.index_select(-1, padded)
 
     def add_product(self, out: Tensor, left: Tensor, right: Tensor, first_row: int = 0) -> None:
         if self._side:
-            target = out.view(-1, self._chosen)[first_row : first_row + left.shape[1]]
+            target, rows = out.view(-1, self._chosen), left.shape[1]
+            target = target if target.shape[0] == rows else target[first_row : first_row + rows]
         else:
             target = out.view(-1, self._chosen, right.shape[1])[first_row // self.layout.width]
-        if left.dtype == out.dtype:
-            target.addmm_(left.T, right)
+        if left.dtype is out.dtype:
+            target.addmm_(left.t(), right)
         else:
-            target.add_((left.T @ right)[: len(target), : target.shape[1]])
+            product, (rows, width) = left.t().mm(right), target.shape
+            target.add_(product if product.shape == (rows, width) else product[:rows, :width])
 
     def add_grouped_product(self, out: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
         is_aligned = not any(factor.shape[1] * factor.itemsize % 16 for factor in (left, right))

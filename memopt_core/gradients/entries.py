@@ -138,7 +138,9 @@ def entries_of(grad: Any) -> Entries | None:
 
 
 def held_by(param: Tensor) -> Entries | None:
-    return None if param.grad is None else entries_of(local(param.grad))
+    if type(grad := param.grad) is CompactGradient and type(grad.contents) is Entries:  # the usual case, quickly
+        return grad.contents if grad.is_whole else None
+    return None if grad is None else entries_of(local(grad))
 
 
 def _with_scalars(operation: Any, grad: Any, *args: Any, **kwargs: Any) -> Any:
@@ -222,6 +224,7 @@ class CompactGradient(VirtualGradient):
     remedy = "Use a dense copy, such as grad.clone(), or set compact_grads=False."
     shortcuts = _SHORTCUTS
     stores = OWNERS
+    takes_products = True  # routed layers add to it themselves
 
     contents: Entries
 

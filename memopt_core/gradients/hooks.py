@@ -43,8 +43,13 @@ class HookSet:
         param.requires_grad_(trainable)
 
     def before_accumulation(self, param: Tensor, hook: Callable[[Tensor], None]) -> None:
-        """Call `hook(param)` before autograd adds to `.grad`."""
-        self._on_parameter(param, param.register_hook, unserializable_hook(lambda _: hook(param)))
+        """Call `hook(param)` before autograd adds to `.grad`, unless a routed layer has done the adding."""
+
+        def unless_routed(grad: Tensor | None) -> None:
+            if grad is not None or not getattr(param.grad, "takes_products", False):
+                hook(param)
+
+        self._on_parameter(param, param.register_hook, unserializable_hook(unless_routed))
 
     def after_accumulation(self, param: Tensor, hook: Callable[[Tensor], Any]) -> None:
         self._on_parameter(param, param.register_post_accumulate_grad_hook, hook)

@@ -13,15 +13,30 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from memopt_core._compat import storage_id
+from memopt_core._compat import Accumulator, storage_id
 from memopt_core.gradients.selection import Selection
-from memopt_core.state.member import Members, Part
+from memopt_core.state.member import Members, Owner, Part
 
 
 class GradientOwner(Part):
     """What a routed layer asks of the store that takes its weight's gradient."""
 
     frees: ClassVar[bool] = False  # whether it takes gradients without `compact_grads` too
+    chooses_ahead = True  # whether the forward pass may choose
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner)
+        self._accumulators: dict[int, Accumulator] = {}  # of the routed weights, by their ids
+
+    def can_bypass_autograd(self, weight: Tensor, node: Any = None) -> bool:
+        """Whether the store routes this weight, and nobody else has a hook on it or on the node that accumulates."""
+        known = self._accumulators.get(id(weight))
+        is_current = known is not None and known.made_for == (weight.shape, weight.dtype, weight.device)
+        if known is None or not is_current or known.node is not (node or known.node):
+            if not (self.routes(weight) and weight.numel()):
+                return False
+            known = self._accumulators[id(weight)] = Accumulator(weight, node)
+        return known.count_hooks(weight) == 2  # the store's own
 
     def label(self, param: Tensor) -> str:
         raise NotImplementedError
@@ -43,6 +58,8 @@ class GradientOwner(Part):
 
     def next_selection(self, param: Tensor, side: int) -> Selection | None:
         """Return that selection during the forward pass, if it needs only some features of this factor."""
+        if not self.chooses_ahead:
+            return None
         return selection if (selection := self.choose(param)).narrows(side) else None
 
     def for_backward(self, param: Tensor) -> Any:

@@ -26,8 +26,9 @@ from memopt_core.stats.norms import total_norm
 
 _CAUSE = "grad_storage='release' applies each gradient during the backward pass"
 _REMEDY = "use grad_storage='int8'"
-# Gradients wait until they make up this share of all, so that small ones share their launches and collectives.
-_BATCH_SHARE = 1 / 64
+# Gradients wait until they make up this share of the weights, so that small ones share their launches and
+# collectives. Thin ones wait for at most the second share of all gradients.
+_BATCH_SHARE, _THIN_BATCH_SHARE = 1 / 64, 1 / 8
 
 
 class Receipt:
@@ -103,7 +104,10 @@ def _unreadable(kind: type[Tensor], refuse: Callable[[str], NoReturn]) -> type[T
         is_gradient = getattr(function, "__self__", None) is Tensor.grad
         has_values = any(isinstance(each, Tensor) for each in _compat.tree_leaves(result))
         if has_values and not is_gradient and _compat.is_in_backward():
-            refuse("Reading a weight that has stepped, as a checkpointed block does if it uses that weight detached,")
+            refuse(
+                "Reading a weight that has stepped, as a checkpointed block does if it uses that weight detached, or "
+                "shares it with another under use_reentrant=True,"
+            )
         return result
 
     return type(kind.__name__, (kind,), {"__torch_function__": classmethod(torch_function)})
@@ -112,9 +116,9 @@ def _unreadable(kind: type[Tensor], refuse: Callable[[str], NoReturn]) -> type[T
 class _Pass:
     """One backward pass's gradients, on their way to the update."""
 
-    def __init__(self, sizes: dict[Tensor, int]) -> None:
+    def __init__(self, sizes: dict[Tensor, int], batch_size: float) -> None:
         self.sizes = sizes  # of every gradient that may come
-        self.batch_size, self.room_to_defer = sum(sizes.values()) * _BATCH_SHARE, max(sizes.values(), default=0)
+        self.batch_size, self.room_to_defer = batch_size, max(sizes.values(), default=0)
         self.opened: set[Tensor] = set()  # whose `.grad` has made way for a new gradient
         self.taken: set[Tensor] = set()
         self.waiting: dict[Tensor, Tensor] = {}
@@ -138,6 +142,7 @@ class ReleasingStore(SelectedStore[Columns]):
     def __init__(self, owner: Owner, selector: Selector[Columns]) -> None:
         super().__init__(owner, selector)
         self._receipts: dict[Tensor, tuple[Receipt, Tensor]] = {}  # each with the `.grad` that shows it
+        self._batch_parts: dict[Tensor, float] = {}  # what each parameter adds to the size of a batch
         self._pass: _Pass | None = None
         self._hosts: Any = None  # the replicas' gloo group
 
@@ -154,6 +159,11 @@ class ReleasingStore(SelectedStore[Columns]):
     def watches(self, member: Member[Any]) -> bool:
         is_dense_matrix = member.param.dim() > 1 and member.shard is None
         return member.param.numel() > 0 and (member.compressed or is_dense_matrix)
+
+    def _watch(self, member: Member[Any]) -> None:
+        super()._watch(member)
+        param, thin = member.param, self._entries_of[member.param] * _THIN_BATCH_SHARE
+        self._batch_parts[param] = thin if member.role == "delta" else min(thin, param.numel() * _BATCH_SHARE)
 
     def declared_gradient_bytes(self, member: Member[Any]) -> int:
         return 0 if self.watches(member) else super().declared_gradient_bytes(member)
@@ -181,8 +191,8 @@ class ReleasingStore(SelectedStore[Columns]):
 
     def _running_pass(self) -> _Pass:
         if self._pass is None:
-            trainable = (param for param in self._watched if param.requires_grad)
-            self._pass = _Pass({param: self._entries_of[param] for param in trainable})
+            sizes = {param: size for param, size in self._entries_of.items() if param.requires_grad}
+            self._pass = _Pass(sizes, sum(map(self._batch_parts.__getitem__, sizes)))
             self._pass.is_training = self._is_training_pass()
             _compat.after_outermost_backward(self._end_pass, self._close_pass)
         return self._pass
@@ -288,7 +298,7 @@ class ReleasingStore(SelectedStore[Columns]):
     def _apply(self, gradients: dict[Tensor, Tensor]) -> None:
         for param, grad in gradients.items():
             param.grad = grad
-        members = [self.owner.checked_member(param) for param in gradients]
+        members = self.owner.checked_members(gradients)
         for member in members:
             if member.param not in self._receipts:
                 receipt = Receipt(member, self._norms_for(member), self.gradient_kind)
@@ -377,4 +387,5 @@ class ReleasingStore(SelectedStore[Columns]):
     def _unwatch(self) -> None:
         self._close_pass()
         self._receipts.clear()
+        self._batch_parts.clear()
         super()._unwatch()

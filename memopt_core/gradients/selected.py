@@ -46,7 +46,9 @@ def _has_dense_gradient(param: Tensor) -> bool:
 
 def holds_users_tensor(param: Tensor) -> bool:
     """Whether `.grad` is a dense tensor that the user assigned and still holds, and so must remain the gradient."""
-    if isinstance(param.grad, VirtualGradient) and assigned_tensor(param.grad) is not None:
+    if isinstance(param.grad, VirtualGradient):
+        if assigned_tensor(param.grad) is None:
+            return False
         param.grad = assigned_tensor(param.grad)
     return _has_dense_gradient(param) and gradient_is_shared(param)
 
@@ -77,10 +79,12 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
     def __init__(self, owner: Owner, selector: Selector[SelectionT]) -> None:
         super().__init__(owner)
         self._selector, self._hooks, self._layer_hooks = selector, HookSet(), HookSet()
+        self.chooses_ahead = selector.chooses_ahead
         self._watched: dict[Tensor, str] = {}  # with their labels
         self._narrowed: set[Tensor] = set()
         self._entries_of: dict[Tensor, int] = {}  # how many of each whole gradient's are kept
         self._upcoming: dict[Tensor, SelectionT] = {}
+        self._previous: dict[Tensor, SelectionT] = {}  # the last step's, which may last
         self._stay_dense: set[Tensor] = set()  # in the running pass
         self._last_assigned: Tensor | None = None
         self._has_seen_dense = self._is_sharded = self._is_removed = False
@@ -173,7 +177,14 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         self._hooks.remove()
         for param in self._watched:
             del OWNERS[id(param)]
-        for held in (self._watched, self._narrowed, self._entries_of, self._upcoming):
+        for held in (
+            self._watched,
+            self._narrowed,
+            self._entries_of,
+            self._upcoming,
+            self._previous,
+            self._accumulators,
+        ):
             held.clear()
 
     def restart(self) -> None:
@@ -269,19 +280,18 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         return param in self._narrowed and self._is_compact
 
     def choose(self, param: Tensor) -> SelectionT:
+        if (known := self._upcoming.get(param)) is not None and known.fits(param) and known.is_intact():
+            return known
         if param in self._watched and not self._is_sharded:
             self._refuse_unsynchronised()
-        known = self._upcoming.get(param)
-        if known is not None and known.fits(param) and known.is_intact():
-            return known
-        member = self.owner.checked_member(param)
-        selection = self._selector.choose(member, member.steps_taken + 1)
-        if self._selector.chooses_ahead:
+        selection = self._previous.pop(param, None)
+        lasts = selection is not None and self._selector.lasts(selection, self.owner.state.get(param, {}))
+        if selection is None or not (lasts and selection.fits(param) and selection.is_intact()):
+            member = self.owner.checked_member(param)
+            selection = self._selector.choose(member, member.steps_taken + 1)
+        if self.chooses_ahead:
             self._upcoming[param] = selection
         return selection
-
-    def next_selection(self, param: Tensor, side: int) -> Selection | None:
-        return super().next_selection(param, side) if self._selector.chooses_ahead else None
 
     def _new_entries(self, param: Tensor) -> Entries:
         return Entries(param, self.choose(param))
@@ -385,7 +395,12 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         """Return the gradient and the selection for the running step."""
         if (entries := held_by(member.param)) is not None:
             return entries.for_step()
-        return SelectedGradient(member.grad, self._selector.choose(member, member.steps_taken), is_compact=False)
+        known = self._upcoming.get(member.param) or self._previous.get(member.param)
+        if known is None or not (self._selector.lasts(known, member.state) and known.fits(member.param)):
+            known = self._selector.choose(member, member.steps_taken)
+        if self._selector.lasts(known, member.state):
+            self._upcoming[member.param] = known
+        return SelectedGradient(member.grad, known, is_compact=False)
 
     def gradients(self) -> Iterator[Tensor]:
         return (grad if (entries := entries_of(grad)) is None else entries.scalable for grad in super().gradients())
@@ -402,7 +417,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
 
     def end(self, members: Members) -> None:
         super().end(members)
-        self._upcoming.clear()
+        self._previous, self._upcoming = self._upcoming, {}
         for member in members:
             if (entries := held_by(member.param)) is not None:
                 entries.end_step(member)

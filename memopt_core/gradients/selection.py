@@ -9,6 +9,7 @@ from torch import Tensor
 
 from memopt_core.distributed.shards import Shard
 from memopt_core.options import Group
+from memopt_core.state.buffers import State
 from memopt_core.state.member import Member
 
 
@@ -103,6 +104,10 @@ class Selector(Generic[SelectionT_co]):
     def choose(self, member: Member[Any], step: int) -> SelectionT_co:
         """Return the selection that this step will use. It leaves the state alone: the step may yet be skipped."""
         raise NotImplementedError
+
+    def lasts(self, selection: Any, state: State) -> bool:
+        """Whether the last step's selection is the next one's too, for a parameter with this state."""
+        return False
 
     def count(self, member: Member[Any]) -> int:
         """Return how many entries are selected, for a parameter that may be on the meta device."""

@@ -26,20 +26,33 @@ _STRAY = (
     "A backward pass ran outside training, as for a saliency map. stream_adafactor has not applied it, and has dropped "
     "its weights' gradients. Use torch.autograd.grad() to read gradients."
 )
+_IN_EVAL_MODE = (
+    "The model trains in eval mode, so stream_adafactor applies every backward pass, even one for a saliency map. Call "
+    "model.train() before training, or run the training passes with optimizer.backward(loss)."
+)
 
 
 def _unchanged(operation: Any, grad: Any, *args: Any) -> Any:
     return grad
 
 
+def _multiplied(operation: Any, grad: Any, factor: Any) -> Any:
+    """Scale the norm. Multiplying by zero is meant to hold the weight still, so it counts as clearing."""
+    return grad.zero_() if not isinstance(factor, Tensor) and factor == 0 else on_scalable(operation, grad, factor)
+
+
 class StreamedGradient(ReleasedGradient):
     """A released gradient that accepts clipping and unscaling, which change only its norm."""
 
     kind = "a streamed gradient"
-    remedy = f"{_CAUSE}, and keeps only the norm. To read gradients, use torch.autograd.grad()."
+    remedy = (
+        f"{_CAUSE}, and keeps only the norm. To read gradients, use torch.autograd.grad(). If another optimizer has "
+        "taken over, call remove_hooks() on this one."
+    )
     shortcuts: ClassVar[Shortcuts] = {
         **dict.fromkeys(_compat.FOREACH_IN_PLACE, foreach_on_scalable),
-        **dict.fromkeys((aten.mul_.Tensor, aten.mul_.Scalar, aten.div_.Tensor, aten.div_.Scalar), on_scalable),
+        **dict.fromkeys((aten.mul_.Tensor, aten.mul_.Scalar), _multiplied),
+        **dict.fromkeys((aten.div_.Tensor, aten.div_.Scalar), on_scalable),
         **dict.fromkeys((aten.clamp_.default, aten.clamp_min_.default, aten.clamp_max_.default), _unchanged),
         **dict.fromkeys((_compat.FOREACH_CLAMP_MIN, _compat.FOREACH_CLAMP_MAX), one_by_one(lambda *_: None)),
         **ReleasedGradient.shortcuts,
@@ -67,7 +80,8 @@ class StreamingStore(ReleasingStore, Observer):
         self._tallies: dict[Tensor, Tensor] = {}
         self._announced_scale: float | None = None  # inside `training_pass`
         self._loss_scale = 1.0  # of the running pass
-        self._has_trained_in_train_mode = self._has_dropped_a_pass = self._may_skip_step = False
+        self._marks_training = False  # whether the last training pass was announced, or in train mode
+        self._has_dropped_a_pass = self._may_skip_step = False
         show_to_scalers(self)
 
     @property
@@ -99,12 +113,14 @@ class StreamingStore(ReleasingStore, Observer):
             loss.backward()
 
     def _is_training_pass(self) -> bool:
-        """Trust an announcement. Without one, a pass after a switch from `train()` to `eval()` is not training."""
+        """Trust an announcement. Without one, a pass in eval mode is training only if the earlier ones were alike."""
         self._loss_scale = running_loss_scale() * (self._announced_scale or 1)
         in_train_mode = getattr(self._model and self._model(), "training", True)
-        if self._announced_scale is None and (self.announces_passes or self._has_trained_in_train_mode > in_train_mode):
+        if self._announced_scale is None and (self.announces_passes or self._marks_training > in_train_mode):
             return False
-        self._has_trained_in_train_mode = in_train_mode
+        if self._announced_scale is None and not in_train_mode:
+            self.owner.warn(_IN_EVAL_MODE)
+        self._marks_training = in_train_mode or self._announced_scale is not None
         return True
 
     def take(self, param: Tensor) -> None:
@@ -135,7 +151,7 @@ class StreamingStore(ReleasingStore, Observer):
             raise RuntimeError(
                 f"This is backward pass {receipt.passes + 1} since the last step(), but accumulation_steps={declared}. "
                 f"{_CAUSE}, with a learning rate that depends on their number. Set accumulation_steps to the number "
-                "of backward passes in a step."
+                "of backward passes in a step; in Trainer, through optim_args."
             )
 
     def _note_cleared(self, param: Tensor) -> None:

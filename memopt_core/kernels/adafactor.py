@@ -103,7 +103,7 @@ class FusedAdafactor(Protocol):
 
 def _integers_of(job: AdafactorJob) -> tuple[int, ...]:
     where, (matrices, rows, most_rows, _) = job.where, job.matrices
-    tensors, chosen = (job.weights, job.grad, job.row_var, job.col_var, where.columns, job.scale), len(where.columns)
+    tensors, chosen = (job.weights, job.grad, job.row_var, job.col_var, where.columns, job.scale), where.columns.numel()
     numel = matrices * rows * where.width
     sizes = numel, where.count if job.is_compact else numel, matrices * rows, matrices * chosen, chosen, 1
     if tuple(map(Tensor.numel, tensors)) != sizes or matrices * rows != where.outer * where.inner:
@@ -111,14 +111,14 @@ def _integers_of(job: AdafactorJob) -> tuple[int, ...]:
     sides = matrices, rows, -(-most_rows // BAND), chosen, where.width, where.inner, where.first_column, where.origin
     streaming = (None,) * 3 if job.streaming is None else job.streaming[:3]
     optional = job.grad_scales, *streaming, None if job.low_bits is None else job.low_bits.packed
-    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *optional))
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *optional)]
     return *addresses, 0, 0, 0, *sides, not job.is_compact, job.noise_key, where.is_cut, job.extra_bits
 
 
 def _reals_of(job: AdafactorJob) -> tuple[float, ...]:
     moments = job.beta, 1 - job.beta, 1 - job.beta**job.age, job.eps, gradient_limit(job.weights.dtype)
     streaming = (1.0, 1.0) if job.streaming is None else job.streaming[3:]
-    return *moments, job.lr, job.decay, job.clip, 1 / job.matrices.all_rows, 1 / len(job.where.columns), *streaming
+    return *moments, job.lr, job.decay, job.clip, 1 / job.matrices.all_rows, 1 / job.where.columns.numel(), *streaming
 
 
 class Table:

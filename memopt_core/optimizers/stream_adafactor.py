@@ -34,7 +34,7 @@ from memopt_core.optimizers.columns.rule import column_parts, like_columns
 from memopt_core.optimizers.columns.scale import CappedScale, capped_rates
 from memopt_core.optimizers.columns.selection import FixedColumns
 from memopt_core.options import OptionError, option
-from memopt_core.state import Buffer, Declaration, Replicated, State
+from memopt_core.state import Buffer, Declaration, Replicated, Scalar, State
 from memopt_core.state.member import Member, Role
 
 _SELECTION = FixedColumns()
@@ -72,9 +72,21 @@ def _count_matrices(member: StreamMember) -> int:
 
 
 def _declare_history(member: StreamMember) -> Declaration:
-    """Declare each matrix's mean RMS of clipped gradients, their number, and their weight in the moments."""
+    """Declare each matrix's mean RMS of clipped gradients, their number, and their weight in the moments.
+
+    `passes` is how many of them a step had.
+    """
     shape, dtype = (_count_matrices(member), 3), compute_dtype(member.param.dtype)
-    return {"history": Buffer(shape, dtype, shard_axis=0 if is_stacked(member) else Replicated())}
+    return {"history": Buffer(shape, dtype, shard_axis=0 if is_stacked(member) else Replicated()), "passes": Scalar()}
+
+
+def _forget_other_micro_batches(member: StreamMember) -> None:
+    """Start the moments and the history anew if the number of passes has changed, and with it the gradients' size."""
+    state, passes = member.state, member.options.accumulation_steps
+    if state["passes"] not in (0, passes):
+        for name in ("row_var", "col_var", "history"):
+            state[name].zero_()
+    state["passes"] = passes
 
 
 def _declare_low_bits(member: StreamMember) -> Declaration:
@@ -104,7 +116,7 @@ def _job(member: StreamMember, grad: SelectedGradient[Columns], this: StreamedPa
     options, state, job = member.options, member.state, factored.adafactor_job(member, grad)
     passes, shard, count = options.accumulation_steps, factored.spread_over(member), job.where.count
     # Each shard reports an equal part of a matrix's squared norm.
-    to_norm = math.sqrt(job.matrices.all_rows * len(job.where.columns) / (1 if shard is None else shard.ranks))
+    to_norm = math.sqrt(job.matrices.all_rows * job.where.columns.numel() / (1 if shard is None else shard.ranks))
     low = state.get("low_bits")
     return job._replace(
         lr=options.lr / math.sqrt(passes),
@@ -176,6 +188,7 @@ class StreamAdafactor(MemoptOptimizer[StreamAdafactorOptions]):
             grad = self.store.selected(member)
             if _SELECTION.advance(member, grad.selection):
                 _dither(member, grad.selection.layout)
+            _forget_other_micro_batches(member)
             job = _job(member, grad, self.store.pass_of(member))
             _update_in_torch(member, grad, job) if is_reference(member.kernels) else fused.append((member, job))
         factored.run_fused(fused)

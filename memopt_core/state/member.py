@@ -1,7 +1,7 @@
 """What a method works with: a `Member` for each parameter, and the `Part`s that it is given and does not inherit."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, Protocol
@@ -125,6 +125,7 @@ class Owner(Protocol):
 
     defaults: dict[str, Any]
     param_groups: list[Group]
+    state: dict[Tensor, State]
     replicated: bool
     process_group: "torch.distributed.ProcessGroup | None"
 
@@ -134,6 +135,8 @@ class Owner(Protocol):
     def members(self) -> Iterator[Member[Any]]: ...
 
     def checked_member(self, param: Tensor) -> Member[Any]: ...
+
+    def checked_members(self, params: Iterable[Tensor]) -> list[Member[Any]]: ...
 
     def update_early(self, members: Members) -> None: ...
 

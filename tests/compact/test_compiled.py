@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 import models
 from memopt_core.gradients.routing import compiled as compiled_route
+from memopt_core.gradients.routing.compiled import _warn_once
 from runs import BUILDERS, column_adafactor
 from support import randn
 
@@ -97,7 +98,7 @@ def patch_forward(layer):
 
 
 def triple(module, args, output):
-    return 3 * output if type(module) is nn.Linear else None
+    return 3 * output if type(module) in (nn.Linear, Conv1D) else None
 
 
 CHANGES = {
@@ -110,8 +111,11 @@ CHANGES = {
 
 @pytest.mark.filterwarnings("ignore:Using `torch.compile")
 @pytest.mark.parametrize("cause", CHANGES)
-def test_a_changed_layer_is_left_to_autograd_and_the_log_says_so(cause, caplog):
-    model, inputs = nn.Sequential(nn.Linear(16, 24)), randn(5, 16)
+@pytest.mark.parametrize("is_linear", [True, False])
+def test_a_changed_layer_is_right_and_the_log_says_if_it_is_left_to_autograd(cause, is_linear, caplog):
+    torch.compiler.reset()
+    _warn_once.cache_clear()
+    model, inputs = nn.Sequential(nn.Linear(16, 24) if is_linear else Conv1D(24, 16)), randn(5, 16)
     optimizer = column_adafactor(model)
     model(inputs).sum().backward()
     plain = model[0].weight.grad.clone()
@@ -123,7 +127,7 @@ def test_a_changed_layer_is_left_to_autograd_and_the_log_says_so(cause, caplog):
     finally:
         handle and handle.remove()
     torch.testing.assert_close(model[0].weight.grad.clone(), 3 * plain)
-    assert caplog.text.count(cause) == 1
+    assert caplog.text.count(cause) == (not is_linear or cause == "gradient hooks")
 
 
 @every_builder

@@ -3,19 +3,22 @@
 import copy
 import gc
 import io
+import pickle
+import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import models
 from memopt_core import NanoAdam, state_bytes
-from runs import OPTIONS, model_loss, nanoadam, run
+from runs import OPTIONS, column_adafactor, model_loss, nanoadam, run
 from support import assert_identical, on_recent_torch, randn
 
 
 def hook_count(model):
-    on_modules = sum(len(module._forward_pre_hooks) for module in model.modules())
+    on_modules = sum(len(module._forward_pre_hooks) + ("forward" in vars(module)) for module in model.modules())
     return on_modules + sum(len(param._post_accumulate_grad_hooks or ()) for param in model.parameters())
 
 
@@ -38,11 +41,41 @@ def test_classes_keys_saving_and_generation(tmp_path):
     torch.save(model, io.BytesIO())
 
 
-def test_a_copy_of_the_model_feeds_no_optimizer():
-    model = models.gpt2()
-    optimizer = nanoadam(model)
-    assert has_dense_gradients(copy.deepcopy(model))
+def pickled(model):
+    return pickle.loads(pickle.dumps(model))  # noqa: S301
+
+
+@pytest.mark.parametrize("make", [models.gpt2, models.llama])
+@pytest.mark.parametrize("copied", [copy.deepcopy, pickled])
+def test_a_copy_of_the_model_feeds_no_optimizer_but_its_own(make, copied):
+    model, reference = models.seeded(make), models.seeded(make)
+    optimizer, twin = nanoadam(model), copied(model)
+    assert has_dense_gradients(twin)
+    twin.zero_grad()
+    assert_identical(run(twin, nanoadam(twin)), run(reference, nanoadam(reference)))
     assert optimizer.grad_norm() == 0
+
+
+def test_a_forward_that_wraps_ours_outlasts_the_optimizer():
+    layer, inputs = nn.Linear(8, 8), randn(5, 8)
+    optimizer, expected, ours = nanoadam(layer), 3 * layer(inputs), layer.forward
+    layer.forward = lambda inputs: 3 * ours(inputs)
+    optimizer.remove_hooks()
+    assert torch.equal(layer(inputs), expected)
+
+
+def test_a_loss_that_is_kept_after_its_backward_pass_holds_no_checkpoint():
+    layer, source = nn.Linear(16, 24), randn(5, 16).requires_grad_()
+    optimizer, inputs = column_adafactor(layer), source * 2
+    loss, alive = checkpoint(layer, inputs, use_reentrant=False).sum(), weakref.ref(inputs.untyped_storage())
+    del inputs
+    loss.backward(retain_graph=True)
+    once = optimizer.grad_norm()
+    loss.backward()
+    assert optimizer.grad_norm() == 2 * once
+    assert alive() is None
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
 
 
 def test_hooks_go_on_request_and_with_the_optimizer():

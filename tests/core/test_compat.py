@@ -149,10 +149,10 @@ def test_hooks_can_be_listed_and_renamed():
     assert _compat.accumulation_hooks(param) == {"ours": print}
     handle.remove()
     assert not _compat.accumulation_hooks(param)
-    node = (param * 2).grad_fn
-    assert not _compat.has_hooks(node)
-    node.register_prehook(print)
-    assert _compat.has_hooks(node)
+    accumulator, node = _compat.Accumulator(param), (param * 2).grad_fn.next_functions[0][0]
+    assert (accumulator.node, before := accumulator.count_hooks(param)) == (node, len(_compat.gradient_hooks(param)))
+    node.register_prehook(print), node.register_hook(repr)
+    assert accumulator.count_hooks(param) == before + 2
     module.register_forward_hook(print), module.register_forward_hook(repr, prepend=True)
     assert _compat.is_first_forward_hook(module, repr)
     assert not _compat.is_first_forward_hook(module, print)
@@ -345,6 +345,32 @@ def test_the_named_foreach_operations_are_those_that_torch_uses():
 def test_recomputation_is_noticed():
     assert checkpoint(_compat.may_recompute, use_reentrant=False)
     assert not _compat.may_recompute() or torch.__version__ < "2.8"
+
+
+@pytest.mark.skipif(not _compat.TELLS_SAVED_TENSOR_HOOKS, reason="needs torch 2.8")
+def test_the_running_saved_tensor_hooks_are_told():
+    assert _compat.saved_tensor_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(id, repr):
+        assert _compat.saved_tensor_hooks() == (id, repr)
+
+
+def test_what_a_routed_layer_asks():
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda context, inputs: 2 * inputs)
+        backward = staticmethod(lambda context, grad: kept.append(_compat.keeps_graph()) or 2 * grad)
+
+    layer, kept = nn.Linear(2, 2), []
+    total = _compat.unwrapped_apply(Twice)(layer.bias).sum()
+    total.backward(retain_graph=True), total.backward()
+    assert (kept, layer.bias.grad.tolist()) == ([True, False], [4, 4])
+    assert _compat.own_weight_and_bias(layer) == (layer.weight, layer.bias)
+    assert _compat.own_weight_and_bias(nn.utils.parametrizations.weight_norm(layer)) == (None, None)
+    whole = torch.ones(2, 2)
+    assert _compat.not_a_view(whole) is whole
+    assert _compat.not_a_view(whole[0]).data_ptr() == whole.data_ptr()
+    assert _compat.PLAIN_LINEAR is nn.functional.linear
+    torch.jit.trace(lambda each: kept.append(_compat.is_tracing()) or each + 1, whole, check_trace=False)
+    assert (kept[-1], _compat.is_tracing()) == (True, False)
 
 
 def test_a_parameter_that_came_after_ddp_is_noticed(alone):

@@ -200,6 +200,39 @@ def test_a_resume_is_exact(dtype):
     assert_identical(train(twin, resumed, 4, first=2), train(model, optimizer, 4, first=2))
 
 
+@pytest.mark.parametrize(("before", "after"), [(1, 8), (8, 1)])
+def test_after_a_resume_with_other_micro_batches_the_steps_have_their_usual_size(before, after):
+    def steps(passes, saved=None):
+        layer = nn.Linear(32, 48, bias=False)
+        optimizer = StreamAdafactor(layer.parameters(), 1e-3, accumulation_steps=passes)
+        saved and optimizer.load_state_dict(saved)
+        first, rows = layer.weight.detach().clone(), randn(160, 48, 32, seed=passes) / 8
+        moved = stream(layer, optimizer, rows.view(20 * passes, -1, 48, 32).sum(1)) - first
+        return float(moved.norm()), optimizer.state_dict()
+
+    assert steps(after, steps(before)[1])[0] == pytest.approx(steps(after)[0], rel=1e-3)
+
+
+def test_multiplying_a_gradient_by_zero_is_refused_like_clearing_it():
+    model, optimizer = start(passes=1)
+    backward(model, 0)
+    model.lm_head.weight.grad.mul_(0)
+    with pytest.raises(RuntimeError, match="has already moved"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("announces", [False, True])
+def test_a_loop_in_eval_mode_is_warned_unless_it_announces_its_passes(announces, caplog):
+    model, optimizer = start(passes=1)
+    loss = model.eval()(**models.batch(0)).loss
+    optimizer.backward(loss) if announces else loss.backward()
+    optimizer.step()
+    assert ("trains in eval mode" in caplog.text) != announces
+    before = matrices(model.state_dict())
+    backward(model, 1)
+    assert torch.equal(before["lm_head.weight"], model.lm_head.weight) == announces
+
+
 def test_a_pass_too_many_is_refused_before_it_moves_a_matrix():
     model, optimizer = start()
     backward(model, 0), backward(model, 1)

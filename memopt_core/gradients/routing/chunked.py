@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from memopt_core.gradients.entries import CompactGradient, Entries, entries_of
-from memopt_core.gradients.routing.functions import is_routed, own_entries
+from memopt_core.gradients.routing.functions import own_entries, router_of
 
 
 def _add_to_rows(rows: Any, first: Tensor, second: Tensor) -> bool:
@@ -48,7 +48,7 @@ class _Sink(TorchFunctionMode):
 
 def routed_backward(backward: Callable[..., Any], context: Any, *grads: Any) -> Any:
     """Run `backward(context, *grads)`, for an autograd function with one weight matrix among its inputs."""
-    nodes = [node for node, _ in context.next_functions if is_routed(getattr(node, "variable", None), node=node)]
+    nodes = [node for node, _ in context.next_functions if router_of(getattr(node, "variable", None), node=node)]
     if len(nodes) != 1:
         return backward(context, *grads)
     weight = nodes[0].variable

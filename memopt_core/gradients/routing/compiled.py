@@ -33,7 +33,6 @@ from memopt_core.gradients.owners import GradientOwner, owner_of, parameter_at
 from memopt_core.gradients.routing.functions import (
     WHOLE_GRADIENT,
     factors_for,
-    has_users_hooks,
     needs_gradient,
     next_selection,
     token_rows,
@@ -64,19 +63,19 @@ def _narrow(inputs: Tensor, weight: Tensor, kind: int, width: int) -> Tensor:
     return kept.contiguous()
 
 
-def _is_wanted(param: Tensor, label: str) -> bool:
+def _is_wanted(param: Tensor, store: GradientOwner) -> bool:
     """Whether the running pass adds to this weight's `.grad`. A pass that needs the whole gradient is refused."""
     with with_autograd():
         node = get_gradient_edge(param).node if param.requires_grad else None
     if node is None:
         return False
-    is_needed = needs_gradient(param, node)
+    is_needed, label = needs_gradient(param, node), store.label(param)
     # The graph of an input's gradient would not lead to the weight.
     if accumulates_into(node) is None or (not is_needed and may_create_graph()):
         raise RuntimeError(WHOLE_GRADIENT.format(label))
     if not is_needed:
         return False
-    if has_users_hooks(param, node):
+    if not store.can_bypass_autograd(param, node):
         raise RuntimeError(
             f"{label} has a hook that the compiled forward pass could not see. Add it to the parameter itself, before "
             "that pass, or set compact_grads=False."
@@ -88,7 +87,7 @@ def _accumulate(
     grad: Tensor, kept: Tensor, weight: Tensor, unique: Tensor, kind: int, narrowed: bool, padding: int | None
 ) -> Tensor:
     param, store = _parameter(weight)
-    if _is_wanted(param, store.label(param)):
+    if _is_wanted(param, store):
         with store.accumulating(param) as entries:
             selection = entries.selection
             if kind == _EMBEDDING:
@@ -135,8 +134,9 @@ class _Tap(torch.autograd.Function):
 
 def is_compiling_for_training() -> bool:
     """Whether `torch.compile` is tracing a pass with gradients. An exported program must run without memopt."""
-    is_exporting = hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
-    return torch.compiler.is_compiling() and torch.is_grad_enabled() and not is_exporting
+    if not torch.compiler.is_compiling():
+        return False
+    return torch.is_grad_enabled() and not (hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting())
 
 
 @functools.cache
@@ -162,10 +162,11 @@ def _plain_forward(module: nn.Module) -> Any:
 
 
 class CompiledRoute:
-    """A forward hook that does nothing outside the compiler, or once it is removed or copied."""
+    """Replaces a layer's output, as a forward hook does. Outside the compiler, removed or copied, it does nothing."""
 
     def __init__(self, module: nn.Module | None = None, kept_inputs: int | None = None) -> None:
         self.kind: int | None = None
+        self.forward: Any = None
         if module is not None:
             is_transposed, weight = class_name(module) == "Conv1D", own_parameter(module, "weight")
             assert weight is not None
@@ -181,11 +182,11 @@ class CompiledRoute:
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledRoute, ()
 
-    def _obstacle(self, module: Any, args: tuple[Any, ...]) -> str | None:
+    def _obstacle(self, module: Any, args: tuple[Any, ...], is_hook: bool) -> str | None:
         """Return why the output may not be replaced. The compiler traces again when any of this changes."""
-        if "forward" in module.__dict__ or type(module).forward is not self.forward:
+        if (is_hook and "forward" in module.__dict__) or type(module).forward is not self.forward:
             return "layers whose `forward` is patched or overridden"
-        if not is_first_forward_hook(module, self):
+        if is_hook and not is_first_forward_hook(module, self):
             return "layers with a global or prepended forward hook"
         if functorch_is_active() or products_are_patched():
             return "layers under torch.func, a torch function mode, or a patched F.linear"
@@ -195,15 +196,15 @@ class CompiledRoute:
             return "embeddings with max_norm, scale_grad_by_freq or sparse"
         return None if args else "layers that are called with keywords"
 
-    def __call__(self, module: Any, args: tuple[Any, ...], output: Tensor) -> Tensor | None:
+    def __call__(self, module: Any, args: tuple[Any, ...], output: Tensor, is_hook: bool = True) -> Tensor:
         if not is_compiling_for_training() or self.kind is None:
-            return None
+            return output
         weight = module.weight
         if not (isinstance(weight, nn.Parameter) and weight.requires_grad):
-            return None
-        if (cause := self._obstacle(module, args)) is not None:
+            return output
+        if (cause := self._obstacle(module, args, is_hook)) is not None:
             warn_of_dense(cause)
-            return None
+            return output
         inputs, frozen, padding = args[0], weight.detach(), None
         if self.kind == _EMBEDDING:
             output, kept, padding = functional.embedding(inputs, frozen), inputs, module.padding_idx

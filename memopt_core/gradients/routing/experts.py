@@ -18,11 +18,11 @@ from memopt_core.gradients.routing.compiled import is_compiling_for_training, wa
 from memopt_core.gradients.routing.functions import (
     WHOLE_GRADIENT,
     factors_for,
-    is_routed,
     may_route,
     needs_gradient,
     next_selection,
     own_entries,
+    router_of,
     temporary_entries,
 )
 
@@ -150,7 +150,7 @@ def _mark_weights(module: nn.Module, args: Any) -> None:
     if not may_route():
         return
     for name, param in module.named_parameters(recurse=False):
-        if is_routed(param, dimensions=3):
+        if router_of(param, dimensions=3):
             vars(module)[name] = _marked(param, _Route(param))
 
 

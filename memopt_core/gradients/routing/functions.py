@@ -1,28 +1,30 @@
 """Autograd functions that compute only the selected entries of a weight's gradient."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional
 
 from memopt_core._compat import (
+    TELLS_SAVED_TENSOR_HOOKS,
     accumulates_into,
-    accumulation_hooks,
     after_backward,
     assert_without_waiting,
     functorch_is_active,
-    gradient_hooks,
-    has_hooks,
     held_operands,
+    is_tracing,
+    keeps_graph,
     may_recompute,
+    not_a_view,
+    saved_tensor_hooks,
+    unwrapped_apply,
     version,
 )
 from memopt_core.gradients.entries import Entries
-from memopt_core.gradients.owners import owner_of
+from memopt_core.gradients.owners import GradientOwner, owner_of
 from memopt_core.gradients.selection import Selection
 from memopt_core.kernels.interface import SAME_SIZE_INTEGER
 
@@ -39,27 +41,19 @@ def may_route() -> bool:
     """Whether this is an eager forward pass that autograd records, and that nothing traces or transforms."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return False
-    return not (functorch_is_active() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+    return not (functorch_is_active() or is_tracing())
 
 
-def has_users_hooks(weight: Tensor, node: Any = None) -> bool:
-    """Whether this weight, or the node that accumulates its gradient, has hooks beside the store's two."""
-    if len(gradient_hooks(weight)) != 1 or len(accumulation_hooks(weight)) != 1:
-        return True
-    return has_hooks(node or get_gradient_edge(weight).node)
-
-
-def is_routed(weight: Any, dimensions: int = 2, node: Any = None) -> bool:
-    """Whether this weight's gradient may bypass autograd. With the user's hooks or dense `.grad`, it may not."""
-    return (
+def router_of(weight: Any, dimensions: int = 2, node: Any = None) -> GradientOwner | None:
+    """Return the store, if this weight's gradient may bypass autograd. With the user's hooks or `.grad`, it may not."""
+    is_routed = (
         (store := owner_of(weight)) is not None
-        and store.routes(weight)
         and weight.requires_grad
         and weight.dim() == dimensions
-        and weight.numel() > 0
         and type(weight.grad) is not Tensor
-        and not has_users_hooks(weight, node)
+        and store.can_bypass_autograd(weight, node)
     )
+    return store if is_routed else None
 
 
 def next_selection(weight: Tensor, transposed: bool) -> Selection | None:
@@ -76,9 +70,7 @@ def needs_gradient(weight: Tensor, node: Any) -> bool:
 
 def own_entries(weight: Tensor, node: Any, shape: torch.Size) -> Entries | None:
     """Return the entries of `.grad` that the running pass adds to, or None if it must go through autograd."""
-    store = owner_of(weight)
-    is_plain_pass = accumulates_into(node) and not torch.is_grad_enabled()
-    if store is None or not is_plain_pass or not is_routed(weight, len(shape), node):
+    if not accumulates_into(node) or torch.is_grad_enabled() or (store := router_of(weight, len(shape), node)) is None:
         return None
     if weight.shape != shape:
         raise ValueError(f"{store.label(weight)} was resized between the forward pass and the backward pass.")
@@ -95,7 +87,7 @@ def temporary_entries(weight: Tensor, node: Any, selection: Selection | None) ->
 
 
 def token_rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
 
 
 def factors_for(
@@ -105,8 +97,8 @@ def factors_for(
     if narrowed_by is not None and not selection.is_same(narrowed_by):
         raise RuntimeError("The optimizer stepped or was loaded between a forward pass and its backward pass.")
     side = 0 if transposed else 1
-    kept = token_rows(kept.detach() if narrowed_by is not None else selection.narrowed(kept.detach(), side))
-    grad = token_rows(selection.narrowed(grad.detach(), 1 - side))
+    kept = token_rows(kept if narrowed_by is not None else selection.narrowed(kept.detach(), side))
+    grad = token_rows(selection.narrowed(grad.detach() if grad.requires_grad else grad, 1 - side))
     return (kept, grad) if transposed else (grad, kept)
 
 
@@ -134,21 +126,16 @@ class Check:
     """Exposes a rewrite of a layer's input that autograd was not told about."""
 
     def __init__(self, inputs: Tensor) -> None:
-        self._expected = _checksum(inputs)
+        self._expected, self._shape, self._dtype = _checksum(inputs), inputs.shape, inputs.dtype
 
-    def multiply_again(self, first: Tensor, second: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        inputs = (first * second).to(dtype).reshape(shape)
+    def multiply_again(self, first: Tensor, second: Tensor) -> Tensor:
+        inputs = (first * second).to(self._dtype).reshape(self._shape)
         _waiting.append((_checksum(inputs), self._expected))
         after_backward(_compare_all)
         return inputs
 
 
-class Factors(NamedTuple):
-    operands: tuple[Tensor, Tensor]
-    check: Check
-
-
-def held_factors(inputs: Tensor, cast: Tensor) -> Factors | None:
+def held_factors(inputs: Tensor, cast: Tensor) -> tuple[list[Tensor], Check] | None:
     """Return two tensors that autograd already holds and whose product is `inputs`, which is read as `cast`.
 
     RMS norms and gated MLPs end in `a * b`. A layer that multiplies them again needs no more memory than a frozen one.
@@ -159,7 +146,7 @@ def held_factors(inputs: Tensor, cast: Tensor) -> Factors | None:
     if node is None or node.name() != "MulBackward0" or version(inputs) != 0:
         return None
     first, second = held_operands(node)
-    return None if first is None or second is None else Factors((first, second), Check(cast))
+    return None if first is None or second is None else ([first, second], Check(cast))
 
 
 class _Save(torch.autograd.Function):
@@ -176,18 +163,22 @@ class _Save(torch.autograd.Function):
         return None, None
 
 
-def linear(weight: Tensor, inputs: Tensor, bias: Tensor | None, transposed: bool, uncast: Tensor) -> Tensor:
+def linear(
+    store: GradientOwner, weight: Tensor, inputs: Tensor, bias: Tensor | None, transposed: bool, uncast: Tensor
+) -> Tensor:
     """Return `F.linear` in the dtype of `inputs`. The weight is outputs by inputs, or the reverse if `transposed`.
 
     Under checkpointing it saves before it multiplies, since recomputing stops once a block's last saved tensor is back.
     """
-    narrowing = next_selection(weight, transposed)
-    factors = None if narrowing else held_factors(uncast, inputs)
-    kept = narrowing.narrowed(token_rows(inputs.detach()), 0 if transposed else 1) if narrowing else inputs
-    operands = factors.operands if factors else [kept]
+    if (narrowing := store.next_selection(weight, side := 0 if transposed else 1)) is None:
+        inputs = inputs.as_subclass(Tensor)
+        operands, check = held_factors(uncast, inputs) or ([inputs], None)
+    elif TELLS_SAVED_TENSOR_HOOKS:
+        return _apply_linear(weight, inputs, bias, None, (transposed, narrowing, None))
+    else:
+        operands, check = [narrowing.narrowed(token_rows(inputs.detach()), side)], None
     saved = _Save.apply(weight, operands) if may_recompute() else operands
-    output: Tensor = _Linear.apply(weight, inputs, bias, saved, transposed, narrowing, factors and factors.check)
-    return output
+    return _apply_linear(weight, inputs, bias, saved, (transposed, narrowing, check))
 
 
 class _Linear(torch.autograd.Function):
@@ -197,40 +188,50 @@ class _Linear(torch.autograd.Function):
         weight: Tensor,
         inputs: Tensor,
         bias: Tensor | None,
-        saved: Tensor | Sequence[Tensor],
-        transposed: bool,
-        narrowing: Selection | None,
-        check: Check | None,
+        saved: list[Tensor] | Tensor | None,  # what to save; the result of `_Save`; or None to narrow the inputs
+        how: tuple[bool, Any, Check | None],
     ) -> Tensor:
-        if not isinstance(saved, Tensor):
+        (transposed, narrowing, _), context.packed = how, None
+        if saved is None:
+            kept = narrowing.narrowed(token_rows(inputs), 0 if transposed else 1)
+            if (hooks := saved_tensor_hooks()) is None:
+                context.save_for_backward(weight, kept)
+            else:  # as `_Save` does, without a second autograd function
+                context.packed = hooks[1], hooks[0](kept)
+        elif type(saved) is list:
             context.save_for_backward(weight, *saved)
-        context.input_shape, context.narrowing, context.check = inputs.shape, narrowing, check
-        context.weight, context.shape, context.transposed = weight, weight.shape, transposed  # offloading saves a copy
-        matrix = weight.to(inputs.dtype)
+        context.weight, context.shape, context.how = weight, weight.shape, how  # offloading saves a copy
+        matrix = weight if weight.dtype is inputs.dtype else weight.to(inputs.dtype)
         # Autograd forbids changing a custom function's result in place if it is a view, as this may be.
-        return functional.linear(inputs, matrix.T if transposed else matrix, bias).detach()
+        return not_a_view(functional.linear(inputs, matrix.T if transposed else matrix, bias))
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *saved = context.saved_tensors or context.next_functions[-1][0].saved_tensors
-        grad_rows, transposed, node = token_rows(grad), context.transposed, context.next_functions[0][0]
-        weight_grad = input_grad = bias_grad = None
+        (transposed, narrowing, check), edges = context.how, context.next_functions
+        saved, param, node = context.saved_tensors, context.weight, edges[0][0]
+        if context.packed is not None:
+            unpack, packed = context.packed
+            saved, context.packed = (param, unpack(packed)), context.packed if keeps_graph() else None
+        weight, *operands = saved or edges[-1][0].saved_tensors
+        weight_grad = input_grad = None
         if context.needs_input_grad[1]:
-            matrix = weight.to(grad.dtype)  # cast again, so that no half copy of the model waits for this pass
-            input_grad = (grad_rows @ (matrix.T if transposed else matrix)).view(context.input_shape)
-        if context.needs_input_grad[2]:
-            bias_grad = grad_rows.sum(0)
-        if needs_gradient(context.weight, node):
-            own = own_entries(context.weight, node, context.shape)
-            kept = context.check.multiply_again(*saved, context.input_shape, grad.dtype) if context.check else saved[0]
-            if own or context.narrowing is not None:
-                entries = own or temporary_entries(context.weight, node, context.narrowing)
-                pair = factors_for(entries.selection, kept, grad_rows, transposed, context.narrowing)
+            # Cast again, so that no half copy of the model waits for this pass.
+            matrix = weight if weight.dtype is grad.dtype else weight.to(grad.dtype)
+            input_grad = grad.matmul(matrix.T if transposed else matrix)
+        grad = token_rows(grad)
+        if (own := own_entries(param, node, context.shape)) or needs_gradient(param, node):
+            kept = check.multiply_again(*operands) if check else operands[0]
+            if own or narrowing is not None:
+                entries = own or temporary_entries(param, node, narrowing)
+                pair = factors_for(entries.selection, kept, grad, transposed, narrowing)
                 entries.selection.add_product(entries.values, *pair)
                 weight_grad = None if own else entries.dense()
             else:
-                weight_grad = token_rows(kept).T @ grad_rows if transposed else grad_rows.T @ token_rows(kept)
-        return weight_grad, input_grad, bias_grad, None, None, None, None
+                weight_grad = token_rows(kept).T @ grad if transposed else grad.T @ token_rows(kept)
+        return weight_grad, input_grad, grad.sum(0) if context.needs_input_grad[2] else None, None, None
+
+
+_apply_linear: Callable[..., Tensor] = unwrapped_apply(_Linear)
 
 
 class Embedding(torch.autograd.Function):

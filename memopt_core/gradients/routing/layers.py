@@ -1,22 +1,32 @@
-"""Routing a layer's product through `functions`, without changing its class or its `forward`.
+"""Routing a layer's product through `functions`, without changing its class.
 
-A pre-hook marks the layer's input. When the marked tensor meets a watched weight in `linear`, `addmm` or
-`embedding`, ours runs instead. Any other use drops the mark and takes autograd's ordinary way, which
-ends in the same buffer.
+A plain `nn.Linear` gets a `forward` of its own. Any other layer may do anything, so a pre-hook marks its input. When
+the marked tensor meets a watched weight in `linear`, `addmm` or `embedding`, ours runs instead. Any other use drops
+the mark and takes autograd's ordinary way, which ends in the same buffer.
 """
 
+import functools
 from collections.abc import Callable, Mapping
+from types import MethodType
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import has_torch_function_unary
 
-from memopt_core._compat import class_name, own_parameter, subclasses_as_plain_tensors
+from memopt_core._compat import (
+    PLAIN_LINEAR,
+    class_name,
+    own_parameter,
+    own_weight_and_bias,
+    subclasses_as_plain_tensors,
+)
+from memopt_core._overrides import Overrides
 from memopt_core.gradients.hooks import HookSet
 from memopt_core.gradients.owners import owner_of
 from memopt_core.gradients.routing.compiled import CompiledRoute
-from memopt_core.gradients.routing.functions import Embedding, is_routed, linear, may_route
+from memopt_core.gradients.routing.functions import Embedding, linear, may_route, router_of
 from memopt_core.gradients.selection import Selector
 from memopt_core.state.member import Member
 
@@ -24,29 +34,36 @@ from memopt_core.state.member import Member
 _KEEP_MARK = {Tensor.view, Tensor.reshape, Tensor.contiguous, Tensor.to}
 
 
+@functools.cache
+def _device_type(device: torch.device) -> str:
+    return device.type  # which builds its text anew each time
+
+
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Any:
-    device, given = weight.device.type, inputs
+    if (store := router_of(weight)) is None or (bias is not None and bias.dim() != 1):
+        return None
+    device, given = _device_type(weight.device), inputs
     if torch.is_autocast_enabled(device) and torch.float64 not in (weight.dtype, inputs.dtype):
         dtype = torch.get_autocast_dtype(device)
-        inputs, bias = inputs.to(dtype), None if bias is None else bias.to(dtype)
-    elif inputs.dtype != weight.dtype:
+        inputs, bias = inputs if inputs.dtype is dtype else inputs.to(dtype), None if bias is None else bias.to(dtype)
+    elif inputs.dtype is not weight.dtype:
         return None
-    if bias is not None and bias.dim() != 1:
-        return None
-    return linear(weight, inputs, bias, transposed, given)
+    return linear(store, weight, inputs, bias, transposed, given)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return _product(input, weight, bias, transposed=False) if is_routed(weight) else None
+    return _product(input, weight, bias, transposed=False)
 
 
 def _addmm(bias: Tensor, input: Tensor, weight: Tensor, **scaling: Any) -> Any:
-    return _product(input, weight, bias, transposed=True) if is_routed(weight) and not scaling else None
+    return None if scaling else _product(input, weight, bias, transposed=True)
 
 
 def _embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None, **extras: Any) -> Any:
     unusual = any(extras.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
-    return Embedding.apply(weight, input, padding_idx) if is_routed(weight) and not unusual else None
+    return (
+        Embedding.apply(weight, input.as_subclass(Tensor), padding_idx) if router_of(weight) and not unusual else None
+    )
 
 
 _ROUTES: dict[Any, Callable[..., Any]] = {
@@ -61,10 +78,8 @@ class _Marked(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with subclasses_as_plain_tensors():
-            if function in _ROUTES:
-                plain = [value.as_subclass(Tensor) if type(value) is cls else value for value in args]
-                if (result := _ROUTES[function](*plain, **kwargs)) is not None:
-                    return result
+            if function in _ROUTES and (result := _ROUTES[function](*args, **kwargs)) is not None:
+                return result
             result = function(*args, **kwargs)
             if type(result) in (Tensor, cls):
                 return result.as_subclass(cls if function in _KEEP_MARK else Tensor)
@@ -81,12 +96,37 @@ def _mark_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | N
     return inputs.as_subclass(_Marked), *args[1:]
 
 
+def forward(self: nn.Linear, input: Tensor) -> Tensor:
+    """Do a plain `nn.Linear`'s product, without the host's time for hooks and marks.
+
+    It is a method, so that a copy of the layer gets its own and equal blocks share their compiled code. By this name,
+    a pickled layer gets its class's back.
+    """
+    plain, route = type(self).forward, self.__dict__.get("_compiled_route")
+    if route is None:
+        return plain(self, input)
+    if not may_route():
+        output: Tensor | None = route(self, (input,), plain(self, input), is_hook=False)
+        return cast(Tensor, output)
+    weight, bias = own_weight_and_bias(self)
+    is_plain = plain is route.forward and functional.linear is PLAIN_LINEAR and weight is not None
+    if is_plain and not has_torch_function_unary(input) and input.layout is torch.strided and not input.is_nested:
+        output = _product(input, weight, bias, transposed=False)
+        return functional.linear(input, weight, bias) if output is None else output
+    return plain(self, *_mark_input(self, (input,)) or (input,))
+
+
 def route_layers(model: nn.Module, members: Mapping[Any, Member[Any]], selector: Selector[Any], hooks: HookSet) -> None:
     for module in model.modules():
         transposed = class_name(module) == "Conv1D"
         member = members.get(own_parameter(module, "weight"))
-        if member is not None and (transposed or isinstance(module, nn.Linear | nn.Embedding)):
+        if member is None or not (transposed or isinstance(module, nn.Linear | nn.Embedding)):
+            continue
+        hooks.add(route := CompiledRoute(module, selector.kept_inputs(member, 0 if transposed else 1)))
+        if isinstance(module, nn.Linear) and getattr(module.forward, "__func__", False) in (route.forward, forward):
+            hooks.add(
+                Overrides().set(module, "_compiled_route", route).set(module, "forward", MethodType(forward, module))
+            )
+        else:
             hooks.add(module.register_forward_pre_hook(_mark_input))
-            route = CompiledRoute(module, selector.kept_inputs(member, 0 if transposed else 1))
             hooks.add(module.register_forward_hook(route, prepend=True))
-            hooks.add(route)

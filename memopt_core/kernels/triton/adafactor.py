@@ -355,7 +355,9 @@ def _update(
 
 def _is_whole(job: AdafactorJob) -> bool:
     where, is_aligned = job.where, not (job.weights.data_ptr() % 16 or job.grad.data_ptr() % 16)
-    return is_aligned and len(where.columns) == where.width and not where.width % _ALIGNMENT.value and not where.is_cut
+    return (
+        is_aligned and where.columns.numel() == where.width and not where.width % _ALIGNMENT.value and not where.is_cut
+    )
 
 
 def _forms(jobs: Sequence[AdafactorJob]) -> list[dict[str, Any]]:

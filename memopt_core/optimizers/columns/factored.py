@@ -15,9 +15,9 @@ from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.selection import SelectedGradient
 from memopt_core.kernels.adafactor import TINY, AdafactorJob, FusedAdafactor, Matrices
 from memopt_core.kernels.interface import compute_dtype
-from memopt_core.kernels.layout import selected_count
+from memopt_core.kernels.layout import ColumnLayout, selected_count
 from memopt_core.optimizers.columns.layers import is_stacked
-from memopt_core.optimizers.columns.layout import axis_of, has_columns, sides_of, width_of
+from memopt_core.optimizers.columns.layout import axis_of, has_columns, width_of
 from memopt_core.optimizers.columns.rule import thin_gradient
 from memopt_core.optimizers.columns.selection import ColumnOptions, count_of
 from memopt_core.options import Betas, Group, OptionError, option
@@ -91,15 +91,15 @@ def spread_over(member: Member[Any]) -> Shard | None:
     return None if is_stacked(member) else member.shard
 
 
-def matrices_of(member: Member[Any]) -> Matrices:
+def matrices_of(member: Member[Any], layout: ColumnLayout) -> Matrices:
     if is_stacked(member):
         rows = math.prod(member.param.shape[1:]) // width_of(member)
         return Matrices(len(member.weights), rows, rows, rows)
-    (outer, _, inner), all_rows = sides_of(member), member.param.numel() // width_of(member)
-    if member.shard is None or axis_of(member) == 0:
-        return Matrices(1, outer * inner, all_rows, all_rows)
-    length = len(member.param)
-    return Matrices(1, outer * inner, all_rows // length * member.shard.longest(length), all_rows)
+    rows = layout.outer * layout.inner
+    if member.shard is None or layout.is_cut:
+        return Matrices(1, rows, rows, rows)
+    length, all_rows = len(member.param), member.param.numel() // layout.width
+    return Matrices(1, rows, all_rows // length * member.shard.longest(length), all_rows)
 
 
 def declare_factors(member: Member[Any]) -> Declaration:
@@ -159,7 +159,7 @@ FactoredRule = Callable[[Tensor, State, Any, Means, float], tuple[Tensor, State]
 
 def run_factored_rule(rule: FactoredRule, member: Member[Any], grad: SelectedGradient[Columns]) -> Tensor:
     """Return the rule's update in the columns' thin shape, and store the moments that it returns."""
-    layout, (number, rows, _, all_rows) = grad.selection.layout, matrices_of(member)
+    number, rows, _, all_rows = matrices_of(member, layout := grad.selection.layout)
     (outer, chosen, inner), state = layout.thin_shape, member.state
     factors = {"row_var": state["row_var"].view(number, rows, 1), "col_var": state["col_var"].view(number, 1, chosen)}
     matrices = thin_gradient(member, grad).mT.reshape(number, rows, chosen)
@@ -174,7 +174,8 @@ def adafactor_job(member: Member[Any], grad: SelectedGradient[Columns]) -> Adafa
     state, options = member.state, member.options
     tensors = member.weights, grad.values, grad.is_compact, state["row_var"], state["col_var"], state["scale"]
     scalars = member.steps_taken, options.lr, options.betas[1], options.eps, member.decay, row_clip(member)
-    return AdafactorJob(*tensors, grad.selection.layout, matrices_of(member), *scalars, member.noise_key, grad.scales)
+    layout = grad.selection.layout
+    return AdafactorJob(*tensors, layout, matrices_of(member, layout), *scalars, member.noise_key, grad.scales)
 
 
 def run_fused(jobs: Iterable[tuple[Member[Any], AdafactorJob]]) -> None:
@@ -183,9 +184,8 @@ def run_fused(jobs: Iterable[tuple[Member[Any], AdafactorJob]]) -> None:
     for member, job in jobs:
         kernels, weights, shard = cast(FusedAdafactor, member.kernels), job.weights, spread_over(member)
         if shard is not None or (weights.is_contiguous() and job.grad.is_contiguous()):
-            alike[kernels, shard, weights.device, weights.dtype, job.grad.dtype, job.extra_bits].append(
-                job._replace(grad=job.grad.contiguous())
-            )
+            key = kernels, shard, weights.device, weights.dtype, job.grad.dtype, job.extra_bits
+            alike[key].append(job if shard is None else job._replace(grad=job.grad.contiguous()))
         else:  # at once, so that only one copy is alive
             with member.flat_weights() as entries:
                 kernels.adafactor_many([job._replace(weights=entries, grad=flat(job.grad))])

@@ -15,7 +15,7 @@ from memopt_core.kernels.noise import noise_key
 from memopt_core.kernels.reference.rounding import noise_bits
 from memopt_core.optimizers.columns.layout import axis_of, sides_of, width_of
 from memopt_core.options import AdamOptions, Fragments, option
-from memopt_core.state import Buffer, Declaration, Replicated, Scalar
+from memopt_core.state import Buffer, Declaration, Replicated, Scalar, State
 from memopt_core.state.member import Member
 
 
@@ -74,6 +74,9 @@ class FixedColumns(Selector[Columns]):
         layout = ColumnLayout(*sides_of(member), columns, first_row * is_cut, origin, is_cut)
         return Columns(layout, member.weights.shape, axis, number)
 
+    def lasts(self, selection: Columns, state: State) -> bool:
+        return state.get("columns") is selection.layout.columns and bool(state.get("selected_at"))
+
     def advance(self, member: Member[Any], columns: Columns) -> bool:
         """Record this step's columns in the state, and return whether they begin a round."""
         state = member.state
@@ -102,3 +105,6 @@ class RotatingColumns(FixedColumns):
     def round_at(self, member: Member[Any], step: int) -> int:
         interval: int = member.options.interval
         return (step - 1) // interval if interval else 0
+
+    def lasts(self, selection: Columns, state: State) -> bool:
+        return False

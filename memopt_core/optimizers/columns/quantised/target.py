@@ -64,8 +64,9 @@ class OverlayTarget(Part):
             members[0].group[_HAVE_MOVED] = any(bool(member.param.any()) for member in members)
 
     def before_update(self, members: Members) -> None:
-        if self._has_updated or not (overlays := self._members()):
+        if self._has_updated or all(member.role != "delta" for member in members):
             return
+        overlays = self._members()
         self._record_bases()  # again, since DDP may have changed the buffers
         if unknown := [each for each in overlays if base_of(each) is None]:
             raise OptionError(f"{unknown[0].label} needs its model. Use create_optimizer(), or call attach(model).")
