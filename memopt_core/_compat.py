@@ -316,13 +316,13 @@ def held_operands(product: Any) -> tuple[Tensor | None, Tensor | None]:
         return None, None
 
 
-def before_each_unscaling(widen: Callable[[Any], Any]) -> None:
-    """Make `GradScaler`, which has no hook, unscale the groups of `widen(optimizer)` from now on."""
+def before_each_unscaling(prepare: Callable[[Any, Tensor], Any]) -> None:
+    """Make `GradScaler`, which has no hook, unscale the groups of `prepare(optimizer, factor)` from now on."""
 
-    def unscale_widened(unscale: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        return unscale(scaler, widen(optimizer), *args, **kwargs)
+    def unscale_prepared(unscale: Original, scaler: Any, optimizer: Any, inv_scale: Tensor, *args: Any) -> Any:
+        return unscale(scaler, prepare(optimizer, inv_scale), inv_scale, *args)
 
-    Overrides().add(torch.amp.GradScaler, "_unscale_grads_", unscale_widened)
+    Overrides().add(torch.amp.GradScaler, "_unscale_grads_", unscale_prepared)
 
 
 def scale_of(scaler: Any) -> float:

@@ -1,28 +1,34 @@
 #!/usr/bin/env bash
-# Tests and measures memopt on this machine's GPU, in under ten minutes, and writes memopt-gpu.json.
-# It installs nothing, and needs torch, Triton and Transformers, and pytest for the tests.
-# `--dry-run` tries the same steps on the CPU; `--output FILE` moves the report.
-# `--load-in-4bit` measures training over NF4 weights, beside QLoRA. It needs bitsandbytes and peft.
+# Measures or tests memopt on this machine's GPU, in under ten minutes each, and writes the results into FOLDER.
+#
+#   scripts/gpu.sh headline FOLDER [--dry-run]    trains a Llama of 8B's shape beside LoRA and the frozen model
+#   scripts/gpu.sh tests FOLDER [--dry-run]       runs the kernels' and the contract's tests
+#
+# It needs no network. It needs torch, Triton, Transformers and Accelerate, and skips what needs a missing peft or
+# bitsandbytes. The tests need pytest. WHEELS may name a folder of wheels, which are unpacked for this run alone.
+# `--dry-run` tries the same steps on the CPU.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}
-export PYTHONPATH="$root:$root/integrations${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1
-results=$(mktemp -d)
-trap 'rm -r "$results"' EXIT
+if [[ $# -lt 2 || ($1 != headline && $1 != tests) ]]; then
+    sed -n '2,/^set /s/^# \?//p' "$0" >&2
+    exit 2
+fi
 
-chosen="cuda or gpu or several_devices"
-if [[ " $* " == *" --dry-run "* ]]; then
-    chosen="test_it_descends and torch-cpu"
-elif ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+unpacked=$(mktemp -d)
+trap 'rm -r "$unpacked"' EXIT
+if [[ -n ${WHEELS-} ]]; then
+    "$python" -m pip install --quiet --no-index --no-deps --target "$unpacked" "$WHEELS"/*.whl
+fi
+export PYTHONPATH="$root:$root/integrations:$root/benchmarks:$unpacked${PYTHONPATH:+:$PYTHONPATH}" HF_HUB_OFFLINE=1
+
+if [[ " $* " != *" --dry-run "* ]] && ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
     echo "torch finds no GPU here. Add --dry-run to try the script on the CPU." >&2
     exit 1
 fi
-
-# pytest stops cleanly on an interrupt, and so still reports the tests that it has run.
-status=0
-timeout --signal=INT --kill-after=10 300 "$python" -m pytest -q -k "$chosen" --junitxml "$results/tests.xml" \
-    "$root"/tests/kernels/test_{adam,selection,products,thin_products}.py "$root/tests/contract" \
-    "$root"/tests/optimizers/test_{apollo,column_adafactor,grad_storage}.py \
-    --ignore "$root/tests/contract/test_properties.py" || status=$?
-timeout 280 "$python" "$root/benchmarks/gpu_report.py" --tests "$results/tests.xml" "$@"
-exit $status
+mkdir -p "$2"
+if [[ $1 == headline ]]; then
+    card=${CUDA_VISIBLE_DEVICES:-0}
+    export CUDA_VISIBLE_DEVICES=${card%%,*}  # one card, or Trainer would spread the batch
+fi
+"$python" -m "gpu.$1" "${@:2}"

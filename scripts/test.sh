@@ -12,7 +12,7 @@ in_parallel=(--numprocesses 2 --dist worksteal -q)
 tier="not exhaustive" on_oldest=(tests/hf/test_{trainer,every_optimizer}.py)
 case ${1-} in
 "") ;;
-exhaustive) tier="exhaustive or not exhaustive" on_oldest=(tests/hf) ;;
+exhaustive) tier="exhaustive or not exhaustive" on_oldest=(tests/hf) tritons="3.4 3.6" ;;
 fast) exec python -m pytest "${in_parallel[@]}" -k "not triton" "${@:2}" \
     tests/{compact,contract,core,optimizers} tests/hf/test_trainer.py ;;
 families) MEMOPT_EVERY_FAMILY=1 exec python -m pytest "${in_parallel[@]}" -m "" "${@:2}" tests/deltas/test_families.py ;;
@@ -27,6 +27,12 @@ once oldest install --upgrade --no-deps --target "$oldest" \
 # So do torchao and timm, which Transformers would otherwise import in every process that the tests start.
 once torchao install --upgrade --no-deps --target "$venv/torchao" torchao
 once timm install --upgrade --no-deps --target "$venv/timm" timm torchvision
+
+# torch 2.8 and 2.11 bring these Tritons, which lay the kernels out in their own ways.
+for triton in ${tritons-}; do
+    once "triton-$triton" install --upgrade --no-deps --target "$venv/triton-$triton" "triton==$triton.*"
+    PYTHONPATH=$venv/triton-$triton python -m pytest -q -m "" -k cuda tests/kernels/test_triton_builds.py
+done
 
 python -m pytest "${in_parallel[@]}" -m "$tier" -k "not torchao"
 (

@@ -16,6 +16,7 @@ from memopt_core.engine.checks import ReplacedParameters, StateChecks, check_ste
 from memopt_core.engine.groups import MemberIndex, members_of, normalised_group
 from memopt_core.engine.roles import UNSHARDABLE
 from memopt_core.gradients.owners import take_over
+from memopt_core.gradients.scaling import show_to_scalers
 from memopt_core.gradients.store import GradientStore
 from memopt_core.kernels import require_backend
 from memopt_core.options import Group, OptionError, Options, OptionsT
@@ -82,6 +83,7 @@ class Method(torch.optim.Optimizer, Generic[OptionsT]):
         """Create the attributes that no checkpoint or copy carries."""
         owner: Any = self
         self.store = self.parts.store(owner)
+        show_to_scalers(self.store)
         self._parts = [self.store, *(make(owner) for make in (GeneralAdvice, ReplacedParameters, *self.parts.others))]
         self._index, self._checks = MemberIndex(), StateChecks()
         self._warned: set[str] = set()

@@ -14,7 +14,6 @@ from torch import Tensor
 from memopt_core._compat import after_backward, version
 from memopt_core.distributed.averaging import broadcast_, world_size
 from memopt_core.gradients.hooks import HookSet, weakly
-from memopt_core.gradients.scaling import show_to_scalers
 from memopt_core.gradients.store import GradientStore, Limits
 from memopt_core.state.member import Member, Members, Owner
 
@@ -41,7 +40,6 @@ class InErrorStore(GradientStore):
     def admit(self, members: Members) -> None:
         for member in filter(shares_memory, members):
             self._hooks.after_accumulation(member.param, weakly(self._lend))
-            show_to_scalers(self)
 
     def remove_hooks(self) -> None:
         self._hooks.remove()

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from memopt_core._compat import never_compiled, version
 from memopt_core.distributed.averaging import average_, world_size
 from memopt_core.gradients.hooks import HookSet, weakly
-from memopt_core.gradients.scaling import show_to_scalers
 from memopt_core.gradients.second_order import (
     gradients_with_graph,
     hessian_products,
@@ -42,7 +41,6 @@ class ProbedStore(GradientStore):
         self._expected: Container[Tensor] = ()  # to get a gradient from our own running pass
         self._has_probed = self._settled = False
         self._gradient_hooks, self._model_hooks = HookSet(), HookSet()
-        show_to_scalers(self)
 
     @property
     def limits(self) -> Limits:

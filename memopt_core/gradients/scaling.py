@@ -12,7 +12,9 @@ from torch import Tensor
 
 from memopt_core._compat import after_outermost_backward, before_each_unscaling, foreach_mul_, scale_of, tree_leaves
 from memopt_core._overrides import Original, Overrides
+from memopt_core.distributed.shards import is_sharded
 from memopt_core.gradients.store import GradientStore
+from memopt_core.stats.norms import norms_of
 
 _stores: "weakref.WeakSet[GradientStore]" = weakref.WeakSet()
 _running_scale: list[float] = []
@@ -46,14 +48,25 @@ def _as_gradient(values: Tensor) -> Tensor:
     return carrier
 
 
-def _with_held_gradients(optimizer: Any) -> Any:
+def _is_plain_bf16(param: Tensor) -> bool:
+    grad = param.grad
+    return grad is not None and grad.dtype == torch.bfloat16 and not (grad.is_sparse or is_sharded(grad))
+
+
+@torch.no_grad()
+def _for_unscaling(optimizer: Any, factor: Tensor) -> Any:
+    """Add what our store holds beside `.grad`. CUDA's kernel takes no bf16, so unscale that, and show it the norms."""
     groups = optimizer.param_groups  # wrappers such as Accelerate's share this list
-    for store in list(_stores):
-        if store.owner_is_alive and store.owner.param_groups is groups:
-            store.limits.refuse_scaling("Loss scaling")
-            carriers = {"params": [_as_gradient(values) for values in store.held_gradients()]}
-            return SimpleNamespace(param_groups=[*groups, carriers])
-    return optimizer
+    store = next((each for each in list(_stores) if each.owner_is_alive and each.owner.param_groups is groups), None)
+    if store is None:
+        return optimizer
+    store.limits.refuse_scaling("Loss scaling")
+    params = [param for group in groups for param in group["params"]]
+    carriers = [*params, *map(_as_gradient, store.held_gradients())]
+    norms = norms_of(in_bf16 := [each.grad for each in carriers if _is_plain_bf16(each)])
+    scale_(in_bf16, factor)
+    others = [each for each in carriers if not _is_plain_bf16(each)]
+    return SimpleNamespace(param_groups=[{"params": [*others, *map(_as_gradient, norms)]}])
 
 
 def _scale_and_announce(scale: Original, scaler: Any, outputs: Any) -> Any:
@@ -79,11 +92,11 @@ def running_loss_scale() -> float:
 
 @functools.cache
 def _install() -> None:
-    before_each_unscaling(_with_held_gradients)
+    before_each_unscaling(_for_unscaling)
     Overrides().add(torch.amp.GradScaler, "scale", _scale_and_announce)
 
 
 def show_to_scalers(store: GradientStore) -> None:
-    """Let `GradScaler` see what this store holds beside `.grad`. For every other optimizer it works as before."""
+    """Let `GradScaler` unscale all that this store holds, in bf16 too. For every other optimizer it works as before."""
     _install()
     _stores.add(store)

@@ -12,7 +12,7 @@ from memopt_core._compat import never_compiled
 from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.hooks import weakly
 from memopt_core.gradients.release import Receipt, ReleasedGradient, ReleasingStore, receipt_of
-from memopt_core.gradients.scaling import running_loss_scale, show_to_scalers
+from memopt_core.gradients.scaling import running_loss_scale
 from memopt_core.gradients.selection import Selector
 from memopt_core.gradients.store import Limits
 from memopt_core.gradients.virtual import Shortcuts, aten, foreach_on_scalable, on_scalable, one_by_one
@@ -82,7 +82,6 @@ class StreamingStore(ReleasingStore, Observer):
         self._loss_scale = 1.0  # of the running pass
         self._marks_training = False  # whether the last training pass was announced, or in train mode
         self._has_dropped_a_pass = self._may_skip_step = False
-        show_to_scalers(self)
 
     @property
     def limits(self) -> Limits:

@@ -80,6 +80,30 @@ def test_grad_scaler_unscales_and_skips(method, clip):
     assert_identical(skipping, run(1.0, [0, 1, 2])[:2])
 
 
+def test_grad_scaler_hands_no_bf16_to_a_kernel_that_lacks_it_on_cuda(variant, monkeypatch):
+    def as_on_cuda(grads, *args):
+        assert torch.bfloat16 not in {grad.dtype for grad in grads}
+        return unscale(grads, *args)
+
+    def run(scaler, overflows):
+        params, optimizer = variant.start(dtype=torch.bfloat16)
+        for step in range(2):
+            optimizer.backward(scaler.scale(loss_of(params, step)))
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        trained = snapshot(params)
+        for name in overflows:
+            optimizer.backward(scaler.scale(params[name].square().sum() * math.inf))
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        assert_identical(snapshot(params), trained)
+        return trained
+
+    unscale = torch._amp_foreach_non_finite_check_and_unscale_
+    monkeypatch.setattr(torch, "_amp_foreach_non_finite_check_and_unscale_", as_on_cuda)
+    scaled = run(scaler := torch.amp.GradScaler("cpu", init_scale=1024.0), ["tall.weight", "wide.bias"])
+    assert scaler.get_scale() == 256
+    assert_identical(scaled, run(torch.amp.GradScaler("cpu", enabled=False), []))
+
+
 def test_clipping_returns_the_norm_and_enforces_it(method):
     params, optimizer = method.start()
     optimizer.backward(loss_of(params, 0))

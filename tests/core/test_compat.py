@@ -245,10 +245,10 @@ def test_the_scaler(monkeypatch):
 
     monkeypatch.setattr(torch.amp.GradScaler, "_unscale_grads_", torch.amp.GradScaler._unscale_grads_)
     param, scaler, seen = leaf(), torch.amp.GradScaler("cpu", init_scale=2.0), []
-    _compat.before_each_unscaling(lambda optimizer: seen.append("unscaling") or optimizer)
+    _compat.before_each_unscaling(lambda optimizer, factor: seen.append(factor.item()) or optimizer)
     scaler.scale(param.sum() * torch.inf).backward()
     scaler.step(Steps([param]))
-    assert seen == ["unscaling", (1, 2)]
+    assert seen == [1, (1, 2)]
 
 
 def test_ddp_and_shards(alone):

@@ -4,8 +4,13 @@ python compile_triton.py cuda 80 32 float32 bfloat16
 """
 
 import importlib
+import math
 import pkgutil
+import re
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
 import triton
@@ -14,7 +19,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from memopt_core.kernels import triton as kernels
-from memopt_core.kernels.adafactor import AdafactorJob, Matrices
+from memopt_core.kernels.adafactor import BAND, AdafactorJob, Matrices
 from memopt_core.kernels.interface import Curvature, SparseMoments, compute_dtype
 from memopt_core.kernels.jobs import AdamJob, AdamStep
 from memopt_core.kernels.layout import BlockLayout, ColumnLayout, LowBits, Window
@@ -26,6 +31,24 @@ SHARED_BYTES = {"cuda": 99 * 1024, "hip": 64 * 1024}  # what the smallest suppor
 MULTIPLYING = ("_project", "_store", "_norms")
 compiled = set()
 torch.version.hip = "6" if backend == "hip" else None
+
+
+def check_adafactor(binary, name):
+    """It spills no registers, and a warp reads and writes runs of neighbouring entries."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(binary.asm["cubin"])
+        dump = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
+        usage = subprocess.run([dump, "-res-usage", file.name], capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    print(name, registers, "registers")
+    assert stack == 0, f"{name} spills {stack} bytes"
+    code = binary.asm["ttgir"]
+    threads = dict(re.findall(r"(#\w+) = #ttg.blocked<.*threadsPerWarp = \[([\d, ]+)\]", code))
+    accesses = re.findall(r"tt\.(?:load|store) .*tensor<([\dx]+)x!tt\.ptr<\w+>, (#\w+)>", code)
+    tiles = [layout for shape, layout in accesses if math.prod(map(int, shape.split("x"))) >= 16 * BAND]
+    assert tiles or name.startswith("_column_moments")
+    for layout in tiles:  # a tile's last dimension is contiguous
+        assert int(threads[layout].split(",")[-1]) >= 8, f"{name} spreads a warp over rows: {threads[layout]}"
 
 
 def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **constants):
@@ -47,6 +70,8 @@ def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **constants):
             f"{name} misses the tensor cores"
         )
         assert ".v4." in code or not constants.get("ALIGNED"), f"{name} loads one entry at a time"
+        if kernel.fn.__module__.endswith("adafactor"):
+            check_adafactor(binary, f"{name} {constants}")
 
 
 def launch_all(dtype, rows, columns, block_size):

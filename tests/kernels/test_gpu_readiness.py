@@ -2,6 +2,7 @@
 
 import json
 import sys
+import zipfile
 
 import pytest
 import torch
@@ -160,10 +161,31 @@ def test_a_framework_resumes_without_a_second_copy():
     assert optimizer.state[param]["exp_avg"].data_ptr() == saved["state"][0]["exp_avg"].data_ptr()
 
 
-def test_the_gpu_script_runs_dry_without_numba(tmp_path):
-    (tmp_path / "numba.py").write_text("raise ImportError('not installed')")
-    env = {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
-    assert "Numba cannot be imported" in run(ROOT / "scripts" / "gpu.sh", "--dry-run", env=env, cwd=tmp_path)
-    report = json.loads((tmp_path / "memopt-gpu.json").read_text())
-    assert report["tests"]["passed"] > len(REGISTRY)
-    assert all(report["methods"][name]["over_frozen"] > 0 for name in [*REGISTRY, "adamw"])
+def gpu_script(command, folder, **env):
+    (folder / "numba.py").write_text("raise ImportError('not installed')")
+    env |= {"PYTHON": sys.executable, "PYTHONPATH": str(folder)}
+    return run(ROOT / "scripts" / "gpu.sh", command, folder / "out", "--dry-run", env=env, cwd=folder)
+
+
+def test_the_headline_runs_dry_without_numba(tmp_path):
+    assert "Numba cannot be imported" in gpu_script("headline", tmp_path)
+    rows = [json.loads(line) for line in (tmp_path / "out" / "headline.jsonl").read_text().splitlines()]
+    runs = [row for row in rows if "method" in row]
+    assert len(runs) == 8
+    for row in runs:
+        assert row["loss_falls"]
+        assert min(row["tokens_per_second"], row["host_seconds"]) > 0
+        assert (row["estimated_bytes"] is None) == (row["method"] == "frozen")
+
+
+def test_the_gpu_tests_run_dry_with_a_wheel_that_was_brought_along(tmp_path):
+    with zipfile.ZipFile(tmp_path / "brought-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("brought.py", "open('was-imported', 'w').close()")
+        wheel.writestr("brought-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: brought\nVersion: 1\n")
+        wheel.writestr("brought-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("brought-1.dist-info/RECORD", "")
+    gpu_script("tests", tmp_path, WHEELS=str(tmp_path), PYTEST_ADDOPTS="-p brought")
+    report = json.loads((tmp_path / "out" / "tests.json").read_text())
+    assert report["passed"] > len(REGISTRY)
+    assert (report["not run"], report["others"]) == (0, {})
+    assert (tmp_path / "was-imported").exists()

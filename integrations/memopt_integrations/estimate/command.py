@@ -110,6 +110,12 @@ def _notes(sizer: Sizer, workload: Workload | None, rows: dict[str, Row]) -> lis
         )
         if not workload.chunked_loss and type(sizer.model).__name__.endswith("ForCausalLM"):
             notes.append("TRL's SFTTrainer never holds all logits. For that, add --chunked-loss.")
+        if workload.chunked_loss:
+            head = format_bytes(sizer.model.get_output_embeddings().weight.nbytes)
+            notes.append(
+                f"Liger's and Cut Cross-Entropy's losses form the head's whole gradient, of {head}, in each pass "
+                "of any method that trains the head. Over a quantised base, and with layers=linear, it is frozen."
+            )
         if hasattr(sizer.model.config, "vision_config") and sizer.model.main_input_name == "input_ids":
             notes.append("That is for text alone. Images come on top.")
         if workload.device == "cuda":

@@ -361,9 +361,10 @@ def _is_whole(job: AdafactorJob) -> bool:
 
 
 def _forms(jobs: Sequence[AdafactorJob]) -> list[dict[str, Any]]:
+    """Return each launch's form, with the widest tiles that spill no registers."""
     plain = [job for job in jobs if job.where.inner == 1]
-    forms = [(_WHOLE, 64) if all(map(_is_whole, plain)) else (_GATHERED, 32)] * bool(plain)
-    forms += [(_TRANSPOSED, 32)] * (len(plain) < len(jobs))
+    forms = [(_WHOLE, 64) if all(map(_is_whole, plain)) else (_GATHERED, 16)] * bool(plain)
+    forms += [(_TRANSPOSED, 16)] * (len(plain) < len(jobs))
     return [{"FORM": form.value, "ACROSS": across} for form, across in forms]
 
 

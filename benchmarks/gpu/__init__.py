@@ -1,0 +1,1 @@
+"""The two commands of `scripts/gpu.sh`."""
