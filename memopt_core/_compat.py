@@ -1,5 +1,6 @@
 """Every private name of torch's that memopt relies on. `tests/core/test_compat.py` fails when one goes or changes."""
 
+import ctypes
 import sys
 import traceback
 import weakref
@@ -107,9 +108,16 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def _count_storage_users(storage: int) -> int:
+    if hasattr(torch._C, "_storage_Use_Count"):
+        return torch._C._storage_Use_Count(storage)
+    # torch 2.6 has that only with CUDA. There, the count follows the pointer to the storage's virtual functions.
+    return ctypes.c_uint32.from_address(storage + ctypes.sizeof(ctypes.c_void_p)).value
+
+
 def _references_to_gradient(param: Tensor) -> tuple[int, int, int]:
     grad: Any = param.grad
-    return sys.getrefcount(grad), grad._use_count(), torch._C._storage_Use_Count(storage_id(grad))
+    return sys.getrefcount(grad), grad._use_count(), _count_storage_users(storage_id(grad))
 
 
 def gradient_is_shared(param: Tensor) -> bool:
@@ -122,7 +130,7 @@ def gradient_is_shared(param: Tensor) -> bool:
 def memory_is_shared(tensor: Tensor) -> bool:
     """Whether another tensor, such as a view or the result of `detach()`, lives in this one's storage."""
     probe = torch.empty(1, device="cpu")
-    return bool(torch._C._storage_Use_Count(storage_id(tensor)) > torch._C._storage_Use_Count(storage_id(probe)))
+    return bool(_count_storage_users(storage_id(tensor)) > _count_storage_users(storage_id(probe)))
 
 
 def local_part(sharded: Any) -> Tensor:

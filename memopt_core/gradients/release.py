@@ -317,6 +317,9 @@ class ReleasingStore(SelectedStore[Columns]):
     @torch.no_grad()
     def _end_pass(self) -> None:
         if (running := self._pass) is not None and running.is_training:
+            for param in running.opened - running.taken:  # an older torch calls no hook after only routed layers
+                if held_by(param) is not None:
+                    self.take(param)
             while not self._send(running, has_ended=True):
                 pass
             running.land()

@@ -13,7 +13,7 @@ import models
 from memopt_core.gradients.routing import compiled as compiled_route
 from memopt_core.gradients.routing.compiled import _warn_once
 from runs import BUILDERS, column_adafactor
-from support import randn
+from support import on_recent_torch, randn
 
 every_builder = pytest.mark.parametrize("build", BUILDERS)
 WIDTH = 12
@@ -149,6 +149,7 @@ def test_a_late_hook_other_passes_and_after_the_optimizer(build):
     torch.testing.assert_close(layer.weight.grad, inputs.sum(0).expand(24, 16))
 
 
+@on_recent_torch
 def test_blocks_that_are_compiled_one_by_one_share_a_graph():
     graphs, model = [], nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(3)))
     optimizer = column_adafactor(model)
@@ -166,7 +167,7 @@ def test_blocks_that_are_compiled_one_by_one_share_a_graph():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("strict", [pytest.param(True, marks=on_recent_torch), False])
 def test_an_exported_or_traced_model_needs_no_memopt(strict):
     model, inputs = nn.Sequential(nn.Embedding(9, 16), nn.Linear(16, 24)), torch.arange(5)
     _optimizer = column_adafactor(model)

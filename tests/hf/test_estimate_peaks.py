@@ -98,6 +98,15 @@ def test_a_freed_gradient_counts_only_while_it_is_dense():
 
 
 @pytest.mark.one_transformers
+def test_a_fused_loss_is_priced_and_finds_the_head_frozen_where_the_note_says(memopt, tmp_path):  # noqa: F811
+    (model := models.llama(vocab_size=1024, hidden_size=256)).config.save_pretrained(tmp_path)
+    text = memopt("estimate", tmp_path, "--chunked-loss", "--optim", "column_adafactor")
+    assert "form the head's whole gradient, of 1.0 MiB" in text
+    _optimizer = create_optimizer("column_adafactor", model, layers="linear", compact_grads=True)
+    assert not model.lm_head.weight.requires_grad  # which is what both libraries ask
+
+
+@pytest.mark.one_transformers
 def test_state_that_a_backward_pass_would_allocate_counts_once():
     sizer = Sizer(on_meta(models.llama, hidden_size=256, num_hidden_layers=8).bfloat16(), 1)
     none, byte = (sizer.row("stream_adafactor", {"extra_bits": bits}, Workload(1, 8)) for bits in (0, 8))
