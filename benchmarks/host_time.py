@@ -1,8 +1,8 @@
 """The time that a training step keeps the host busy, which bounds its speed on a fast GPU.
 
-It needs no GPU. The model has Llama-3-8B's tensors with every side over 64, and reads two tokens, so it has almost no
-arithmetic. It trains in bf16 with autocast, checkpointing and clipping. memopt's Triton kernels go through their real
-launchers to a driver that runs nothing.
+It needs Triton, peft and a C compiler, but no GPU. The model has Llama-3-8B's tensors with every side divided by 64,
+and reads two tokens, so it has almost no arithmetic. It trains in bf16 with autocast, checkpointing and clipping.
+memopt's Triton kernels go through their real launchers to a driver that runs nothing.
 """
 
 import argparse
@@ -65,11 +65,13 @@ def training_step(method: str, args: argparse.Namespace) -> Callable[[], None]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("methods", nargs="*", default=METHODS, help="times are ratios to the first's")
+    parser.add_argument(
+        "methods", nargs="*", default=METHODS, help=f"by default {' '.join(METHODS)}; the first is the peer"
+    )
     parser.add_argument("--accumulation", type=int, default=1, help="passes in a step")
     parser.add_argument("--load-in-4bit", action="store_true", help="NF4 weights, which make `lora` QLoRA")
-    parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--layers", type=int, default=32, help="of the model")
+    parser.add_argument("--rounds", type=int, default=21, help="steps to take the median of")
     parser.add_argument("--profile", action="store_true", help="print where the last method's time goes")
     args = parser.parse_args()
     torch.set_num_threads(1)

@@ -48,8 +48,7 @@ FOREACH_IN_PLACE = (
     _aten._amp_foreach_non_finite_check_and_unscale_.default,
 )
 
-_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-TELLS_SAVED_TENSOR_HOOKS = _top_hooks is not None  # from torch 2.8
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)  # from torch 2.8
 _CHECKPOINTER = "torch.distributed.checkpoint.state_dict"
 _DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 _SCALES: "weakref.WeakKeyDictionary[Any, tuple[tuple[int, int], float]]" = weakref.WeakKeyDictionary()
@@ -478,9 +477,10 @@ def is_called_by_checkpointer() -> bool:
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
 
 
-def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
-    """Return the functions that pack and unpack saved tensors, as under checkpointing, if torch can tell."""
-    return None if _top_hooks is None else _top_hooks(True)
+def checkpointing_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """Return the functions that pack and unpack saved tensors, if they are known to be torch's checkpointing's."""
+    hooks = None if _top_hooks is None else _top_hooks(True)
+    return hooks if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
 
 
 def may_recompute() -> bool:

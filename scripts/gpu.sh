@@ -5,12 +5,12 @@
 #   scripts/gpu.sh tests FOLDER [--dry-run]       runs the kernels' and the contract's tests
 #
 # It needs no network. It needs torch, Triton, Transformers and Accelerate, and skips what needs a missing peft or
-# bitsandbytes. The tests need pytest. WHEELS may name a folder of wheels, which are unpacked for this run alone.
-# `--dry-run` tries the same steps on the CPU.
+# bitsandbytes. The tests need pytest and SciPy. WHEELS may name a folder of wheels, which are unpacked for this run
+# alone. `--dry-run` tries the same steps on the CPU.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}
-if [[ $# -lt 2 || ($1 != headline && $1 != tests) ]]; then
+if [[ $# -lt 2 || $2 == -* || ($1 != headline && $1 != tests) ]]; then
     sed -n '2,/^set /s/^# \?//p' "$0" >&2
     exit 2
 fi

@@ -63,7 +63,11 @@ def test_the_docs_show_the_recorded_results(tmp_path):
     page = (ROOT / "docs" / "comparison.md").read_text()
     shown = [name for name, task in TASKS.items() if task.title in page]
     studies = [Study(task, lambda trial, to_beat: records.scores(trial), seeds=2) for task in shown]
-    quality = report.outcomes(studies, list(METHODS))
+    quality = {}
+    for study in studies:  # a method has its row once both seeds have run
+        quality |= report.outcomes(
+            [study], [name for name in METHODS if records.find(task=study.task, method=name, seed=1)]
+        )
     assert [table for table in report.tables(quality, records) if table not in page] == []
     assert all(records.find(kind="cost", method=method) for method in quality[costs.TASK])
     plots.draw(quality, records, tmp_path)

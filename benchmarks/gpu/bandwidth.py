@@ -13,9 +13,10 @@ from timing import interleaved
 
 def measure(device: str) -> dict[str, float | str]:
     def seconds(job: Callable[[], object]) -> float:
-        return statistics.median(interleaved({"": job}, 5, device)[""])
+        """Time ten calls in a row, so that the host prepares each while the device runs the one before."""
+        return statistics.median(interleaved({"": lambda: [job() for _ in range(10)]}, 5, device)[""]) / 10
 
-    shape = (64, 64) if device == "cpu" else (2**15, 2**12)
+    shape = (64, 64) if device == "cpu" else (2**17, 2**12)
     weights, grad = (torch.randn(shape, dtype=torch.bfloat16, device=device) for _ in range(2))
     first, second = (torch.zeros(shape, device=device) for _ in range(2))
     kernels, step = kernels_for("auto", weights.device), AdamStep(1e-3, 0.9, 0.999, 1e-8, 1.0, 1)

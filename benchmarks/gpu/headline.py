@@ -12,7 +12,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from importlib.metadata import version
+from importlib.metadata import packages_distributions, version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -29,8 +29,8 @@ Result = dict[str, Any]
 
 def _card(device: str) -> Result:
     if device == "cpu":
-        return {"card": "none: a dry run", "memory_bytes": 2**30}
-    return {"card": torch.cuda.get_device_name(), "memory_bytes": torch.cuda.mem_get_info()[1]}
+        return {"card": "none: a dry run", "free_bytes": 2**30}
+    return {"card": torch.cuda.get_device_name(), "free_bytes": torch.cuda.mem_get_info()[0]}
 
 
 def _depth(run: Run, memory: int) -> Result:
@@ -52,7 +52,6 @@ class Report:
     def __init__(self, path: Path, device: str) -> None:
         self._context = multiprocessing.get_context("fork" if device == "cpu" else "spawn")  # CUDA survives no fork
         self._path, self._deadline, self.has_errors = path, time.monotonic() + SECONDS, False
-        path.write_text("")
 
     def add(self, row: Result) -> Result:
         self.has_errors |= "error" in row or row.get("loss_falls") is False
@@ -84,8 +83,9 @@ def main() -> None:
     args = parser.parse_args()
     device = "cpu" if args.dry_run else "cuda"
     report = Report(args.folder / "headline.jsonl", device)
-    versions = {name: version(name) for name in PACKAGES if find_spec(name)}
-    memory = report.add_from_new_process({"versions": versions}, _card, device).get("memory_bytes", 0)
+    providers = packages_distributions()  # Triton has several
+    versions = {name: " ".join(map(version, providers.get(name, ()))) for name in PACKAGES if find_spec(name)}
+    memory = report.add_from_new_process({"versions": versions}, _card, device).get("free_bytes", 0)
     for in_4bit in (False, True):
         largest = Run("stream_adafactor", in_4bit, 1 if args.dry_run else 32, device)
         layers = report.add_from_new_process({"in_4bit": in_4bit}, _depth, largest, memory).get("layers")

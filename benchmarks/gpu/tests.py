@@ -67,19 +67,23 @@ def main() -> None:
     count, deadline = min(2 if args.dry_run else MOST_PROCESSES, os.cpu_count() or 1), time.monotonic() + args.seconds
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, str(place)) for place in range(count)]
-        for process in [_start(chosen, f"{place}/{count}", file) for place, file in enumerate(files)]:
+        processes = [_start(chosen, f"{place}/{count}", file) for place, file in enumerate(files)]
+        for process in processes:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(max(0, deadline - time.monotonic()))
+        codes = [process.poll() for process in processes]
+        for process in processes:
             process.kill()
         notes = [[json.loads(line) for line in file.read_text().splitlines()] for file in files]
     last = {test: (outcome, message) for own in notes for test, outcome, message in own}
     totals = Counter(outcome for outcome, _ in last.values())
     counts = {outcome: totals[outcome] for outcome in ("passed", "failed", "skipped", "not run")}
-    counts["processes that found no test"] = sum(not own for own in notes)
+    counts["processes that crashed"] = crashed = sum(code not in (None, 0, 1) for code in codes)
+    counts["processes out of time"] = codes.count(None)
     others = {test: each for test, each in last.items() if each[0] != "passed"}
     (args.folder / "tests.json").write_text(json.dumps(counts | {"others": others}, indent=2))
     print(", ".join(f"{number} {outcome}" for outcome, number in counts.items()))
-    sys.exit(not counts["passed"] or counts["failed"] > 0)
+    sys.exit(not counts["passed"] or counts["failed"] + counts["not run"] + crashed > 0)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """One run of the headline: a Llama with random weights goes through Trainer, as users set it up."""
 
+import math
 import statistics
 import tempfile
 import time
@@ -18,10 +19,10 @@ from packing import in_nf4
 
 LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 TINY = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 64}
-RATES = {"stream_adafactor": 2e-5, "column_adafactor": 2e-5, "lora": 2e-4, "frozen": 1e-2}
-# The numbers of the steps. On a few tokens the device has almost nothing to do, so those steps take the host's time.
-TIMED, PROFILED, SHORT = range(3, 7), 7, range(8, 12)
-FEW_TOKENS = 8
+RATES = {"frozen": 1e-2, "stream_adafactor": 2e-5, "column_adafactor": 2e-5, "lora": 2e-4}
+# The numbers of the steps. On a few tokens the device has little to do, so those steps bound the host's time.
+TIMED, SHORT, PROFILED = range(3, 7), range(7, 11), 11
+FEW_TOKENS, ACCUMULATION = 8, 2
 
 
 class Run(NamedTuple):
@@ -38,10 +39,6 @@ class Run(NamedTuple):
     @property
     def tokens(self) -> int:
         return 16 if self.device == "cpu" else 2048
-
-    @property
-    def accumulation(self) -> int:
-        return 2 if self.device == "cpu" else 4
 
 
 def estimated_bytes(run: Run) -> int | None:
@@ -75,8 +72,8 @@ class _Counting(torch.utils.data.IterableDataset):
         self._run = run
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
-        for row in range(SHORT[-1] * self._run.accumulation):
-            is_short = row // self._run.accumulation + 1 in SHORT
+        for row in range(PROFILED * ACCUMULATION):
+            is_short = row // ACCUMULATION + 1 in SHORT
             ids = torch.arange(FEW_TOKENS if is_short else self._run.tokens) % 8
             yield {"input_ids": ids, "labels": ids}
 
@@ -111,15 +108,16 @@ def measure(run: Run) -> dict[str, Any]:
             optim=run.method if run.method in REGISTRY else "adamw_torch_fused",
             learning_rate=RATES[run.method] * (1 if on_gpu else 30),
             lr_scheduler_type="constant",
-            max_steps=SHORT[-1],
+            max_steps=PROFILED,
             per_device_train_batch_size=1,
-            gradient_accumulation_steps=run.accumulation,
+            gradient_accumulation_steps=ACCUMULATION,
             gradient_checkpointing=True,
             gradient_checkpointing_kwargs={"use_reentrant": False},
             max_grad_norm=1.0,
             bf16=True,
             use_cpu=not on_gpu,
             logging_steps=1,
+            logging_nan_inf_filter=False,
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
@@ -128,14 +126,14 @@ def measure(run: Run) -> dict[str, Any]:
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         trainer.train()
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry][:PROFILED]
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry][: TIMED[-1]]
     return {
-        "tokens_per_second": run.tokens * run.accumulation / clock.median_seconds(TIMED),
+        "tokens_per_second": run.tokens * ACCUMULATION / clock.median_seconds(TIMED),
         "step_seconds": clock.median_seconds(TIMED),
         "device_seconds": clock.device_seconds,
         "host_seconds": clock.median_seconds(SHORT[1:]),
         "peak_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
         "estimated_bytes": estimated_bytes(run),
         "losses": losses,
-        "loss_falls": losses[-1] < losses[0],
+        "loss_falls": losses[-1] < losses[0] and all(map(math.isfinite, losses)),
     }

@@ -63,7 +63,8 @@ def _for_unscaling(optimizer: Any, factor: Tensor) -> Any:
     store.limits.refuse_scaling("Loss scaling")
     params = [param for group in groups for param in group["params"]]
     carriers = [*params, *map(_as_gradient, store.held_gradients())]
-    norms = norms_of(in_bf16 := [each.grad for each in carriers if _is_plain_bf16(each)])
+    in_bf16: list[Any] = [each.grad for each in carriers if _is_plain_bf16(each)]
+    norms = norms_of(in_bf16)
     scale_(in_bf16, factor)
     others = [each for each in carriers if not _is_plain_bf16(each)]
     return SimpleNamespace(param_groups=[{"params": [*others, *map(_as_gradient, norms)]}])

@@ -18,7 +18,7 @@ from support import assert_identical, on_recent_torch, randn
 
 
 def hook_count(model):
-    on_modules = sum(len(module._forward_pre_hooks) + ("forward" in vars(module)) for module in model.modules())
+    on_modules = sum(len(module._forward_pre_hooks) + ("_compiled_route" in vars(module)) for module in model.modules())
     return on_modules + sum(len(param._post_accumulate_grad_hooks or ()) for param in model.parameters())
 
 
@@ -54,6 +54,31 @@ def test_a_copy_of_the_model_feeds_no_optimizer_but_its_own(make, copied):
     twin.zero_grad()
     assert_identical(run(twin, nanoadam(twin)), run(reference, nanoadam(reference)))
     assert optimizer.grad_norm() == 0
+
+
+@pytest.mark.parametrize("copied", [copy.copy, nn.Module._replicate_for_data_parallel])
+def test_a_shallow_copy_computes_with_its_own_weights(copied):
+    _optimizer = column_adafactor(layer := nn.Linear(16, 24, bias=False))
+    (twin := copied(layer))._parameters = {"weight": nn.Parameter(torch.zeros(24, 16)), "bias": None}
+    assert not twin(randn(5, 16)).any()
+
+
+def test_a_deep_copy_is_freed_at_once_and_other_layers_still_script():
+    _optimizer = column_adafactor(layer := nn.Linear(16, 24))
+    alive = weakref.ref(copy.deepcopy(layer))
+    assert alive() is None
+    other, inputs = nn.Linear(16, 24), randn(5, 16)
+    assert torch.equal(torch.jit.script(other)(inputs), other(inputs))
+
+
+def test_offloading_gives_back_the_weight_as_the_forward_pass_saw_it():
+    _optimizer, inputs = column_adafactor(layer := nn.Linear(16, 24)), randn(5, 16).requires_grad_()
+    expected = layer.weight.detach().sum(0).expand(5, -1)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: each.detach().clone(), lambda each: each):
+        loss = layer(inputs).sum()
+    layer.weight.data.neg_()
+    loss.backward()
+    torch.testing.assert_close(inputs.grad, expected)
 
 
 def test_a_forward_that_wraps_ours_outlasts_the_optimizer():

@@ -347,11 +347,15 @@ def test_recomputation_is_noticed():
     assert not _compat.may_recompute() or torch.__version__ < "2.8"
 
 
-@pytest.mark.skipif(not _compat.TELLS_SAVED_TENSOR_HOOKS, reason="needs torch 2.8")
-def test_the_running_saved_tensor_hooks_are_told():
-    assert _compat.saved_tensor_hooks() is None
-    with torch.autograd.graph.saved_tensors_hooks(id, repr):
-        assert _compat.saved_tensor_hooks() == (id, repr)
+@on_recent_torch
+def test_checkpointings_hooks_are_told_from_others():
+    seen = []
+    checkpoint(
+        lambda each: seen.append(_compat.checkpointing_hooks()) or each.exp(), leaf(), use_reentrant=False
+    ).sum().backward()
+    assert [len(hooks) for hooks in seen] == [2, 2]
+    with torch.autograd.graph.save_on_cpu():
+        assert _compat.checkpointing_hooks() is None
 
 
 def test_what_a_routed_layer_asks():

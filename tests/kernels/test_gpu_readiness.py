@@ -178,6 +178,17 @@ def test_the_headline_runs_dry_without_numba(tmp_path):
         assert (row["estimated_bytes"] is None) == (row["method"] == "frozen")
 
 
+def test_the_headline_notices_a_loss_that_is_not_finite(monkeypatch):
+    from gpu import training
+
+    def spoil(self, args, state, control, model, **_):
+        self.ends[state.global_step] = state.global_step
+        model.lm_head.weight.data[0] = torch.nan
+
+    monkeypatch.setattr(training._Clock, "on_step_end", spoil)
+    assert not training.measure(training.Run("frozen", False, 1, "cpu"))["loss_falls"]
+
+
 def test_the_gpu_tests_run_dry_with_a_wheel_that_was_brought_along(tmp_path):
     with zipfile.ZipFile(tmp_path / "brought-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("brought.py", "open('was-imported', 'w').close()")

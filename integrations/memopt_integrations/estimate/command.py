@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -111,7 +111,7 @@ def _notes(sizer: Sizer, workload: Workload | None, rows: dict[str, Row]) -> lis
         if not workload.chunked_loss and type(sizer.model).__name__.endswith("ForCausalLM"):
             notes.append("TRL's SFTTrainer never holds all logits. For that, add --chunked-loss.")
         if workload.chunked_loss:
-            head = format_bytes(sizer.model.get_output_embeddings().weight.nbytes)
+            head = format_bytes(cast(Any, sizer.model).get_output_embeddings().weight.nbytes)
             notes.append(
                 f"Liger's and Cut Cross-Entropy's losses form the head's whole gradient, of {head}, in each pass "
                 "of any method that trains the head. Over a quantised base, and with layers=linear, it is frozen."

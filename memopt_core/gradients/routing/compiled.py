@@ -39,6 +39,12 @@ from memopt_core.gradients.routing.functions import (
 )
 
 _LINEAR, _TRANSPOSED, _EMBEDDING = range(3)
+_PLAIN_HOMES = (
+    "torch.nn.modules.linear",
+    "torch.nn.modules.sparse",
+    "transformers.pytorch_utils",
+    f"{__package__}.layers",
+)
 NOT_FOR_CUDA_GRAPHS = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
 
 _library = torch.library.Library("memopt", "DEF")
@@ -157,8 +163,7 @@ def _plain_forward(module: nn.Module) -> Any:
     """Return the `forward` of this layer's kind, if no one has replaced it."""
     layer: Any = next((each for each in (nn.Linear, nn.Embedding) if isinstance(module, each)), type(module))
     home = getattr(layer.forward, "__globals__", {}).get("__name__")
-    is_known = home in ("torch.nn.modules.linear", "torch.nn.modules.sparse", "transformers.pytorch_utils")
-    return layer.forward if is_known else None
+    return layer.forward if home in _PLAIN_HOMES else None
 
 
 class CompiledRoute:
@@ -166,7 +171,6 @@ class CompiledRoute:
 
     def __init__(self, module: nn.Module | None = None, kept_inputs: int | None = None) -> None:
         self.kind: int | None = None
-        self.forward: Any = None
         if module is not None:
             is_transposed, weight = class_name(module) == "Conv1D", own_parameter(module, "weight")
             assert weight is not None
@@ -184,7 +188,7 @@ class CompiledRoute:
 
     def _obstacle(self, module: Any, args: tuple[Any, ...], is_hook: bool) -> str | None:
         """Return why the output may not be replaced. The compiler traces again when any of this changes."""
-        if (is_hook and "forward" in module.__dict__) or type(module).forward is not self.forward:
+        if is_hook and ("forward" in module.__dict__ or type(module).forward is not self.forward):
             return "layers whose `forward` is patched or overridden"
         if is_hook and not is_first_forward_hook(module, self):
             return "layers with a global or prepended forward hook"

@@ -9,17 +9,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from memopt_core._compat import (
-    TELLS_SAVED_TENSOR_HOOKS,
     accumulates_into,
     after_backward,
     assert_without_waiting,
+    checkpointing_hooks,
     functorch_is_active,
     held_operands,
     is_tracing,
     keeps_graph,
     may_recompute,
     not_a_view,
-    saved_tensor_hooks,
     unwrapped_apply,
     version,
 )
@@ -173,8 +172,8 @@ def linear(
     if (narrowing := store.next_selection(weight, side := 0 if transposed else 1)) is None:
         inputs = inputs.as_subclass(Tensor)
         operands, check = held_factors(uncast, inputs) or ([inputs], None)
-    elif TELLS_SAVED_TENSOR_HOOKS:
-        return _apply_linear(weight, inputs, bias, None, (transposed, narrowing, None))
+    elif hooks := checkpointing_hooks():
+        return _apply_linear(weight, inputs, bias, hooks, (transposed, narrowing, None))
     else:
         operands, check = [narrowing.narrowed(token_rows(inputs.detach()), side)], None
     saved = _Save.apply(weight, operands) if may_recompute() else operands
@@ -188,16 +187,13 @@ class _Linear(torch.autograd.Function):
         weight: Tensor,
         inputs: Tensor,
         bias: Tensor | None,
-        saved: list[Tensor] | Tensor | None,  # what to save; the result of `_Save`; or None to narrow the inputs
+        saved: list[Tensor] | Tensor | tuple[Any, Any],  # what to save; the result of `_Save`; or checkpointing's hooks
         how: tuple[bool, Any, Check | None],
     ) -> Tensor:
         (transposed, narrowing, _), context.packed = how, None
-        if saved is None:
-            kept = narrowing.narrowed(token_rows(inputs), 0 if transposed else 1)
-            if (hooks := saved_tensor_hooks()) is None:
-                context.save_for_backward(weight, kept)
-            else:  # as `_Save` does, without a second autograd function
-                context.packed = hooks[1], hooks[0](kept)
+        if type(saved) is tuple:  # this spares `_Save`. The weight would only be recomputed as itself
+            pack, unpack = saved
+            context.packed = unpack, pack(narrowing.narrowed(token_rows(inputs), 0 if transposed else 1))
         elif type(saved) is list:
             context.save_for_backward(weight, *saved)
         context.weight, context.shape, context.how = weight, weight.shape, how  # offloading saves a copy

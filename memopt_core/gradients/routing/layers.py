@@ -1,13 +1,12 @@
 """Routing a layer's product through `functions`, without changing its class.
 
-A plain `nn.Linear` gets a `forward` of its own. Any other layer may do anything, so a pre-hook marks its input. When
-the marked tensor meets a watched weight in `linear`, `addmm` or `embedding`, ours runs instead. Any other use drops
-the mark and takes autograd's ordinary way, which ends in the same buffer.
+`nn.Linear` gets a `forward` that knows the routed layers. Any other `forward` may do anything, so a pre-hook marks the
+layer's input. When the marked tensor meets a watched weight in `linear`, `addmm` or `embedding`, ours runs instead. Any
+other use drops the mark and takes autograd's ordinary way, which ends in the same buffer.
 """
 
 import functools
 from collections.abc import Callable, Mapping
-from types import MethodType
 from typing import Any, cast
 
 import torch
@@ -96,37 +95,48 @@ def _mark_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | N
     return inputs.as_subclass(_Marked), *args[1:]
 
 
-def forward(self: nn.Linear, input: Tensor) -> Tensor:
-    """Do a plain `nn.Linear`'s product, without the host's time for hooks and marks.
-
-    It is a method, so that a copy of the layer gets its own and equal blocks share their compiled code. By this name,
-    a pickled layer gets its class's back.
-    """
-    plain, route = type(self).forward, self.__dict__.get("_compiled_route")
-    if route is None:
-        return plain(self, input)
+def _routed_forward(layer: nn.Linear, input: Tensor) -> Tensor:
     if not may_route():
-        output: Tensor | None = route(self, (input,), plain(self, input), is_hook=False)
-        return cast(Tensor, output)
-    weight, bias = own_weight_and_bias(self)
-    is_plain = plain is route.forward and functional.linear is PLAIN_LINEAR and weight is not None
-    if is_plain and not has_torch_function_unary(input) and input.layout is torch.strided and not input.is_nested:
-        output = _product(input, weight, bias, transposed=False)
-        return functional.linear(input, weight, bias) if output is None else output
-    return plain(self, *_mark_input(self, (input,)) or (input,))
+        output: Tensor = functional.linear(input, layer.weight, layer.bias)
+        return cast(Tensor, layer._compiled_route(layer, (input,), output, is_hook=False))  # type: ignore[operator]
+    weight, bias = own_weight_and_bias(layer)
+    is_plain = weight is not None and functional.linear is PLAIN_LINEAR and not has_torch_function_unary(input)
+    if is_plain and input.layout is torch.strided and not input.is_nested:
+        routed: Tensor | None = _product(input, weight, bias, transposed=False)
+        return functional.linear(input, weight, bias) if routed is None else routed
+    (marked,) = _mark_input(layer, (input,)) or (input,)
+    return functional.linear(marked, layer.weight, layer.bias)
+
+
+def forward(self: nn.Linear, input: Tensor) -> Tensor:
+    """Do what `nn.Linear.forward` does, for any layer. Routing one here takes the host half as long as by hooks.
+
+    It belongs to the class, since a layer's own `forward` would stay bound to that layer in a shallow copy.
+    """
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
+        if "_compiled_route" in self.__dict__:
+            return _routed_forward(self, input)
+    return functional.linear(input, self.weight, self.bias)
+
+
+@functools.cache
+def _replace_linear_forward() -> None:
+    if (
+        getattr(nn.Linear.forward, "__globals__", {}).get("__name__") == nn.Linear.__module__
+    ):  # otherwise someone else has
+        Overrides().set(nn.Linear, "forward", forward)
 
 
 def route_layers(model: nn.Module, members: Mapping[Any, Member[Any]], selector: Selector[Any], hooks: HookSet) -> None:
+    _replace_linear_forward()
     for module in model.modules():
         transposed = class_name(module) == "Conv1D"
         member = members.get(own_parameter(module, "weight"))
         if member is None or not (transposed or isinstance(module, nn.Linear | nn.Embedding)):
             continue
         hooks.add(route := CompiledRoute(module, selector.kept_inputs(member, 0 if transposed else 1)))
-        if isinstance(module, nn.Linear) and getattr(module.forward, "__func__", False) in (route.forward, forward):
-            hooks.add(
-                Overrides().set(module, "_compiled_route", route).set(module, "forward", MethodType(forward, module))
-            )
+        if getattr(module.forward, "__func__", None) is forward:
+            hooks.add(Overrides().set(module, "_compiled_route", route))
         else:
             hooks.add(module.register_forward_pre_hook(_mark_input))
             hooks.add(module.register_forward_hook(route, prepend=True))
