@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 # Spelt out, because memopt is on no package index and a user of a wheel has no checkout.
 PACKAGES = {
-    "hf": ["transformers>=4.57,<6", "accelerate>=1.3"],
+    "hf": ["transformers>=4.57,<6", "accelerate>=1.3", "safetensors>=0.6.1"],
     "lightning": ["lightning>=2.6,<3"],
     "timm": ["timm>=1.0.12"],
     "wandb": ["wandb>=0.19"],

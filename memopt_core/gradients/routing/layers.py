@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn import functional
 from torch.overrides import has_torch_function_unary
 
@@ -113,7 +114,7 @@ def forward(self: nn.Linear, input: Tensor) -> Tensor:
 
     It belongs to the class, since a layer's own `forward` would stay bound to that layer in a shallow copy.
     """
-    if not torch.jit.is_scripting():  # type: ignore[attr-defined]  # noqa: SIM102
+    if not is_scripting():  # noqa: SIM102 (TorchScript leaves out a branch only in this form)
         if "_compiled_route" in self.__dict__:
             return _routed_forward(self, input)
     return functional.linear(input, self.weight, self.bias)
