@@ -95,7 +95,7 @@ def test_checkpointing_recomputes_no_last_product_and_keeps_nothing():
             forward(randn(6, 48)).sum().backward()
         flops.append(counter.get_total_flops())
     assert flops[1] < 1.1 * flops[0]
-    assert all(overlay.early is None for overlay in overlays_in(model).values())
+    assert not any(overlay.early for overlay in overlays_in(model).values())
 
 
 def test_compiled_and_copied_models_train_alike():

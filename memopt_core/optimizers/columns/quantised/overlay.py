@@ -34,14 +34,15 @@ class Overlay(nn.Module):
         self.weight = nn.Parameter(torch.zeros(outputs, len(columns), dtype=dtype, device=rms.device))
         self.register_buffer("columns", columns.to(rms.device))
         self.register_buffer("rms", rms, persistent=False)  # a buffer, so that DDP gives every rank the first one's
-        self.early: Tensor | None = None  # a result that waits for the layer's
+        self.early: list[Tensor] = []  # a result that waits for the layer's. Setting a module's attribute is slow
 
     def extra_repr(self) -> str:
         return f"{len(self.columns)} of {self.width} columns"
 
     def forward(self, inputs: Tensor) -> Tensor:
-        kept = inputs.reshape(-1, self.width).to(self.columns.device).index_select(1, self.columns)
-        return functional.linear(kept.to(self.weight.dtype), self.weight)
+        columns, weight, rows = self.columns, self.weight, inputs.reshape(-1, self.width)
+        kept = (rows if rows.device == columns.device else rows.to(columns.device)).index_select(1, columns)
+        return functional.linear(kept if kept.dtype is weight.dtype else kept.to(weight.dtype), weight)
 
     def add_to(self, layer: nn.Module) -> None:
         layer.add_module(CHILD, self)
@@ -53,18 +54,19 @@ class Overlay(nn.Module):
 def _compute_early(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Under checkpointing, run the overlay before its layer, so that recomputing can skip a block's last layer."""
     if not torch.compiler.is_compiling() and (overlay := getattr(layer, CHILD)) is not None:
-        overlay.early = overlay((*args, *kwargs.values())[0]) if torch.is_grad_enabled() and may_recompute() else None
+        is_recomputed = torch.is_grad_enabled() and may_recompute()
+        overlay.early[:] = [overlay.forward((*args, *kwargs.values())[0])] if is_recomputed else []
 
 
 def _add_change(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor | None) -> Tensor | None:
     if (overlay := getattr(layer, CHILD)) is None:
         return output
-    if (early := overlay.early) is not None:
-        overlay.early = None
+    early = overlay.early.pop() if overlay.early else None
     if output is None:  # recomputing has stopped inside the layer, and nothing may keep its graph alive
         return None
-    change: Tensor = overlay((*args, *kwargs.values())[0]) if early is None else early
-    return (output + change.view(output.shape).to(output.device)).to(output.dtype)
+    change: Tensor = overlay.forward((*args, *kwargs.values())[0]) if early is None else early
+    total = output + (change if change.device == output.device else change.to(output.device)).view_as(output)
+    return total if total.dtype is output.dtype else total.to(output.dtype)
 
 
 def _skip_scales(layer: nn.Module, saved: dict[str, Any], prefix: str, *others: Any) -> None:
