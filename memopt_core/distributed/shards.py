@@ -20,7 +20,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """Return this rank's part of a tensor, in the same memory."""
-    return tensor if type(tensor) is Parameter or not is_sharded(tensor) else local_part(tensor)
+    return local_part(tensor) if is_sharded(tensor) else tensor
 
 
 class Shard(NamedTuple):

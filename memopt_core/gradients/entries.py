@@ -23,6 +23,7 @@ from memopt_core.gradients.virtual import (
     foreach_on_scalable,
     is_plain_addend,
     is_scalar,
+    on_scalable,
 )
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.state.member import Member
@@ -143,13 +144,12 @@ def held_by(param: Tensor) -> Entries | None:
     return None if grad is None else entries_of(local(grad))
 
 
-def _with_scalars(operation: Any, grad: Any, *args: Any, **kwargs: Any) -> Any:
-    if (entries := CompactGradient.contents_of(grad)) is None or not all(map(is_scalar, args)):
+def _with_scalars(operation: Any, grad: Any, *args: Any) -> Any:
+    if on_scalable(operation, grad, *args) is NotImplemented:
         return NotImplemented
-    operation(entries.values, *args, **kwargs)
     is_zero = operation.overloadpacket is aten.mul_ and not isinstance(args[0], Tensor) and args[0] == 0
     if is_zero or operation is aten.zero_.default:
-        entries.note_cleared()
+        grad.contents.note_cleared()
     return grad
 
 

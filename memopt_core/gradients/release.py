@@ -142,6 +142,7 @@ class ReleasingStore(SelectedStore[Columns]):
     def __init__(self, owner: Owner, selector: Selector[Columns]) -> None:
         super().__init__(owner, selector)
         self._receipts: dict[Tensor, tuple[Receipt, Tensor]] = {}  # each with the `.grad` that shows it
+        self._entries_of: dict[Tensor, int] = {}  # how many of each whole gradient's are kept
         self._batch_parts: dict[Tensor, float] = {}  # what each parameter adds to the size of a batch
         self._pass: _Pass | None = None
         self._hosts: Any = None  # the replicas' gloo group
@@ -162,7 +163,9 @@ class ReleasingStore(SelectedStore[Columns]):
 
     def _watch(self, member: Member[Any]) -> None:
         super()._watch(member)
-        param, thin = member.param, self._entries_of[member.param] * _THIN_BATCH_SHARE
+        param, whole = member.param, member.unsharded() if member.shard else member
+        self._entries_of[param] = self._selector.count(whole) if self.narrows(param) else param.numel()
+        thin = self._entries_of[param] * _THIN_BATCH_SHARE
         self._batch_parts[param] = thin if member.role == "delta" else min(thin, param.numel() * _BATCH_SHARE)
 
     def declared_gradient_bytes(self, member: Member[Any]) -> int:
@@ -390,5 +393,6 @@ class ReleasingStore(SelectedStore[Columns]):
     def _unwatch(self) -> None:
         self._close_pass()
         self._receipts.clear()
+        self._entries_of.clear()
         self._batch_parts.clear()
         super()._unwatch()

@@ -82,7 +82,6 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         self.chooses_ahead = selector.chooses_ahead
         self._watched: dict[Tensor, str] = {}  # with their labels
         self._narrowed: set[Tensor] = set()
-        self._entries_of: dict[Tensor, int] = {}  # how many of each whole gradient's are kept
         self._upcoming: dict[Tensor, SelectionT] = {}
         self._previous: dict[Tensor, SelectionT] = {}  # the last step's, which may last
         self._stay_dense: set[Tensor] = set()  # in the running pass
@@ -144,10 +143,8 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         if (previous := owner_of(param)) is not None and previous is not self:
             previous.remove_hooks()
         OWNERS[id(param)], self._watched[param] = self, member.label
-        self._entries_of[param] = param.numel()
         if self._narrows(member):
             self._narrowed.add(param)
-            self._entries_of[param] = self._selector.count(member.unsharded() if member.shard else member)
         if not self._is_sharded:
             self._hooks.before_accumulation(param, never_compiled(weakly(self._before_accumulation)))
             self._hooks.after_accumulation(param, _after_accumulation)
@@ -177,14 +174,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         self._hooks.remove()
         for param in self._watched:
             del OWNERS[id(param)]
-        for held in (
-            self._watched,
-            self._narrowed,
-            self._entries_of,
-            self._upcoming,
-            self._previous,
-            self._accumulators,
-        ):
+        for held in (self._watched, self._narrowed, self._upcoming, self._previous, self._accumulators):
             held.clear()
 
     def restart(self) -> None:
@@ -279,14 +269,19 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
     def routes(self, param: Tensor) -> bool:
         return param in self._narrowed and self._is_compact
 
+    def _lasting_selection(self, param: Tensor) -> SelectionT | None:
+        """Return the latest selection, if it still holds."""
+        known = self._upcoming.get(param) or self._previous.get(param)
+        if known is None or not self._selector.lasts(known, self.owner.state.get(param, {})):
+            return None
+        return known if known.fits(param) and known.is_intact() else None
+
     def choose(self, param: Tensor) -> SelectionT:
         if (known := self._upcoming.get(param)) is not None and known.fits(param) and known.is_intact():
             return known
         if param in self._watched and not self._is_sharded:
             self._refuse_unsynchronised()
-        selection = self._previous.pop(param, None)
-        lasts = selection is not None and self._selector.lasts(selection, self.owner.state.get(param, {}))
-        if selection is None or not (lasts and selection.fits(param) and selection.is_intact()):
+        if (selection := self._lasting_selection(param)) is None:
             member = self.owner.checked_member(param)
             selection = self._selector.choose(member, member.steps_taken + 1)
         if self.chooses_ahead:
@@ -395,9 +390,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         """Return the gradient and the selection for the running step."""
         if (entries := held_by(member.param)) is not None:
             return entries.for_step()
-        known = self._upcoming.get(member.param) or self._previous.get(member.param)
-        if known is None or not (self._selector.lasts(known, member.state) and known.fits(member.param)):
-            known = self._selector.choose(member, member.steps_taken)
+        known = self._lasting_selection(member.param) or self._selector.choose(member, member.steps_taken)
         if self._selector.lasts(known, member.state):
             self._upcoming[member.param] = known
         return SelectedGradient(member.grad, known, is_compact=False)

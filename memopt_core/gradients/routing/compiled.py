@@ -159,11 +159,16 @@ def warn_of_dense(cause: str) -> None:
     _warn_once(cause)
 
 
+def home_of(function: Any) -> str | None:
+    """Return the module that a function was written in. Unlike `__module__`, a wrapper does not copy it."""
+    home: str | None = getattr(function, "__globals__", {}).get("__name__")
+    return home
+
+
 def _plain_forward(module: nn.Module) -> Any:
     """Return the `forward` of this layer's kind, if no one has replaced it."""
     layer: Any = next((each for each in (nn.Linear, nn.Embedding) if isinstance(module, each)), type(module))
-    home = getattr(layer.forward, "__globals__", {}).get("__name__")
-    return layer.forward if home in _PLAIN_HOMES else None
+    return layer.forward if home_of(layer.forward) in _PLAIN_HOMES else None
 
 
 class CompiledRoute:

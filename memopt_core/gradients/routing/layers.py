@@ -25,7 +25,7 @@ from memopt_core._compat import (
 from memopt_core._overrides import Overrides
 from memopt_core.gradients.hooks import HookSet
 from memopt_core.gradients.owners import owner_of
-from memopt_core.gradients.routing.compiled import CompiledRoute
+from memopt_core.gradients.routing.compiled import CompiledRoute, home_of
 from memopt_core.gradients.routing.functions import Embedding, linear, may_route, router_of
 from memopt_core.gradients.selection import Selector
 from memopt_core.state.member import Member
@@ -122,9 +122,7 @@ def forward(self: nn.Linear, input: Tensor) -> Tensor:
 
 @functools.cache
 def _replace_linear_forward() -> None:
-    if (
-        getattr(nn.Linear.forward, "__globals__", {}).get("__name__") == nn.Linear.__module__
-    ):  # otherwise someone else has
+    if home_of(nn.Linear.forward) == nn.Linear.__module__:  # otherwise someone else has
         Overrides().set(nn.Linear, "forward", forward)
 
 
