@@ -30,11 +30,11 @@ class GradientOwner(Part):
 
     def can_bypass_autograd(self, weight: Tensor, node: Any = None) -> bool:
         """Whether the store routes this weight, and nobody else has a hook on it or on the node that accumulates."""
+        if not (self.routes(weight) and weight.numel()):
+            return False
         known = self._accumulators.get(id(weight))
         is_current = known is not None and known.made_for == (weight.shape, weight.dtype, weight.device)
         if known is None or not is_current or known.node is not (node or known.node):
-            if not (self.routes(weight) and weight.numel()):
-                return False
             known = self._accumulators[id(weight)] = Accumulator(weight, node)
         return known.count_hooks(weight) == 2  # the store's own
 

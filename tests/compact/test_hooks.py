@@ -155,6 +155,15 @@ def test_autograd_grad_gets_whole_gradients_and_fills_no_buffer():
     assert optimizer.grad_norm() == 0
 
 
+def test_whole_gradients_can_be_asked_for_once_the_option_is_off():
+    optimizer, inputs = column_adafactor(layer := nn.Linear(16, 24)), randn(5, 16)
+    layer(inputs).sum().backward()
+    optimizer.zero_grad()
+    optimizer.set_options(compact_grads=False)
+    (grad,) = torch.autograd.grad(layer(inputs).sum(), layer.weight)
+    torch.testing.assert_close(grad, inputs.sum(0).expand(24, -1))
+
+
 def test_an_overflow_in_a_buffer_alone_skips_the_step():
     layer = nn.Linear(8, 8)
     optimizer, scaler = nanoadam(layer), torch.amp.GradScaler("cpu", init_scale=1e10)
