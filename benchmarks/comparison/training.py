@@ -131,14 +131,18 @@ def train(
         param.data = param.data.to(setting.dtype if param.is_floating_point() else param.dtype)
     optimizers, passes = build(model), task.accumulation
     steps = len(splits.train) // passes
-    if optimizers and "accumulation_steps" in optimizers[0].defaults:  # as the integrations do
+    streams = bool(optimizers) and "accumulation_steps" in optimizers[0].defaults
+    if streams:  # as the integrations do
         optimizers[0].set_options(accumulation_steps=passes)
     schedules = [get_linear_schedule_with_warmup(optimizer, steps // 10, steps) for optimizer in optimizers]
     in_bf16 = setting.autocast or setting.dtype == torch.bfloat16
     is_slow = in_bf16 and setting.device == "cpu" and not torch.cpu.get_capabilities().get("avx512_bf16")
     with WideProducts() if is_slow else nullcontext():
         for step in range(steps if optimizers else 0):
-            if not training_step(setting, model, optimizers, *splits.train[step * passes :][:passes]).isfinite():
+            batches = splits.train[step * passes :][:passes]
+            if isinstance(task, Translation) and passes > 1 and not streams:
+                batches = task.regrouped(batches)
+            if not training_step(setting, model, optimizers, *batches).isfinite():
                 return Scores()
             for schedule in schedules:
                 schedule.step()

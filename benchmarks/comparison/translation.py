@@ -29,6 +29,13 @@ def _prompt(tokenizer: Any, english: str) -> str:
     return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
 
 
+def _batched(rows: list[Batch], together: int) -> list[Batch]:
+    """Pairs of like length share a batch. The padding comes last, where causal attention needs no mask."""
+    rows, fills = sorted(rows, key=lambda row: len(row["labels"])), {"input_ids": 0, "labels": -100}
+    groups = (rows[start : start + together] for start in range(0, len(rows), together))
+    return [{key: pad_sequence([row[key] for row in group], True, fills[key]) for key in fills} for group in groups]
+
+
 @dataclass(frozen=True)
 class Translation:
     """The score is the loss per token of the answers. The model keeps its whole vocabulary."""
@@ -58,20 +65,17 @@ class Translation:
             prompt, answer = tokenizer([_prompt(tokenizer, english), german + tokenizer.eos_token]).input_ids
             return {"input_ids": torch.tensor(prompt + answer), "labels": torch.tensor([-100] * len(prompt) + answer)}
 
-        def padded(rows: list[Batch]) -> Batch:
-            """Padding comes last, where causal attention needs no mask."""
-            fills = {"input_ids": tokenizer.pad_token_id, "labels": -100}
-            return {key: pad_sequence([row[key] for row in rows], True, fill) for key, fill in fills.items()}
-
         def batches(split: str, count: int, together: int = self.rows) -> list[Batch]:
-            """Pairs of like length share a batch, so that little time goes into padding."""
             shuffle(rows := [encoded(*pair) for pair in _pairs(folder, split, count * size)])
-            rows.sort(key=lambda row: len(row["labels"]))
-            shuffle(made := [padded(rows[start : start + together]) for start in range(0, len(rows), together)])
+            shuffle(made := _batched(rows, together))
             return made
 
         scored = (batches(split, self.scored_pairs) for split in ("valid", "test"))
         return Splits(batches("train", self.steps * self.rows, self.rows if self.accumulation == 1 else 1), *scored)
+
+    def regrouped(self, pairs: list[Batch]) -> list[Batch]:
+        """Return a step's single pairs in fewer batches, whose gradients have the same sum."""
+        return _batched([{key: ids[0] for key, ids in pair.items()} for pair in pairs], self.rows)
 
     score = staticmethod(summed_loss)
 
