@@ -71,7 +71,7 @@ class Entry:
     def prepare(self, model: nn.Module, options: Mapping[str, Any]) -> None:
         """Make a quantised model trainable, if this method can. A second call keeps what has been trained."""
         if self.prepare_quantised is not None:
-            self.prepare_quantised(model, self.schema.validated(self.options_for(model, options)))
+            self.prepare_quantised(model, self.schema.validated(self.options_for(model, options)), "seed" in options)
 
     def create(
         self, model: nn.Module, lr: float | None = None, *, no_decay: Collection[str] = (), **options: Any

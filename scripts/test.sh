@@ -15,7 +15,8 @@ case ${1-} in
 exhaustive) tier="exhaustive or not exhaustive" on_oldest=(tests/hf) tritons="3.4 3.6" ;;
 fast) exec python -m pytest "${in_parallel[@]}" -k "not triton" "${@:2}" \
     tests/{compact,contract,core,optimizers} tests/hf/test_trainer.py ;;
-families) MEMOPT_EVERY_FAMILY=1 exec python -m pytest "${in_parallel[@]}" -m "" "${@:2}" tests/deltas/test_families.py ;;
+families) MEMOPT_EVERY_FAMILY=1 exec python -m pytest "${in_parallel[@]}" -m "" "${@:2}" \
+    tests/deltas/test_families.py tests/hf/test_base_record.py ;;
 *) exec python -m pytest "$@" ;;
 esac
 

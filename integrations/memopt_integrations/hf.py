@@ -1,13 +1,14 @@
 """Importing this makes `TrainingArguments(optim=NAME)` work for every optimizer in the registry."""
 
 from contextlib import ExitStack
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
 from memopt_core import OptionError
-from memopt_core.binding import Original, Overrides, capabilities_of, unwrap
+from memopt_core.binding import LOADED_WITH, Original, Overrides, capabilities_of, unwrap
 from memopt_integrations._extras import needs_extra
-from memopt_integrations._hf import creation, quantised
+from memopt_integrations._hf import checkpoints, creation, quantised
 from memopt_integrations._hf.accelerator import refuse_unsupported_mode
 from memopt_integrations._hf.arguments import chosen_entry
 from memopt_integrations._hf.run import TrainerRun, logging_stats
@@ -16,6 +17,7 @@ from memopt_integrations.hf_names import require
 
 with needs_extra("hf"):
     import accelerate  # noqa: F401  (Trainer would only complain once it is built)
+    from transformers import PreTrainedModel
     from transformers.trainer import Trainer
     from transformers.trainer_utils import get_last_checkpoint
 
@@ -69,13 +71,30 @@ def _on_new_subclass(kind: Any, /, **options: Any) -> None:
     quantised.share_base_with_reference(kind)
 
 
+def _note_where_models_come_from() -> None:
+    """A model does not keep its `cache_dir` or `subfolder`, which the record of its base needs."""
+    load = vars(PreTrainedModel)["from_pretrained"].__func__
+
+    @wraps(load)
+    def from_pretrained(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded, place = (
+            load(kind, *args, **kwargs),
+            {key: str(kwargs.get(key) or "") for key in ("cache_dir", "subfolder")},
+        )
+        setattr(loaded[0] if isinstance(loaded, tuple) else loaded, LOADED_WITH, place)
+        return loaded
+
+    Overrides().set(PreTrainedModel, "from_pretrained", classmethod(from_pretrained))
+
+
 def _register() -> None:
     if getattr(Trainer, "_memopt_registered", False):
         return
     require(Trainer, "create_optimizer", "train", "get_decay_parameter_names", "get_optimizer_cls_and_kwargs")
     patches = Overrides().add(Trainer, "__init__", _initialise).add(Trainer, "train", _train)
     patches.add(Trainer, "get_optimizer_cls_and_kwargs", _get_optimizer_cls_and_kwargs)
-    patches.add(Trainer, "create_optimizer", _create_optimizer)
+    patches.add(Trainer, "create_optimizer", _create_optimizer).add(Trainer, "save_model", checkpoints.save_model)
+    _note_where_models_come_from()
     patches.set(Trainer, "__init_subclass__", classmethod(_on_new_subclass))
     quantised.share_base_with_reference(Trainer)
     Trainer._memopt_registered = True

@@ -11,15 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from memopt_core import OptionError
-from memopt_core.binding import (
-    Binding,
-    Original,
-    Overrides,
-    add_saved_overlays,
-    announce_summary,
-    capabilities_of,
-    save_as_adapter,
-)
+from memopt_core.binding import Binding, Original, Overrides, add_saved_overlays, announce_summary, capabilities_of
 from memopt_integrations._extras import needs_extra
 
 __all__ = ["MemoptCallback", "setup_fabric"]
@@ -88,7 +80,6 @@ def _backward(optimizer: Any, loss: Tensor, *args: Any, **kwargs: Any) -> None:
 def _load_model(model: nn.Module, original: Original, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
     """Lightning loads the weights before it creates the optimizer, which would add those over quantised layers."""
     add_saved_overlays(model, checkpoint["state_dict"])
-    save_as_adapter(model)
     original(checkpoint, *args, **kwargs)
 
 

@@ -2,21 +2,34 @@
 
 from memopt_core._logs import logger, quietly
 from memopt_core._overrides import Original, Overrides
+from memopt_core.base.checksum import checksum_of_rest, digest, raw_bytes
+from memopt_core.base.files import (
+    ADAPTER_FILE,
+    CHANGES_FILE,
+    WEIGHTS,
+    DeltaError,
+    TensorFile,
+    listed_in,
+    open_tensors,
+    set_other_results_aside,
+    weight_files,
+)
+from memopt_core.base.names import Conversions, SavedTensors, names_by_tensor, tensors_of
+from memopt_core.base.origin import LOADED_WITH, Origin, Provenance
+from memopt_core.base.peft_format import AdapterWriter
+from memopt_core.base.record import BaseRecord, TensorRecord, base_folders, find_origins, is_base_folder, is_transposed
+from memopt_core.base.writing import can_take, overwrite, tie
 from memopt_core.binding.binding import Binding, take_compact_request
-from memopt_core.binding.changes import before_new_entries_change, whole_values, write_whole_values
+from memopt_core.binding.changes import before_new_entries_change
 from memopt_core.binding.ddp import ddp_in, hidden_from_ddp
 from memopt_core.binding.summary import announce_summary
 from memopt_core.distributed.averaging import average_, rank, world_size
+from memopt_core.distributed.shards import whole_values
 from memopt_core.engine.roles import UNSHARDABLE, described_groups, model_groups, roles_in
-from memopt_core.optimizers.columns.quantised.adapter import (
-    ADAPTER_FILE,
-    Adapter,
-    AdapterWriter,
-    former_vocabulary_size,
-    save_as_adapter,
-)
-from memopt_core.optimizers.columns.quantised.overlay import add_saved_overlays, frozen_copy, overlays_in
-from memopt_core.optimizers.columns.quantised.setup import refuse_beside_adapters
+from memopt_core.kernels.reference.rounding import rounded
+from memopt_core.optimizers.columns.quantised.adapter import Adapter, adapted_models
+from memopt_core.optimizers.columns.quantised.overlay import frozen_copy, overlays_in
+from memopt_core.optimizers.columns.quantised.setup import add_saved_overlays, refuse_beside_adapters
 from memopt_core.options import Betas, Fragments, Group, KernelOptions, OptionSpec, suggestion
 from memopt_core.options.text import parse_options, parse_value, split_options
 from memopt_core.registry import Capabilities, Entry, capabilities_of, lookup
@@ -25,48 +38,74 @@ from memopt_core.stats.recording import PREFIX, format_bytes, on_new_stats
 
 __all__ = [
     "ADAPTER_FILE",
+    "CHANGES_FILE",
+    "LOADED_WITH",
     "PREFIX",
     "UNSHARDABLE",
+    "WEIGHTS",
     "Adapter",
     "AdapterWriter",
+    "BaseRecord",
     "Betas",
     "Binding",
     "Capabilities",
+    "Conversions",
+    "DeltaError",
     "Entry",
     "Fragments",
     "Group",
     "KernelOptions",
     "OptionSpec",
+    "Origin",
     "Original",
     "Overrides",
+    "Provenance",
+    "SavedTensors",
+    "TensorFile",
+    "TensorRecord",
+    "adapted_models",
     "add_saved_overlays",
     "announce_summary",
     "average_",
+    "base_folders",
     "before_new_entries_change",
+    "can_take",
     "capabilities_of",
+    "checksum_of_rest",
     "ddp_in",
     "described_groups",
+    "digest",
+    "find_origins",
     "format_bytes",
-    "former_vocabulary_size",
     "frozen_copy",
     "hidden_from_ddp",
+    "is_base_folder",
+    "is_transposed",
+    "listed_in",
     "logger",
     "lookup",
     "model_groups",
+    "names_by_tensor",
     "on_new_stats",
+    "open_tensors",
     "overlays_in",
+    "overwrite",
     "parse_options",
     "parse_value",
     "quietly",
     "rank",
+    "raw_bytes",
     "refuse_beside_adapters",
     "roles_in",
-    "save_as_adapter",
+    "rounded",
+    "set_other_results_aside",
     "split_options",
     "suggestion",
     "take_compact_request",
+    "tensors_of",
+    "tie",
     "unwrap",
+    "weight_files",
     "whole_values",
     "world_size",
-    "write_whole_values",
 ]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from memopt_core._overrides import Original, Overrides
-from memopt_core.distributed.shards import local, shard_of
+from memopt_core.distributed.shards import joined
 from memopt_core.gradients.block_entries import BlockEntries
 from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.hooks import RemovableHandle
@@ -16,21 +16,6 @@ from memopt_core.gradients.selection import Selection
 from memopt_core.optimizers.columns.layout import axis_of
 from memopt_core.options import OptionError
 from memopt_core.state.member import Member, Members
-
-
-def _joined(piece: Tensor, param: Tensor) -> Tensor:
-    shard = shard_of(param)
-    return piece if shard is None else shard.joined(piece.movedim(0, -1), len(param)).movedim(-1, 0).contiguous()
-
-
-def whole_values(param: Tensor) -> Tensor:
-    """Return a tensor's values, gathered if it is sharded. Every rank must call this."""
-    return _joined(local(param).detach(), param)
-
-
-def write_whole_values(param: Tensor, values: Tensor) -> None:
-    shard = shard_of(param)
-    local(param).detach().copy_(values if shard is None else shard.cut(values, 0))
 
 
 def _marks(member: Member[Any], selection: Selection | None) -> Tensor:
@@ -42,7 +27,7 @@ def _marks(member: Member[Any], selection: Selection | None) -> Tensor:
     if isinstance(selection, BlockEntries):
         marks = torch.zeros_like(member.weights, dtype=torch.uint8, memory_format=torch.contiguous_format)
         marks.view(-1)[selection.blocks.positions()] = 1
-        return _joined(marks, param).cpu().bool()
+        return joined(marks, param).cpu().bool()
     return torch.tensor(True)
 
 

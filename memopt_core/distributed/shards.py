@@ -167,3 +167,18 @@ def scattered_means(
     # Only if this rank lacks one does the host need the answer.
     exists = givers.tolist() if any(whole is None for whole in wholes) else [True] * len(wholes)
     return [part[: own[rank]] if is_there else None for part, own, is_there in zip(parts, sizes, exists, strict=True)]
+
+
+def joined(piece: Tensor, param: Tensor) -> Tensor:
+    shard = shard_of(param)
+    return piece if shard is None else shard.joined(piece.movedim(0, -1), len(param)).movedim(-1, 0).contiguous()
+
+
+def whole_values(param: Tensor) -> Tensor:
+    """Return a tensor's values, gathered if it is sharded. Every rank must call this."""
+    return joined(local(param).detach(), param)
+
+
+def write_whole_values(param: Tensor, values: Tensor) -> None:
+    shard = shard_of(param)
+    local(param).detach().copy_(values if shard is None else shard.cut(values, 0))

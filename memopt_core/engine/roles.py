@@ -11,6 +11,7 @@ from memopt_core.options import Fragments, Group
 from memopt_core.state.member import Role
 
 LARGE_HEAD_OUTPUTS = 1024
+HEAD_ROLES = ("task_head", "pooler")
 
 _VOCABULARY_HEADS = {"output_projection", "embed_out"}
 _TASK_HEADS = {"score", "qa_outputs", "classification_head", "classification_heads"}

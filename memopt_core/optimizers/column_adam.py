@@ -25,7 +25,7 @@ from memopt_core.kernels.layout import selected_count
 from memopt_core.optimizers.columns.layout import has_columns, width_of
 from memopt_core.optimizers.columns.rule import WeightTarget, column_parts, like_columns, run_rule
 from memopt_core.optimizers.columns.scale import measured_sizes
-from memopt_core.optimizers.columns.selection import ColumnOptions, RotatingColumns
+from memopt_core.optimizers.columns.selection import ColumnOptions, RotatingColumns, count_of
 from memopt_core.options import option
 from memopt_core.state import Declaration, State
 from memopt_core.state.member import Member, Members, Role
@@ -50,9 +50,8 @@ class ColumnAdamOptions(ColumnOptions):
     def column_lr(self) -> float:
         return self.lr * (1 / self.density if self.lr_scale is None else self.lr_scale)
 
-    def column_lr_among(self, width: int) -> float:
+    def column_lr_among(self, width: int, count: int) -> float:
         """Return `column_lr`, unless the tensor is so narrow that far more than `density` of it is trained."""
-        count = self.columns_among(width)
         is_narrow = self.lr_scale is None and count > 2 * width * self.density
         return self.lr * width / count if is_narrow else self.column_lr
 
@@ -66,7 +65,10 @@ class ColumnAdamOptions(ColumnOptions):
 def _rates(members: Members) -> list[Rate]:
     return [
         Rate(
-            member, lr := peak_rate(member.group), replace(member.options, lr=lr).column_lr_among(width_of(member)), rms
+            member,
+            lr := peak_rate(member.group),
+            replace(member.options, lr=lr).column_lr_among(width_of(member), count_of(member)),
+            rms,
         )
         for member, rms in measured_sizes(members)
     ]
@@ -86,7 +88,7 @@ def adam(grad: Tensor, state: State, options: ColumnAdamOptions) -> tuple[Tensor
 
 def _step(member: Member[ColumnAdamOptions]) -> AdamStep:
     options = member.options
-    return member.adam_step(options.column_lr_among(width_of(member)), options.betas, options.eps)
+    return member.adam_step(options.column_lr_among(width_of(member), count_of(member)), options.betas, options.eps)
 
 
 def _fused_job(member: Member[ColumnAdamOptions], grad: SelectedGradient[Columns]) -> AdamJob:

@@ -64,6 +64,5 @@ def test_an_adapter_over_4_bits_loads_merges_and_resumes(tmp_path):
 @pytest.mark.filterwarnings("ignore")
 def test_a_lightning_checkpoint_over_4_bits_resumes():
     then = expected("lightning_4bit")
-    module = OverQuantised(BASE).requires_grad_(False)  # or the resumed run would train the norms and embeddings too
-    fit(module, range(SAVED_AT, STEPS), FOLDER / "lightning_4bit")
+    fit(module := OverQuantised(BASE), range(SAVED_AT, STEPS), FOLDER / "lightning_4bit")
     assert_moved_alike(module, then["saved"], then["later"])

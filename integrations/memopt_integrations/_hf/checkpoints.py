@@ -5,31 +5,40 @@ loading, Trainer skips the weights that Transformers saves under other names, su
 """
 
 import copy
-import shutil
+import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from memopt_core import CheckpointError, OptionError, load_adapter
-from memopt_core.binding import Binding, Original, Overrides, before_new_entries_change, logger, overlays_in
+from memopt_core.binding import (
+    CHANGES_FILE,
+    Binding,
+    Original,
+    Overrides,
+    SavedTensors,
+    adapted_models,
+    base_folders,
+    before_new_entries_change,
+    capabilities_of,
+    is_base_folder,
+    logger,
+    open_tensors,
+    overlays_in,
+    set_other_results_aside,
+    unwrap,
+    weight_files,
+)
 from memopt_integrations._extras import needs_extra
+from memopt_integrations._hf.arguments import chosen_entry
 from memopt_integrations.hf_names import require
 
 with needs_extra("hf"):
-    from memopt_integrations.base.files import CHANGES_FILE
-    from memopt_integrations.base.model import load_pretrained
-    from memopt_integrations.deltas import ChangeTracker, DeltaError
-
-
-def _whole_weights(folder: str | Path) -> list[Path]:
-    return [path for pattern in ("model*.safetensors*", "pytorch_model*") for path in Path(folder).glob(pattern)]
-
-
-def holds_changes(folder: str | Path) -> bool:
-    """Whether a checkpoint holds only changes. If a later run has written a whole model over it, that wins."""
-    return Path(folder, CHANGES_FILE).is_file() and not _whole_weights(folder)
+    from memopt_integrations.base.names import conversions_of
+    from memopt_integrations.deltas import ChangeTracker, Delta, DeltaError, holds_changes
 
 
 def _not_restored(model: Any, load_result: Any) -> set[str]:
@@ -40,18 +49,57 @@ def _not_restored(model: Any, load_result: Any) -> set[str]:
 
 @torch.no_grad()
 def _restore(model: Any, folder: str, names: set[str]) -> None:
-    saved, absent = None, names
-    if hasattr(model, "config") and hasattr(model, "from_pretrained"):
-        logger.info(f"Restoring the checkpoint's remaining tensors ({len(names)}) through from_pretrained().")
-        saved, missing = load_pretrained(type(model), folder, model.config, model.dtype)
-        absent = names & missing
-    if saved is None or absent:
+    saved = SavedTensors(Path(folder), model, conversions_of(model))
+    if absent := [name for name in names if saved.shapes.get(name) != model.get_parameter(name).shape]:
         raise CheckpointError(
             f"{folder} has no weights for {min(absent)}, which is being trained, and has others that the model "
             "lacks. Build the model as in the run that saved it."
         )
     for name in names:
-        model.get_parameter(name).copy_(saved.get_parameter(name))
+        model.get_parameter(name).copy_(saved.read(name))
+
+
+def _load_adapters(model: Any, folder: Path) -> None:
+    """A sentence-transformer saves each of its modules in a folder of its own, such as a dense layer after pooling."""
+    listing = folder / "modules.json"
+    is_listed = listing.is_file() and model not in adapted_models(model)
+    for entry in json.loads(listing.read_bytes()) if is_listed else [{"name": "", "path": ""}]:
+        module, place = model.get_submodule(entry["name"]), folder / entry["path"]
+        if overlays_in(module):
+            load_adapter(next(iter(adapted_models(module)), module), place)
+        elif module.state_dict():
+            files = map(open_tensors, weight_files(place))
+            module.load_state_dict({key: file.read(key) for file in files for key in file.shapes})
+
+
+def _refuse_base_among_results(model: Any, output: Path) -> None:
+    for base in base_folders(model):
+        if base == output or (
+            base.is_relative_to(output) and base.relative_to(output).parts[0].startswith("checkpoint-")
+        ):
+            raise OptionError(
+                f"This run's checkpoints will need their base, {base}, which saving in output_dir may overwrite or "
+                "delete. Choose another output_dir, or copy the base elsewhere and load it from there."
+            )
+
+
+def _save_beside_base(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_base_folder(model, Path(save_directory)):
+        raise ValueError(f"{save_directory} holds the base that this run's checkpoints need. Save the model elsewhere.")
+    return type(model).save_pretrained(model, save_directory, *args, **kwargs)
+
+
+def save_model(original: Original, trainer: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+    """Run `Trainer.save_model`, and set aside an earlier adapter or changes, which would be taken for this result."""
+    original(trainer, output_dir, *args, **kwargs)
+    model = getattr(trainer.model, "_orig_mod", trainer.model)
+    is_whole = not any(hasattr(each, "peft_config") for each in model.modules()) and not overlays_in(model)
+    if (
+        is_whole
+        and trainer.args.should_save
+        and (chosen_entry(trainer.args) or capabilities_of(unwrap(trainer.optimizer)))
+    ):
+        set_other_results_aside(Path(output_dir or trainer.args.output_dir), "model")
 
 
 def _save_settings(trainer: Any, model: Any, folder: str) -> None:
@@ -72,6 +120,7 @@ class Checkpoints:
 
     def __init__(self, trainer: Any, overrides: Overrides, saves_changes: bool) -> None:
         self._trainer, self._overrides, self._saves_changes = trainer, overrides, saves_changes
+        self._frozen: set[str] = set()
         require(type(trainer), "_load_from_checkpoint", "_load_best_model", "_issue_warnings_after_load")
         overrides.add(
             trainer,
@@ -99,10 +148,10 @@ class Checkpoints:
                 warn(load_result)
 
         if overlays_in(model := self._trainer.model) and hasattr(model, "save_pretrained"):
-            load_adapter(model, folder)
+            _load_adapters(model, Path(folder))
         elif holds_changes(folder):
             try:
-                self._tracker().load(Path(folder, CHANGES_FILE))
+                self._tracker().load(Delta(Path(folder, CHANGES_FILE)))
             except DeltaError as error:
                 raise CheckpointError(f"Cannot load {folder}. {error} Load the model as that run did.") from error
         else:
@@ -111,9 +160,23 @@ class Checkpoints:
 
     # Saving only the changes
 
+    def before_optimizer(self, resumed: Path | None) -> None:
+        """Note what the user has frozen. A run that resumes from changes first takes that from its checkpoint."""
+        params = dict(self._model.named_parameters())
+        if resumed is not None and holds_changes(resumed) and (record := Delta(resumed / CHANGES_FILE).run):
+            for name, param in params.items():
+                if param.is_floating_point() and param.requires_grad == (name in record.tensors):
+                    logger.warning(
+                        f"Resuming with {name} {'frozen' if param.requires_grad else 'unfrozen'}, as it was."
+                    )
+                    param.requires_grad_(not param.requires_grad)
+        self._frozen = {name for name, param in params.items() if not param.requires_grad}
+
     def prepare(self, binding: Binding, resumed: Path | None) -> None:
         """Called with each new optimizer, before the model is sharded."""
         trainer, model = self._trainer, self._model
+        if overlays_in(model):
+            _refuse_base_among_results(model, Path(trainer.args.output_dir).resolve())
         if overlays_in(model) or hasattr(model, "peft_config"):  # an adapter is all that Trainer saves anyway
             self._saves_changes = False
         if self._saves_changes and resumed is not None and not holds_changes(resumed):
@@ -129,6 +192,8 @@ class Checkpoints:
                 "With save=changes a checkpoint is no model, so hub_strategy='every_save' would push none. Set "
                 "hub_strategy to 'checkpoint' or 'end'."
             )
+        self._tracker().find_base()
+        _refuse_base_among_results(model, Path(trainer.args.output_dir).resolve())
         try:
             binding.overrides.on_removal(before_new_entries_change(binding.optimizer, self._tracker().note).remove)
         except OptionError as error:
@@ -153,9 +218,11 @@ class Checkpoints:
         if folder is None:  # the model itself, as for the hub
             original(folder, _internal_call=_internal_call)
         elif not self._trainer.args.should_save:
-            self._tracker().save(None)
+            self._tracker().save(None, self._frozen)
         else:
-            for stale in [*_whole_weights(folder), *Path(folder).glob(CHANGES_FILE)]:  # an earlier run's, at this step
-                shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
-            self._tracker().save(Path(folder, CHANGES_FILE))
+            Path(folder, CHANGES_FILE).unlink(missing_ok=True)  # an earlier run's, at this step
+            self._tracker().save(Path(folder, CHANGES_FILE), self._frozen)
+            set_other_results_aside(Path(folder), "changes")
+            for part in (each for each in self._model.modules() if hasattr(type(each), "base_model_prefix")):
+                vars(part).setdefault("save_pretrained", partial(_save_beside_base, part))
             _save_settings(self._trainer, self._model, folder)

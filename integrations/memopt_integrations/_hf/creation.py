@@ -14,6 +14,7 @@ from memopt_core.binding import (
     described_groups,
     logger,
     model_groups,
+    overlays_in,
     take_compact_request,
 )
 from memopt_integrations._hf.arguments import given_options, options_from
@@ -78,7 +79,8 @@ class OptimizerFactory:
 
 def create(trainer: Any, entry: Entry) -> Any:
     TRAINERS[id(trainer.args)] = trainer
-    prepare_model(trainer.model, trainer.args)
+    if trainer not in RESUMING_FROM or not overlays_in(trainer.model):  # or else the checkpoint has said what trains
+        prepare_model(trainer.model, trainer.args)
     kind, options = trainer.get_optimizer_cls_and_kwargs(trainer.args, trainer.model)
     if given := [options.pop(key) for key in _GROUP_KEYS if key in options]:
         return kind(given[-1], **options)

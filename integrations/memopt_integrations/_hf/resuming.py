@@ -12,7 +12,7 @@ import torch
 from memopt_core import OptionError
 from memopt_core.binding import Original, Overrides, unwrap
 from memopt_integrations._hf.accelerator import AcceleratorView
-from memopt_integrations._hf.checkpoints import holds_changes
+from memopt_integrations.deltas import holds_changes
 from memopt_integrations.hf_names import require
 
 _FULL, _SHARDED = "FULL_STATE_DICT", "SHARDED_STATE_DICT"

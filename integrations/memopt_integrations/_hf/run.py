@@ -110,6 +110,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         """Create the optimizer and bind it, since Trainer next wraps the model in DDP and loads a checkpoint."""
         if self._converter is not None:
             self._converter.before_sharding()
+        self._checkpoints.before_optimizer(RESUMING_FROM.get(self._trainer))
         optimizer = original(*args, **kwargs)
         self._bind()
         return optimizer

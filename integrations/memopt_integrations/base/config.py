@@ -56,11 +56,6 @@ def with_parts(config: Any) -> list[Any]:
     return [config, *(each for part in parts for each in with_parts(part))]
 
 
-def vocabulary_size(config: Any) -> int | None:
-    is_transformers = isinstance(config, transformers.PretrainedConfig)
-    return getattr(config.get_text_config(), "vocab_size", None) if is_transformers else None
-
-
 def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():

@@ -1,4 +1,4 @@
-"""Building a model on the meta device from its configuration alone, and loading a base from its files."""
+"""Building a model on the meta device from its configuration alone."""
 
 import copy
 import json
@@ -14,9 +14,7 @@ import transformers
 from torch import Tensor, nn
 
 from memopt_core import OptionError
-from memopt_integrations.base.config import read_config, refuse_absurd_depth, vocabulary_size, with_parts
-from memopt_integrations.base.files import ModelFiles
-from memopt_integrations.base.tensor_files import DeltaError, PathLike
+from memopt_integrations.base.config import read_config, refuse_absurd_depth, with_parts
 
 # For a configuration that names no class. Those that keep an encoder or a vision tower come first.
 _USUAL_HEADS = [
@@ -39,15 +37,6 @@ def suppress_logs() -> Iterator[None]:
         logging.disable(before)
 
 
-def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Return what `state_dict()` holds, with one name for a tied tensor."""
-    names: dict[Tensor, str] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, Tensor):
-            names.setdefault(tensor, name.replace("_orig_mod.", ""))
-    return {name: tensor for tensor, name in names.items()}
-
-
 def _build(config: Any, trust_remote_code: bool, **settings: Any) -> Any:
     own_code = getattr(config, "auto_map", {}) if trust_remote_code else {}
     for architecture in () if own_code else config.architectures or ():
@@ -61,7 +50,7 @@ def _build(config: Any, trust_remote_code: bool, **settings: Any) -> Any:
     raise ValueError("its class is unknown, so add `architectures` to config.json")
 
 
-def _build_on_meta(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> nn.Module:
+def build_on_meta(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> nn.Module:
     for part in with_parts(config):  # as `from_pretrained` does
         part.dtype = dtype
     # A configuration may name an attention that is not installed, or one that would be fetched from the hub.
@@ -80,7 +69,7 @@ def meta_model(name: str, dtype: torch.dtype | None, trust_remote_code: bool) ->
     """Build the model of a folder or hub name on the meta device, in `dtype`, or else its configuration's, or fp32."""
     config = read_config(name, trust_remote_code)
     saved = next((part.dtype for part in with_parts(config) if part.dtype), torch.float32)
-    return _build_on_meta(
+    return build_on_meta(
         config, dtype or (getattr(torch, saved) if isinstance(saved, str) else saved), trust_remote_code
     )
 
@@ -129,35 +118,3 @@ def copy_with_tensors(model: nn.Module, make: Callable[[Tensor], Tensor]) -> Any
     copies = {id(each): make(each) for each in all_tensors(model)}
     copies |= {id(each): nn.Parameter(copies[id(each)], each.requires_grad) for each in model.parameters()}
     return copy.deepcopy(model, copies)
-
-
-def load_pretrained(kind: Any, folder: PathLike, config: Any, dtype: torch.dtype | str) -> tuple[Any, set[str]]:
-    """Load a model quietly. Return it with the names of the tensors that the files lack, or have in another shape."""
-    options = {"config": config, "dtype": dtype, "ignore_mismatched_sizes": True}
-    with suppress_logs():
-        model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
-    mismatched = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
-    return model, {*report["missing_keys"], *mismatched}
-
-
-def load_base(base: ModelFiles, config: Any, dtype: torch.dtype | str, trust_remote_code: bool) -> tuple[Any, set[str]]:
-    """Load a base as a run did: with the class and the settings in its `config`, and then resized to its vocabulary.
-
-    Return the model, and the names of the tensors that did not come whole from the base's files.
-    """
-    config, outline = copy.deepcopy(config), _build_on_meta(copy.deepcopy(config), torch.float32, trust_remote_code)
-    tokens, own = vocabulary_size(config), vocabulary_size(read_config(str(base.folder), trust_remote_code))
-    embeds_tokens = any(getattr(each, "num_embeddings", 0) == tokens for each in outline.modules())
-    if is_resized := embeds_tokens and own not in (None, tokens):
-        config.get_text_config().vocab_size = own
-    try:
-        model, new = load_pretrained(type(outline), base.folder, config, dtype)
-    except Exception as error:  # whatever the model's constructor makes of another model's settings
-        kind = type(outline).__name__
-        raise DeltaError(f"{base.name} cannot be loaded as the {kind} that was trained: {error}") from error
-    if is_resized:
-        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        with suppress_logs():
-            model.resize_token_embeddings(tokens, mean_resizing=False)
-        new |= {name for name, tensor in tensors_of(model).items() if tensor.shape != shapes.get(name)}
-    return model, new

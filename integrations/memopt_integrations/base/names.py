@@ -11,9 +11,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from memopt_core import OptionError
+from memopt_core.binding import Conversions, DeltaError
 from memopt_integrations.base.files import ModelFiles
 from memopt_integrations.base.model import meta_model, suppress_logs
-from memopt_integrations.base.tensor_files import DeltaError
 
 
 def _modern(name: str) -> str:
@@ -40,47 +40,35 @@ def matcher(names: list[str]) -> Callable[[str], str | None]:
     return find
 
 
-def _conversions(model: Any) -> tuple[list[Any], list[Any]]:
-    """Return the renamings that Transformers applies as it loads, and the conversions that also rearrange values."""
-    if not isinstance(model, PreTrainedModel):
-        return [], []
+def conversions_of(model: Any) -> list[Any]:
+    """Return all that Transformers would do to a file's tensors as it loads this model."""
     try:
         from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming
-    except ImportError:  # Transformers 4 renames little, and such a name is refused
-        return [], []
-    steps = get_model_conversion_mapping(model)
-    renamings = [step for step in steps if isinstance(step, WeightRenaming)]
-    return renamings, [step for step in steps if not isinstance(step, WeightRenaming)]
+    except ImportError:  # Transformers 4
+        return []
+    return list(get_model_conversion_mapping(model)) if isinstance(model, PreTrainedModel) else []
 
 
 class Locator:
     """Finds a saved tensor's `place`: its name in the loaded model."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._find = matcher(list(model.state_dict()))
-        self._renamings, self._converters = _conversions(model)
-
-    def _renamed(self, key: str) -> str:
-        for renaming in self._renamings:
-            key = renaming.rename_source_key(key)[0]
-        return key
+        self._find, self._steps = matcher(list(model.state_dict())), Conversions(model, conversions_of(model))
 
     def is_rearranged(self, key: str) -> bool:
         """Return whether loading fuses, splits or transposes this tensor, as it does experts."""
-        renamed = self._renamed(key)
-        return any(converter.rename_source_key(renamed)[1] for converter in self._converters)
+        return self._steps.converter_of(self._steps.renamed(key)) is not None
 
     def is_fused(self, place: str) -> bool:
         """Return whether loading builds the tensor in this place from others."""
-        targets = (target for converter in self._converters for target in converter.target_patterns)
+        targets = (target for converter in self._steps.converters for target in converter.target_patterns)
         return any(re.search(target, place) for target in targets)
 
     def is_renamed(self, key: str) -> bool:
         return self.place(key) != self._find(key)
 
     def place(self, key: str) -> str | None:
-        return None if self.is_rearranged(key) else self._find(self._renamed(key)) or self._find(key)
+        return None if self.is_rearranged(key) else self._find(self._steps.renamed(key)) or self._find(key)
 
 
 class Pairs:

@@ -1,10 +1,9 @@
-"""Reading and writing files of tensors, one tensor at a time, and never over an existing file."""
+"""Writing files of tensors, one tensor at a time, and never over an existing file."""
 
 import functools
 import json
 import math
 import os
-import pickle
 import signal
 import struct
 import sys
@@ -13,22 +12,18 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save, save_file
 from torch import Tensor
+
+from memopt_core.binding import DeltaError, TensorFile, raw_bytes
 
 PathLike = str | os.PathLike[str]
 Outline = tuple[torch.dtype, tuple[int, ...]]
 
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-_RESIDENT_PER_TENSOR = 1 << 16  # bytes, which take about as long to read as a tensor's line in the header
-
-
-class DeltaError(ValueError):
-    """Raised when a delta cannot be made or applied. Nothing has been changed."""
 
 
 def _refuse_existing(path: Path, is_folder: bool) -> None:
@@ -63,72 +58,6 @@ def staged(output: PathLike, is_folder: bool) -> Iterator[Path]:
             draft.rename(final)
     except (OSError, SafetensorError) as error:
         raise DeltaError(f"Cannot write {output}: {error}") from error
-
-
-class TensorFile:
-    """A safetensors file, read one tensor at a time.
-
-    The pages of a mapped file stay resident until it is closed, but opening it reads the whole header. So it is opened
-    again after every so many bytes, and less often if it has many tensors. Memory stays small, and time linear.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path, self._supplied = path, 0
-        with self._reading():
-            self._mapped = self._open()
-            self.shapes, self.metadata = self._outline()
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (SafetensorError, OSError, RuntimeError) as error:
-            raise DeltaError(f"{self.path} is damaged, or is no safetensors file: {error}. Fetch it again.") from error
-
-    def _open(self) -> Any:
-        return safe_open(self.path, "pt")
-
-    def _outline(self) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:
-        file = self._mapped
-        return {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}, file.metadata() or {}
-
-    def _tensor(self, name: str) -> Any:
-        return self._mapped.get_tensor(name)
-
-    def read(self, name: str) -> Tensor:
-        """Return a tensor that the caller may change."""
-        with self._reading():
-            if self._mapped is None:
-                self._mapped, self._supplied = self._open(), 0
-            tensor: Tensor = self._tensor(name)
-        self._supplied += tensor.nbytes
-        if self._supplied < _RESIDENT_PER_TENSOR * len(self.shapes):
-            return tensor.clone()
-        self._mapped = None
-        return tensor
-
-
-class PickledFile(TensorFile):
-    """A file that `torch.save` wrote. Nothing but tensors is unpickled."""
-
-    def _open(self) -> Any:
-        try:
-            tensors = torch.load(self.path, map_location="cpu", weights_only=True, mmap=True)
-        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
-            raise DeltaError(f"Cannot read {self.path} safely as weights. Save the model as safetensors.") from error
-        if not isinstance(tensors, dict) or not all(isinstance(each, Tensor) for each in tensors.values()):
-            raise DeltaError(f"{self.path} holds more than tensors by name. Save the model with save_pretrained().")
-        return tensors
-
-    def _outline(self) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:
-        return {key: tuple(tensor.shape) for key, tensor in self._mapped.items()}, {"format": "pt"}
-
-    def _tensor(self, name: str) -> Any:
-        return self._mapped[name].detach().clone()
-
-
-def raw_bytes(tensor: Tensor) -> memoryview:
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 @functools.cache

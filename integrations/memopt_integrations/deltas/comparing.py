@@ -5,20 +5,17 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
-from memopt_core.binding import format_bytes
-from memopt_integrations.base.checksum import digest
+from memopt_core.binding import digest, format_bytes
 from memopt_integrations.base.files import ModelFiles
 from memopt_integrations.base.names import Pairs
 from memopt_integrations.base.tensor_files import PathLike, staged
 from memopt_integrations.deltas.delta_file import DeltaWriter, Record, dtype_name
-from memopt_integrations.deltas.forms import Change, bits, encode, fitted
-from memopt_integrations.deltas.rebuilding import tuned_files
+from memopt_integrations.deltas.forms import HALVES, Change, bits, encode, start_of
+from memopt_integrations.deltas.rebuilding import base_and_tuned
 
-_HALVES = (torch.bfloat16, torch.float16)
 _LARGE = 0.08  # of the model
 _SAMPLE = 1 << 16
 
@@ -88,30 +85,6 @@ class Report:
         return "\n".join([*lines, *self.notes])
 
 
-def trained_in(start: Tensor, new: Tensor) -> torch.dtype | None:
-    """Return the half dtype that the base was rounded to for training, if that explains most differences."""
-    if not new.is_floating_point() or new.element_size() <= 2:
-        return None
-    start, new = (tensor.reshape(-1)[:: (new.numel() >> 12) | 1] for tensor in (start, new))
-    differing = {
-        half: int((bits(start.to(half or new.dtype).to(new.dtype)) != bits(new)).sum()) for half in (None, *_HALVES)
-    }
-    best = min(differing, key=differing.__getitem__)
-    return best if differing[best] < differing[None] / 2 else None
-
-
-def start_of(old: Tensor, new: Tensor) -> tuple[Tensor | None, torch.dtype | None]:
-    """Return the base's tensor as training found it, and the half dtype that it was rounded to, if any.
-
-    It has the tuned tensor's shape and dtype, and may overwrite `old`. It is None if the two cannot be compared.
-    """
-    if old.dim() != new.dim() or not (old.dtype == new.dtype or (old.is_floating_point() and new.is_floating_point())):
-        return None, None
-    start = fitted(old, list(map(min, old.shape, new.shape)), new.shape, new.dtype)
-    half = trained_in(start, new)
-    return (start.copy_(start.to(half)) if half else start), half
-
-
 def _compare(record: Record, base: ModelFiles, source: str, new: Tensor, same_name: bool) -> tuple[Change, str] | None:
     """Encode the change from the base's tensor, and note that source in `record`. Return None if it is unrelated."""
     start, half = start_of(base.read(source), new)
@@ -128,7 +101,7 @@ def _compare(record: Record, base: ModelFiles, source: str, new: Tensor, same_na
     if not record.is_plausible(change.parts["values"].numel() if change.parts else 0):
         record.source = None
         return None
-    halves = _HALVES if new.is_floating_point() and new.element_size() > 2 else ()
+    halves = HALVES if new.is_floating_point() and new.element_size() > 2 else ()
     record.start_digests = {dtype_name(dtype): digest(start, dtype=dtype) for dtype in (new.dtype, *halves)}
     return change, cause
 
@@ -144,8 +117,8 @@ def diff(base: PathLike, tuned: PathLike, output: PathLike, *, trust_remote_code
     """
     report = Report(Path(output))
     with staged(output, is_folder=False) as draft:
-        before, writer = ModelFiles(base), DeltaWriter(draft)
-        after = tuned_files(before, tuned, draft.parent, trust_remote_code)
+        before, after = base_and_tuned(base, tuned, draft.parent, trust_remote_code)
+        writer = DeltaWriter(draft)
         pairs = Pairs(before, after, trust_remote_code)
 
         def add(name: str) -> None:

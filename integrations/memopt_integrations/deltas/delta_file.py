@@ -13,10 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memopt_core.binding import format_bytes
-from memopt_integrations.base.checksum import digest
-from memopt_integrations.base.files import CHANGES_FILE
-from memopt_integrations.base.tensor_files import DeltaError, PathLike, Spool, TensorFile, raw_bytes
+from memopt_core.binding import (
+    CHANGES_FILE,
+    BaseRecord,
+    DeltaError,
+    TensorFile,
+    digest,
+    format_bytes,
+    raw_bytes,
+    weight_files,
+)
+from memopt_integrations.base.tensor_files import PathLike, Spool
 from memopt_integrations.deltas.forms import Change, fits, fitted, patch_
 
 _MARK = "memopt_delta"
@@ -84,10 +91,16 @@ class DeltaWriter:
         return change.nbytes
 
     def finish(
-        self, base: str, base_config: str | None, metadata: dict[str, dict[str, str]], files: dict[str, Path]
+        self,
+        base: str,
+        base_config: str | None,
+        metadata: dict[str, dict[str, str]],
+        files: dict[str, Path],
+        run: BaseRecord | None = None,
     ) -> None:
         records = {name: asdict(record) for name, record in self._records.items()}
         manifest = {"base": base, "base_config": base_config, "metadata": metadata, "files": [*files]}
+        manifest |= {} if run is None else {"record": run.to_json()}
         self._spool.add("manifest", _packed(json.dumps(manifest | {"tensors": records}).encode()))
         for name, path in files.items():
             self._spool.add(f"file/{name}", _packed(path.read_bytes()))
@@ -124,6 +137,7 @@ class Delta:
             self.metadata: dict[str, dict[str, str]] = {key: dict(each) for key, each in manifest["metadata"].items()}
             self.files: list[str] = manifest["files"]
             self.records = {name: Record(**fields) for name, fields in manifest["tensors"].items()}
+            self.run = BaseRecord.from_json(manifest["record"]) if "record" in manifest else None
             problem = self._problem()
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise self.damaged(f"its manifest cannot be read ({error!r})") from error
@@ -168,10 +182,7 @@ class Delta:
         return DeltaError(f"{self.path} is damaged: {cause}. Fetch it again, or make it again with `memopt diff`.")
 
     def wrong_base(self, what: str, cause: str) -> DeltaError:
-        remedy = (
-            " That is the model as train() found it: load it afresh, repeat any edits that your script made to its "
-            "weights, and resume or call load_changes()."
-        )
+        remedy = " Load that afresh, as the run did, and resume or call load_changes()."
         opening = f"{what} is not this delta's base: {cause}. The delta was made from {self.base}."
         return DeltaError(opening + remedy * self.is_from_a_run)
 
@@ -216,8 +227,13 @@ class Delta:
         return patch_(start, change)
 
 
+def holds_changes(folder: PathLike) -> bool:
+    """Whether a checkpoint holds only changes. Any whole model beside them is later, and wins."""
+    return Path(folder, CHANGES_FILE).is_file() and not weight_files(Path(folder))
+
+
 def changes_in(checkpoint: PathLike) -> Delta | None:
     """Open a checkpoint that `save=changes` wrote, given its folder or its file. Return None for anything else."""
     path = Path(checkpoint).expanduser()
-    path = path / CHANGES_FILE if path.is_dir() else path
+    path = path / CHANGES_FILE if holds_changes(path) else path
     return delta if path.name == CHANGES_FILE and path.is_file() and (delta := Delta(path)).is_from_a_run else None

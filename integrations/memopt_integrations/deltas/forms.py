@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+HALVES = (torch.bfloat16, torch.float16)
+
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _GAP_DTYPES = (torch.uint8, torch.int16, torch.int32)
 _CHUNK = 1 << 20  # positions take 8 bytes each, so they are never all in memory
@@ -177,3 +179,27 @@ class UndoLog:
             is_whole = change.form == "whole"  # and so it may have another shape
             values = change.parts["values"].to(values, copy=True) if is_whole else patch_(values, change)
         return values
+
+
+def trained_in(start: Tensor, new: Tensor) -> torch.dtype | None:
+    """Return the half dtype that the base was rounded to for training, if that explains most differences."""
+    if not new.is_floating_point() or new.element_size() <= 2:
+        return None
+    start, new = (tensor.reshape(-1)[:: (new.numel() >> 12) | 1] for tensor in (start, new))
+    differing = {
+        half: int((bits(start.to(half or new.dtype).to(new.dtype)) != bits(new)).sum()) for half in (None, *HALVES)
+    }
+    best = min(differing, key=differing.__getitem__)
+    return best if differing[best] < differing[None] / 2 else None
+
+
+def start_of(old: Tensor, new: Tensor) -> tuple[Tensor | None, torch.dtype | None]:
+    """Return the base's tensor as training found it, and the half dtype that it was rounded to, if any.
+
+    It has the tuned tensor's shape and dtype, and may overwrite `old`. It is None if the two cannot be compared.
+    """
+    if old.dim() != new.dim() or not (old.dtype == new.dtype or (old.is_floating_point() and new.is_floating_point())):
+        return None, None
+    start = fitted(old, list(map(min, old.shape, new.shape)), new.shape, new.dtype)
+    half = trained_in(start, new)
+    return (start.copy_(start.to(half)) if half else start), half

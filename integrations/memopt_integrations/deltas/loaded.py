@@ -2,22 +2,20 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
-from memopt_integrations.base.checksum import digest
+from memopt_core.binding import DeltaError, can_take, digest, overwrite
 from memopt_integrations.base.config import (
     as_keywords,
     changed_settings,
     is_vocabulary_size,
     settings_like,
-    vocabulary_size,
 )
 from memopt_integrations.base.names import Locator
-from memopt_integrations.base.tensor_files import DeltaError, PathLike
+from memopt_integrations.base.tensor_files import PathLike
 from memopt_integrations.deltas.delta_file import Delta, changes_in, dtype_name
 from memopt_integrations.deltas.forms import UndoLog, bits
 
@@ -30,22 +28,9 @@ _Undos = dict[str, tuple[UndoLog, str]]
 _UNDOS: "weakref.WeakKeyDictionary[nn.Module, _Undos]" = weakref.WeakKeyDictionary()
 
 
-def _write(model: Any, tensor: Tensor, values: Tensor) -> None:
-    """Overwrite a tensor, resizing the vocabulary if need be. It stays the same object, so that ties hold."""
-    if tensor.shape == values.shape:
-        tensor.copy_(values)
-        return
-    tensor.data, tensor.grad = values.to(tensor.device), None
-    for module in model.modules():
-        if isinstance(module, nn.Embedding | nn.Linear) and module.weight is tensor:
-            setattr(module, "num_embeddings" if isinstance(module, nn.Embedding) else "out_features", len(values))
-    model.config.get_text_config().vocab_size = len(values)  # the loss reads it
-
-
 def _match_tensors(model: nn.Module, delta: Delta) -> dict[str, str]:
     """Map each of the model's tensors to its name in the delta, with one name for tied ones."""
-    tensors, tokens = model.state_dict(keep_vars=True), vocabulary_size(getattr(model, "config", None))
-    locator, places = Locator(model), {}
+    tensors, locator, places = model.state_dict(keep_vars=True), Locator(model), {}
     claimed: dict[Tensor, str] = {}
     for name, record in delta.records.items():
         if locator.is_rearranged(name):
@@ -57,8 +42,7 @@ def _match_tensors(model: nn.Module, delta: Delta) -> dict[str, str]:
         tensor = tensors[place]
         if tensor.is_meta or type(tensor) not in (Tensor, nn.Parameter):
             raise DeltaError(f"{place} is offloaded, sharded or quantised. Apply the delta before that. {_OTHER_WAY}")
-        is_vocabulary = tensor.shape[:1] == (tokens,) and list(tensor.shape[1:]) == record.shape[1:]
-        if list(tensor.shape) != record.shape and not is_vocabulary:
+        if not can_take(model, tensor, record.shape):
             raise DeltaError(f"{place} is {list(tensor.shape)} here, and {record.shape} when tuned. {_LOAD_AS_TUNED}")
         first = claimed.setdefault(tensor, name)
         if first == name:
@@ -93,7 +77,7 @@ def _tuned(delta: Delta, name: str, tensor: Tensor) -> Tensor:
 def _restore(model: nn.Module, undos: _Undos) -> None:
     tensors = model.state_dict(keep_vars=True)
     for name, (log, _) in undos.items():
-        _write(model, tensors[name], log.reverted(tensors[name]))
+        overwrite(model, tensors[name], log.reverted(tensors[name]))
 
 
 class AppliedDelta:
@@ -139,7 +123,7 @@ def apply_delta(model: nn.Module, delta: PathLike) -> AppliedDelta:
             if marks.any():
                 (log := UndoLog()).keep(old, marks)
                 undos[place] = log, digest(new)
-                _write(model, tensor, new)
+                overwrite(model, tensor, new)
     except BaseException:
         _restore(model, undos)
         raise

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from memopt_core.binding import AdapterWriter
+from memopt_core.binding import AdapterWriter, DeltaError, names_by_tensor, tensors_of, tie
 from memopt_integrations.base.config import changed_settings, is_label, is_vocabulary_size, read_config
 from memopt_integrations.base.files import ModelFiles
 from memopt_integrations.base.model import holds_diffusers, meta_model
 from memopt_integrations.base.names import Locator, Pairs
-from memopt_integrations.base.tensor_files import DeltaError, PathLike, Spool, staged
-from memopt_integrations.deltas.comparing import NEW, Report, cause_of_size, start_of, trained_in
-from memopt_integrations.deltas.forms import lines_with
+from memopt_integrations.base.tensor_files import PathLike, Spool, staged
+from memopt_integrations.deltas.comparing import NEW, Report, cause_of_size
+from memopt_integrations.deltas.forms import lines_with, start_of, trained_in
 from memopt_integrations.deltas.peft_plan import Extent, Plan, Planner
 from memopt_integrations.deltas.peft_trace import OTHER_WAY, Trace
-from memopt_integrations.deltas.rebuilding import tuned_files
+from memopt_integrations.deltas.rebuilding import base_and_tuned
 
 _VLLM_DEFAULT, _VLLM_MOST = 16, 512  # its max_lora_rank
 _PICKING = "LoRA's one-hot factors, which only pick the columns. memopt's own format is smaller"
@@ -39,7 +39,7 @@ class _Models:
     def __init__(self, base: ModelFiles, tuned: ModelFiles, model: nn.Module, trust_remote_code: bool) -> None:
         self.base, self.tuned = base, tuned
         self._sources = Pairs(base, tuned, trust_remote_code).namesakes
-        tensors, locator = model.state_dict(keep_vars=True), Locator(model)
+        locator = Locator(model)
         places = {key: locator.place(key) for key in tuned.shapes}
         if inner := [key for key in tuned.shapes if "/" in key]:
             raise DeltaError(f"An adapter cannot hold {inner[0]}, which is in a subfolder. {OTHER_WAY}")
@@ -50,9 +50,22 @@ class _Models:
                 f"{type(model).__name__}. {OTHER_WAY}"
             )
         own = {place: key for key, place in places.items() if place}
+        self._untie_as_saved(model, own)
+        tensors = model.state_dict(keep_vars=True)
         shared = {tensors[place]: key for place, key in own.items()}
         self.keys = {name: own.get(name, shared[each]) for name, each in tensors.items() if each in shared}
         self.are_renamed = any(map(locator.is_renamed, own.values()))
+
+    def _untie_as_saved(self, model: nn.Module, keys: dict[str, str]) -> None:
+        """Whatever the configuration says, Transformers ties no tensors that were saved with different values."""
+        for first, *others in names_by_tensor(tensors_of(model)).values():
+            saved = [name for name in (first, *others) if name in keys]
+            if apart := {
+                name
+                for name in saved[1:]
+                if not torch.equal(*(self.tuned.read(keys[each]) for each in (name, saved[0])))
+            }:
+                tie(model, apart, [[name for name in (first, *others) if name not in apart]])
 
     def pair(self, key: str) -> tuple[Tensor | None, Tensor]:
         """Return the tensor as training found it, in the tuned shape (None if it is new), and the tuned tensor."""
@@ -234,6 +247,8 @@ def _loses_ties_when_merged(model: Any) -> bool:
     head = model.get_output_embeddings()
     if not getattr(model.config, "tie_word_embeddings", False) or not hasattr(head, "weight"):
         return False
+    if model.config.from_dict(model.config.to_dict() | {"tie_word_embeddings": False}).tie_word_embeddings:
+        return False  # T5 ties its embeddings regardless
     has_ties = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
     try:
         return has_ties and head.weight is not getattr(model.get_input_embeddings(), "weight", None)
@@ -264,7 +279,7 @@ def export_peft(
         raise DeltaError(f"rank must be a whole number, at least 1; got {rank!r}.")
     report = Report(Path(output))
     with staged(output, is_folder=True) as draft:
-        after = tuned_files(before := ModelFiles(base), tuned, draft.parent, trust_remote_code)
+        before, after = base_and_tuned(base, tuned, draft.parent, trust_remote_code)
         if holds_diffusers(after.folder):
             raise DeltaError(f"{after.name} is a diffusers model, and only Transformers' can be exported. {OTHER_WAY}")
         model = meta_model(str(after.folder), torch.float32, trust_remote_code)

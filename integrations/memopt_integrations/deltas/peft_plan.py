@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from memopt_integrations.base.tensor_files import DeltaError
+from memopt_core.binding import DeltaError
 from memopt_integrations.deltas.forms import lines_with
 from memopt_integrations.deltas.peft_trace import OTHER_WAY
 

@@ -20,9 +20,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from memopt_core._compat import DispatchMode, tree_leaves
-from memopt_core.binding import ADAPTER_FILE, Overrides
+from memopt_core.binding import ADAPTER_FILE, DeltaError, Overrides
 from memopt_integrations.base.model import all_tensors, copy_with_tensors, suppress_logs
-from memopt_integrations.base.tensor_files import DeltaError
 
 OTHER_WAY = "Write memopt's own format, without --format peft."
 # A subclass may scale or shift what it computes, which peft's wrapper would miss.

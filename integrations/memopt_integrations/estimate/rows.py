@@ -61,7 +61,9 @@ class Sizer:
             return self.model
         entry, model = lookup(method_of(name)), copy.deepcopy(self.model)
         assert entry.prepare_quantised is not None
-        entry.prepare_quantised(model, entry.schema.validated(options), Packing.for_row(name, model).layers(model))
+        entry.prepare_quantised(
+            model, entry.schema.validated(options), quantised=Packing.for_row(name, model).layers(model)
+        )
         return model
 
     def plan(self, name: str, options: Options) -> Plan:

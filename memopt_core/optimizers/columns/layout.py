@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from memopt_core.base.record import new_parameters
 from memopt_core.engine.roles import input_axes, is_new_or_small
 from memopt_core.gradients.virtual import has_virtual_gradient
 from memopt_core.options import Fragments
@@ -12,6 +13,7 @@ from memopt_core.state.member import Member, Members, Part, Role
 
 _AXES = "column_axes"  # a list beside each group's parameters
 BASES = "delta_bases"  # another, which describes the layer beneath each overlay
+NEW = "new_weights"  # another, which says what has never been trained. None until the model is known
 
 
 def is_excluded(name: str, exclude_layers: Fragments) -> bool:
@@ -37,6 +39,10 @@ def base_of(member: Member[Any]) -> tuple[int, float] | None:
     """Return the number of columns and the RMS of the layer that this member is the change of, if it is one."""
     bases: list[tuple[int, float] | None] = member.group.get(BASES, [])
     return bases[member.place] if member.place < len(bases) else None
+
+
+def is_new(member: Member[Any]) -> bool:
+    return NEW in member.group and member.group[NEW][member.place] is True
 
 
 def layer_width(member: Member[Any]) -> int:
@@ -75,3 +81,16 @@ class ColumnAxes(Part):
             if not fits or member.group[_AXES][member.place] not in range(9):
                 return f"a group's `{_AXES}` does not match its parameters"
         return None
+
+
+class NewWeights(Part):
+    """Finds the tensors that the base lacks. A few columns suit only weights that were trained before."""
+
+    def attach(self, model: nn.Module) -> None:
+        members = [member for member in self.owner.members() if not has_chosen_columns(member)]
+        for member in members:
+            member.group.setdefault(NEW, [None] * len(member.group["params"]))
+        if undecided := [member for member in members if member.group[NEW][member.place] is None]:
+            new = new_parameters(model)
+            for member in undecided:
+                member.group[NEW][member.place] = member.param in new

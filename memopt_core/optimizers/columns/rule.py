@@ -21,7 +21,7 @@ from memopt_core.kernels.matrices import MatrixSum
 from memopt_core.kernels.noise import MOMENT_STREAM
 from memopt_core.kernels.reference.columns import add_to_columns, selected_columns, store_slots
 from memopt_core.kernels.reference.rounding import bounded
-from memopt_core.optimizers.columns.layout import ColumnAxes, axis_of, layer_width, sides_of, width_of
+from memopt_core.optimizers.columns.layout import ColumnAxes, NewWeights, axis_of, layer_width, sides_of, width_of
 from memopt_core.optimizers.columns.selection import FixedColumns, count_of
 from memopt_core.state import Buffer, Replicated, State
 from memopt_core.state.member import Member, Members, Owner, Part
@@ -86,4 +86,6 @@ class WeightTarget(Observer):
 
 def column_parts(selection: FixedColumns, *others: Callable[[Owner], Part]) -> Parts:
     """Return the parts of a method that trains this selection, with any of its own."""
-    return Parts(partial(store_for, selector=selection), (*others, ColumnAxes, WeightTarget, FragmentAdvice))
+    return Parts(
+        partial(store_for, selector=selection), (*others, NewWeights, ColumnAxes, WeightTarget, FragmentAdvice)
+    )

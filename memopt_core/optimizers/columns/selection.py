@@ -13,7 +13,7 @@ from memopt_core.kernels.adafactor import code_width
 from memopt_core.kernels.layout import ColumnLayout
 from memopt_core.kernels.noise import noise_key
 from memopt_core.kernels.reference.rounding import noise_bits
-from memopt_core.optimizers.columns.layout import axis_of, sides_of, width_of
+from memopt_core.optimizers.columns.layout import axis_of, is_new, sides_of, width_of
 from memopt_core.options import AdamOptions, Fragments, option
 from memopt_core.state import Buffer, Declaration, Replicated, Scalar, State
 from memopt_core.state.member import Member
@@ -32,7 +32,9 @@ class ColumnOptions(AdamOptions):
 
 
 def count_of(member: Member[Any]) -> int:
-    return width_of(member) if member.role == "delta" else member.options.columns_among(width_of(member))
+    return (
+        width_of(member) if member.role == "delta" or is_new(member) else member.options.columns_among(width_of(member))
+    )
 
 
 def random_columns(seed: int, index: int, width: int, count: int, number: int = 0) -> Tensor:

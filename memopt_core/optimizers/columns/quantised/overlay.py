@@ -1,9 +1,8 @@
 """The overlay: a trainable tensor beside a quantised layer, whose product is added to that layer's output."""
 
 import copy
-import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,42 +12,95 @@ from torch.overrides import TorchFunctionMode
 from memopt_core._compat import is_left_out_of_running_ddp, may_recompute
 from memopt_core.engine.roles import own_quantised_tensors
 from memopt_core.optimizers.columns.layers import start_graph
+from memopt_core.optimizers.columns.quantised.probing import (
+    activation_dtype,
+    checked_rms,
+    overlay_dtype,
+    sides_of_layer,
+)
 from memopt_core.options import OptionError
 
 CHILD = "column_delta"  # the name under which a layer holds its overlay. Saved models have it
 
-_PROBES = 64
-_TOLERANCE = 0.25  # a quantiser may round its input too
-_REMEDY = "Use a weight-only quantiser that can be trained through, such as bitsandbytes' NF4."
+
+class Change(NamedTuple):
+    """What an overlay holds."""
+
+    columns: Tensor
+    values: Tensor | None = None  # None for zeros
+    earlier: tuple[Tensor, Tensor] | None = None  # a frozen change `up @ down`, as `(down, up)`
+    seed: int | None = None  # that drew the columns
+
+    def folded(self, width: int) -> tuple[Tensor, Tensor] | None:
+        """Return the whole change as LoRA's two factors. The first picks the columns."""
+        if self.values is None:
+            return self.earlier
+        down, up = functional.one_hot(self.columns.long(), width).to(self.values), self.values
+        if self.earlier is None:
+            return down, up
+        return torch.cat([down, self.earlier[0].to(down)]), torch.cat([up, self.earlier[1].to(up)], 1)
 
 
 class Overlay(nn.Module):
-    """Computes `x[..., columns] @ weight.T`, where `weight` starts at zero. `rms` is that of the layer's weights."""
+    """Computes `x[..., columns] @ weight.T`, where `weight` starts at zero. `rms` is that of the layer's weights.
+
+    It also adds what earlier stages have changed, which is `earlier_up @ earlier_down` and no longer trains.
+    """
 
     columns: Tensor
     rms: Tensor
 
-    def __init__(self, sides: tuple[int, int], columns: Tensor, rms: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, sides: tuple[int, int], change: Change, rms: Tensor, dtype: torch.dtype) -> None:
         super().__init__()
         outputs, self.width = sides
-        self.weight = nn.Parameter(torch.zeros(outputs, len(columns), dtype=dtype, device=rms.device))
-        self.register_buffer("columns", columns.to(rms.device))
+        self.weight = nn.Parameter(torch.zeros(outputs, len(change.columns), dtype=dtype, device=rms.device))
+        self.register_buffer("columns", change.columns.to(rms.device, copy=True))
         self.register_buffer("rms", rms, persistent=False)  # a buffer, so that DDP gives every rank the first one's
+        self.earlier_rank, self.is_replaced = 0, False
+        if change.earlier is not None:
+            self.earlier_rank = len(change.earlier[0])
+            self.earlier_down, self.earlier_up = (nn.Parameter(each.to(self.weight), False) for each in change.earlier)
         self.early: list[Tensor] = []  # a result that waits for the layer's. Setting a module's attribute is slow
+        self.take(change)
 
     def extra_repr(self) -> str:
         return f"{len(self.columns)} of {self.width} columns"
 
+    @property
+    def change(self) -> Change:
+        earlier = (self.earlier_down.detach(), self.earlier_up.detach()) if self.earlier_rank else None
+        return Change(self.columns, self.weight.detach(), earlier, self.seed)
+
+    def can_take(self, change: Change) -> bool:
+        return (len(self.columns), self.earlier_rank) == (
+            len(change.columns),
+            len(change.earlier[0]) if change.earlier else 0,
+        )
+
+    @torch.no_grad()
+    def take(self, change: Change) -> None:
+        self.seed: int | None = change.seed
+        self.columns.copy_(change.columns)
+        self.weight.zero_() if change.values is None else self.weight.copy_(change.values)
+        if change.earlier is not None:
+            self.earlier_down.copy_(change.earlier[0])
+            self.earlier_up.copy_(change.earlier[1])
+
     def forward(self, inputs: Tensor) -> Tensor:
         columns, weight, rows = self.columns, self.weight, inputs.reshape(-1, self.width)
-        kept = (rows if rows.device == columns.device else rows.to(columns.device)).index_select(1, columns)
-        return functional.linear(kept if kept.dtype is weight.dtype else kept.to(weight.dtype), weight)
+        rows = rows if rows.device == columns.device else rows.to(columns.device)
+        kept = rows.index_select(1, columns)
+        change = functional.linear(kept if kept.dtype is weight.dtype else kept.to(weight.dtype), weight)
+        if not self.earlier_rank:
+            return change
+        return change + functional.linear(functional.linear(rows.to(weight.dtype), self.earlier_down), self.earlier_up)
 
     def add_to(self, layer: nn.Module) -> None:
+        if not hasattr(layer, CHILD):
+            layer.register_forward_pre_hook(_compute_early, with_kwargs=True)
+            layer.register_forward_hook(_add_change, with_kwargs=True, prepend=True, always_call=True)
+            layer.register_load_state_dict_pre_hook(_skip_scales)
         layer.add_module(CHILD, self)
-        layer.register_forward_pre_hook(_compute_early, with_kwargs=True)
-        layer.register_forward_hook(_add_change, with_kwargs=True, prepend=True, always_call=True)
-        layer.register_load_state_dict_pre_hook(_skip_scales)
 
 
 def _compute_early(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -84,72 +136,14 @@ def overlays_in(model: nn.Module) -> dict[str, Overlay]:
     return {name.rpartition(".")[0]: each for name, each in model.named_modules() if isinstance(each, Overlay)}
 
 
-def sides_of_layer(layer: Any) -> tuple[int, int] | None:
-    """Return a linear layer's numbers of outputs and inputs, or None for any other module."""
-    for names in (("out_features", "in_features"), ("outfeatures", "infeatures"), ("nf", "nx")):
-        if all(isinstance(getattr(layer, name, None), int) for name in names):
-            return getattr(layer, names[0]), getattr(layer, names[1])
-    return None
-
-
 def whole_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Return the modules that an adapter can hold whole: unquantised ones with parameters, but none in a child."""
+    """Return the modules that peft can hold whole: unquantised ones with parameters, but none in a child."""
     return {
         name: module
         for name, module in model.named_modules()
         if [*module.parameters(recurse=False)] and not any([*child.parameters()] for child in module.children())
         if not (isinstance(module, Overlay) or any(own_quantised_tensors(module)))
     }
-
-
-def _activation_dtype(model: nn.Module) -> torch.dtype:
-    plain = (param for param in model.parameters() if type(param) is nn.Parameter and param.is_floating_point())
-    return next((param.dtype for param in plain if param.itemsize > 1), torch.float32)
-
-
-def overlay_dtype(model: nn.Module) -> torch.dtype:
-    """Return bf16 if the model or its quantised layers compute in that. Never fp16, which a loss scaler refuses."""
-    dtypes = {dtype := _activation_dtype(model), *(getattr(each, "compute_dtype", None) for each in model.modules())}
-    return torch.bfloat16 if torch.bfloat16 in dtypes else torch.promote_types(dtype, torch.float32)
-
-
-def _keep_trainable(layer: Any) -> None:
-    """Undo and forbid the layout for inference that bitsandbytes gives a 4-bit layer when a CPU evaluates it."""
-    layer.support_avx512bf16_for_cpu = False
-    layer.state_dict()  # which restores the codes, but leaves unquantised scales transposed and in bf16
-    if (state := getattr(layer.weight, "quant_state", None)) is not None and state.absmax.dim() == 2:
-        state.absmax = state.absmax.T.flatten().float()
-
-
-def _checked_rms(layer: nn.Module, name: str, sides: tuple[int, int], like: Tensor) -> Tensor:
-    """Estimate the RMS of a layer's weights, by calling it on random signs of the dtype and device of `like`.
-
-    This also checks its backward pass: the gradient for half of the inputs must predict its output for the other half.
-    """
-    bits = torch.randint(2, (2 * _PROBES + 1, sides[1]), generator=torch.Generator().manual_seed(0), device="cpu")
-    signs = (2 * bits - 1).to(like)
-    signs[0] = 0  # which gives the bias
-    refusal = f"{name} ({type(layer).__name__}) passes {{}} to its input, so the layers before it could not train. "
-    try:
-        with torch.enable_grad():
-            outputs = layer(signs.requires_grad_()).float()
-            first, second = (outputs[1:] - outputs[:1].detach()).chunk(2)
-            (grad,) = torch.autograd.grad(first, signs, second.detach())
-    except (RuntimeError, AssertionError) as error:
-        raise OptionError(f"{refusal.format('no gradient')}{_REMEDY} The error was: {error}") from error
-    squares: Tensor = second.detach().square().sum()
-    predicted = (grad[1 : _PROBES + 1].float() * signs[_PROBES + 1 :].detach()).sum()
-    if not math.isclose(float(squares), float(predicted), rel_tol=_TOLERANCE):
-        raise OptionError(refusal.format("a wrong gradient") + _REMEDY)
-    return (squares / (_PROBES * math.prod(sides))).sqrt()
-
-
-def _new_overlay(layer: nn.Module, name: str, columns: Tensor, dtype: torch.dtype, own_dtype: torch.dtype) -> Overlay:
-    sides, first = sides_of_layer(layer), next(iter([*layer.parameters(), *layer.buffers()]))
-    assert sides is not None
-    like = torch.zeros((), dtype=dtype if any(own_quantised_tensors(layer)) else first.dtype, device=first.device)
-    rms = like.float() if first.is_meta else _checked_rms(layer, name, sides, like)
-    return Overlay(sides, columns, rms, own_dtype)
 
 
 class _DdpGuard:
@@ -165,28 +159,45 @@ class _DdpGuard:
             )
 
 
-def add_overlays(model: nn.Module, columns: Mapping[str, Tensor]) -> None:
-    """Give each named layer an overlay for these columns. If any layer is refused, none gets one."""
-    layers = {name: model.get_submodule(name) for name in columns}
-    dtypes = _activation_dtype(model), overlay_dtype(model)
-    for module in model.modules():  # frozen ones too: saving a checkpoint would scramble them
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            _keep_trainable(module)
-    overlays = {name: _new_overlay(layer, name, columns[name], *dtypes) for name, layer in layers.items()}
-    for name, layer in layers.items():
-        overlays[name].add_to(layer.requires_grad_(False))
-    for module in whole_modules(model).values():
+def set_overlays(model: nn.Module, changes: Mapping[str, Change]) -> None:
+    """Give the named layers these changes, and the others none. If any layer is refused, nothing changes.
+
+    The model keeps its overlays if all have the right sizes, so that an optimizer of theirs stays valid.
+    """
+    old = overlays_in(model)
+    if old.keys() == changes.keys() and all(old[name].can_take(change) for name, change in changes.items()):
+        for name, change in changes.items():
+            old[name].take(change)
+        return
+    dtype, own_dtype, new = activation_dtype(model), overlay_dtype(model), {}
+    for name, change in changes.items():
+        sides = sides_of_layer(layer := model.get_submodule(name))
+        assert sides is not None
+        new[name] = Overlay(sides, change, old[name].rms if name in old else checked_rms(layer, name, dtype), own_dtype)
+    for name, overlay in old.items():
+        overlay.is_replaced = True
+        setattr(model.get_submodule(name), CHILD, None)
+        if name in new:
+            new[name].weight.requires_grad_(overlay.weight.requires_grad)
+    for name, overlay in new.items():
+        overlay.add_to(model.get_submodule(name))
+    for module in () if old else whole_modules(model).values():
         if any(param.dim() > 1 for param in module.parameters()):
             module.register_forward_hook(start_graph)
-    model.register_forward_pre_hook(_DdpGuard(next(iter(overlays.values()))))
+    model.register_forward_pre_hook(_DdpGuard(next(iter(new.values()))))
 
 
-def add_saved_overlays(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
-    """Add the overlays that a `state_dict` holds, unless the model has overlays already."""
-    ending = f".{CHILD}.columns"
-    columns = {key.removesuffix(ending): value for key, value in saved.items() if key.endswith(ending)}
-    if columns and not overlays_in(model):
-        add_overlays(model, columns)
+def changes_in_state_dict(saved: Mapping[str, Tensor]) -> dict[str, Change]:
+    """Return what the overlays in a `state_dict` hold, by their layers' names."""
+
+    def change(prefix: str) -> Change:
+        down, up = (saved.get(f"{prefix}earlier_{side}") for side in ("down", "up"))
+        return Change(
+            saved[f"{prefix}columns"], saved[f"{prefix}weight"], None if down is None or up is None else (down, up)
+        )
+
+    layers = (key.removesuffix(f".{CHILD}.columns") for key in saved if key.endswith(f".{CHILD}.columns"))
+    return {name: change(f"{name}.{CHILD}.") for name in layers}
 
 
 class _SharingTensors(TorchFunctionMode):
@@ -198,7 +209,11 @@ def frozen_copy(model: nn.Module) -> nn.Module:
     """Return a copy of the model that does not train, as DPO's reference. It shares every frozen tensor."""
     memo: dict[int, Any] = {id(param): param for param in model.parameters()}
     trained = [param for param in model.parameters() if param.requires_grad]
-    unchanged = {id(overlay.weight) for overlay in overlays_in(model).values() if not overlay.weight.any()}
+    unchanged = {
+        id(overlay.weight)
+        for overlay in overlays_in(model).values()
+        if not (overlay.earlier_rank or overlay.weight.any())
+    }
     for param in trained:
         memo[id(param)] = nn.Parameter(param.detach()[:0] if id(param) in unchanged else param.detach().clone(), False)
     for module in whole_modules(model).values():  # batch normalisation's statistics change too

@@ -1,31 +1,37 @@
 """Deciding what trains on a quantised model: which layers get an overlay, what trains in place, and what is refused."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from memopt_core._compat import class_name
 from memopt_core._logs import logger
-from memopt_core.engine.roles import own_quantised_tensors, quantised_tensors, roles_in
+from memopt_core.base.names import tensors_of
+from memopt_core.base.origin import pretrained_parts
+from memopt_core.base.record import before_overwriting, records_in
+from memopt_core.base.writing import overwrite, tie
+from memopt_core.engine.roles import HEAD_ROLES, quantised_tensors, roles_in
 from memopt_core.optimizers.columns.layout import is_excluded
-from memopt_core.optimizers.columns.quantised.adapter import (
-    NEW_ROLES,
-    hold_whole,
-    resized_embeddings,
-    save_as_adapter,
-    unsavable,
-)
+from memopt_core.optimizers.columns.quantised.adapter import Adapter, Folder, save_as_adapter
 from memopt_core.optimizers.columns.quantised.overlay import (
-    add_overlays,
-    overlay_dtype,
+    Change,
+    Overlay,
+    changes_in_state_dict,
     overlays_in,
-    sides_of_layer,
+    set_overlays,
     whole_modules,
+)
+from memopt_core.optimizers.columns.quantised.probing import overlay_dtype, record_quantised_base, sides_of_layer
+from memopt_core.optimizers.columns.quantised.trainable import (
+    in_frozen_blocks,
+    note_choices,
+    plain_parameters,
+    set_flags,
 )
 from memopt_core.optimizers.columns.selection import random_columns
 from memopt_core.options import OptionError
-from memopt_core.state.member import Role
 
 _SKIP = "Leave it unquantised (llm_int8_skip_modules in bitsandbytes)"
 
@@ -66,46 +72,25 @@ def _refuse_layers(model: nn.Module, quantised: Collection[nn.Module], options: 
             raise OptionError(f"exclude_layers names {name}, which is quantised and cannot train densely. {_SKIP}.")
         if hasattr(layer, "quant_storage") and getattr(layer.weight, "quant_state", None) is None:
             raise OptionError(f"{name} is a 4-bit layer with no weights in the checkpoint, and cannot run. {_SKIP}.")
-    for name, overlay in overlays_in(model).items() if options.rank or options.density else ():
-        if len(overlay.columns) != options.columns_among(overlay.width):
-            raise OptionError(
-                f"{name} already trains {len(overlay.columns)} columns, not {options.columns_among(overlay.width)}. "
-                "Remove rank or density to go on with those, or load the base again."
-            )
 
 
-def _in_frozen_blocks(model: nn.Module, quantised: Collection[nn.Module]) -> set[nn.Module]:
-    """Return the quantised layers whose nearest unquantised neighbours, such as a block's norms, are all frozen."""
-    packed, found = {param for layer in quantised for param in layer.parameters()}, set()
-
-    def visit(module: nn.Module, is_frozen: bool) -> None:
-        plain = [param.requires_grad for param in module.parameters() if param not in packed]
-        is_frozen = not any(plain) if plain else is_frozen
-        if module in quantised and is_frozen:
-            found.add(module)
-        for child in module.children():
-            visit(child, is_frozen)
-
-    visit(model, is_frozen=False)
-    return found
-
-
-def _layers_to_change(
-    model: nn.Module, quantised: Collection[nn.Module], options: Any, roles: dict[Tensor, Role], takes_frozen: bool
-) -> Sides:
-    """Return the layers that get an overlay: these quantised ones, and the other linear ones that are not heads."""
-    tied = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+def _layers_to_change(model: nn.Module, quantised: Collection[nn.Module], options: Any) -> Sides:
+    """Return the layers whose overlays train: the quantised ones, and the base's other linear ones but its heads."""
+    records, roles = records_in(model), roles_in(model)
+    frozen = {param for name, param in plain_parameters(model).items() if records[name].choice is False}
+    left_out, overlays = in_frozen_blocks(model, quantised, frozen), overlays_in(model)
     owners: list[Any] = [each for each in model.modules() if hasattr(type(each), "get_output_embeddings")]
     heads, found = {owner.get_output_embeddings() for owner in owners}, {}
+    tied = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     for name, layer in model.named_modules():
-        weight: Any = getattr(layer, "weight", None)
+        weight, key = getattr(layer, "weight", None), f"{name}.weight"
         is_linear = type(layer) is nn.Linear or class_name(layer) == "Conv1D"
         if layer in quantised:
-            is_wanted = layer not in heads or options.layers == "all"
-        elif is_wanted := is_linear and not any(own_quantised_tensors(layer)):
-            is_whole = weight in tied or roles[weight] in ("vocabulary_head", *NEW_ROLES)
-            is_whole = is_whole or is_excluded(f"{name}.weight", options.exclude_layers)
-            is_wanted = not is_whole and (weight.requires_grad or takes_frozen)
+            is_wanted = (name in overlays or layer not in left_out) and (layer not in heads or options.layers == "all")
+        elif is_wanted := is_linear and key in records:
+            is_whole = weight in tied or roles.get(key) in ("vocabulary_head", *HEAD_ROLES) or records[key].is_new
+            is_whole = is_whole or is_excluded(key, options.exclude_layers)
+            is_wanted = name in overlays or not (is_whole or records[key].choice is not None)
         if is_wanted and (sides := sides_of_layer(layer)):
             found[name] = sides
     return found
@@ -120,59 +105,130 @@ def _counts(layers: Sides, options: Any, itemsize: int) -> dict[str, int]:
     return {name: min(width, count) for name, (_, width) in layers.items()}
 
 
-def _add_overlays(model: nn.Module, quantised: set[nn.Module], options: Any, roles: dict[Tensor, Role]) -> bool:
-    """Add overlays to the blocks that are not frozen. If all are, as peft leaves them, take all and return True."""
-    unfrozen = quantised - _in_frozen_blocks(model, quantised)
-    layers = _layers_to_change(model, unfrozen or quantised, options, roles, takes_frozen=not unfrozen)
-    counts = enumerate(_counts(layers, options, overlay_dtype(model).itemsize).items())
-    add_overlays(model, {name: random_columns(options.seed, index, layers[name][1], k) for index, (name, k) in counts})
-    return not unfrozen
+def _next_change(overlay: Overlay | None, index: int, width: int, count: int, options: Any, is_seeded: bool) -> Change:
+    """Return a layer's change for this stage. It goes on with the same columns, unless the options ask for others."""
+    if overlay is None:
+        return Change(random_columns(options.seed, index, width, count), seed=options.seed)
+    old = overlay.change
+    seed = options.seed if is_seeded or old.seed is None else old.seed
+    count = count if options.rank or options.density or not len(old.columns) else len(old.columns)
+    columns = random_columns(seed, index, width, count)
+    if count == len(old.columns) and (not is_seeded or seed == old.seed or torch.equal(columns, old.columns.cpu())):
+        return old
+    return Change(columns, None, old.folded(width) if overlay.weight.any() else old.earlier, seed)
 
 
-def _train_in_place(
-    model: nn.Module, options: Any, roles: dict[Tensor, Role], is_by_hand: bool, was_frozen: bool
-) -> None:
-    """Freeze what `layers` leaves out, unless the user has unfrozen it. Unfreeze each kind that is wholly frozen."""
+def _in_place_by_default(model: nn.Module) -> set[str]:
+    """Return what is new, the heads, and the loose parameters of a module around the pretrained ones."""
+    records, roles, modules = records_in(model), roles_in(model), whole_modules(model)
+    inside = (*pretrained_parts(model), *(f"{name}." for name in overlays_in(model)))
+    return {
+        name
+        for name in plain_parameters(model)
+        if records[name].is_new
+        or roles.get(name) in HEAD_ROLES
+        or not (name.startswith(inside) or name.rpartition(".")[0] in modules)
+    }
+
+
+def _in_place(model: nn.Module, options: Any) -> set[str]:
     modules = whole_modules(model)
-    named = [pair for name, module in modules.items() for pair in module.named_parameters(name)]
-    heads = {param for _, param in named if roles[param] in NEW_ROLES}
-    excluded = {param for name, param in named if is_excluded(name, options.exclude_layers)}
-    others = {param for _, param in named if param.is_floating_point()} - heads - excluded
-    keeps_others = options.layers == "all" or (is_by_hand and options.layers is None)
-    for param in unsavable(model) | (set() if keeps_others else others):
-        param.requires_grad_(False).grad = None
-    for kind in (heads if was_frozen else (), excluded, others if options.layers == "all" else ()):
-        for param in () if any(each.requires_grad for each in kind) else kind:
-            param.requires_grad_()
-    for module in modules.values():
-        if any(param.requires_grad for param in module.parameters()):
-            hold_whole(module)
+    return _in_place_by_default(model) | {
+        name
+        for name in plain_parameters(model)
+        if is_excluded(name, options.exclude_layers) or (options.layers == "all" and name.rpartition(".")[0] in modules)
+    }
 
 
-def prepare_quantised(model: nn.Module, options: Any, quantised: Collection[nn.Module] = ()) -> None:
+def _quantised_layers(model: nn.Module) -> set[nn.Module]:
+    return set(filter(sides_of_layer, quantised_tensors(model).values()))
+
+
+def prepare_quantised(
+    model: nn.Module, options: Any, is_seeded: bool = False, quantised: Collection[nn.Module] = ()
+) -> None:
     """Give a quantised model its overlays. Any other model is left alone, and so is one with peft's adapters.
 
-    `quantised` are further layers to treat as quantised, for sizing a model on the meta device.
+    `is_seeded` says whether the user gave `seed`. `quantised` are further layers to treat as quantised, for sizing a
+    model on the meta device.
     """
     packed = quantised_tensors(model)
     if not (packed or quantised or overlays_in(model)):
         return
-    if "adapter" in (named_roles := roles_in(model)).values():
+    if "adapter" in roles_in(model).values():
         refuse_beside_adapters(model)
         _refuse_frozen_adapters(model)
         return
     _refuse_unreachable(packed, options.layers == "all")
-    quantised = {*quantised, *filter(sides_of_layer, packed.values())}
+    quantised = {*quantised, *_quantised_layers(model)}
     if not (quantised or overlays_in(model)):
         return
     _refuse_layers(model, quantised, options)
-    roles: dict[Tensor, Role] = {param: named_roles[name] for name, param in model.named_parameters()}
-    is_new = not overlays_in(model)
-    was_frozen = is_new and _add_overlays(model, quantised, options, roles)
-    _train_in_place(model, options, roles, is_by_hand=was_frozen or not is_new, was_frozen=was_frozen)
-    save_as_adapter(model)
-    if not all(param.requires_grad for module in resized_embeddings(model) for param in module.parameters()):
+    record_quantised_base(model)
+    note_choices(model, quantised)
+    overlays, layers = overlays_in(model), _layers_to_change(model, quantised, options)
+    changes = {name: overlay.change for name, overlay in overlays.items()}
+    if layers:
+        for index, (name, count) in enumerate(_counts(layers, options, overlay_dtype(model).itemsize).items()):
+            changes[name] = _next_change(overlays.get(name), index, layers[name][1], count, options, is_seeded)
+    else:  # a LoRA adapter must have a layer, so the first gets one frozen column
+        changes = changes or {
+            next(name for name, each in model.named_modules() if each in quantised): Change(torch.zeros(1).int())
+        }
+    unfrozen = {name for name, param in plain_parameters(model).items() if param.requires_grad}
+    set_overlays(model, changes)
+    wanted = {f"{name}.weight" for name in layers} | _in_place(model, options)
+    set_flags(model, wanted)
+    if not any(overlay.weight.requires_grad for overlay in overlays_in(model).values()):
+        set_flags(model, wanted | unfrozen)
         logger.warning(
-            "Tokens were added to this model, but its embeddings are frozen over a quantised base. To train them, set "
-            "layers=all, or name the embeddings and the head in exclude_layers."
+            "All blocks with quantised layers are frozen, so none of those layers trains. If "
+            "prepare_model_for_kbit_training() froze them, remove that call."
         )
+    save_as_adapter(model)
+
+
+def add_saved_overlays(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
+    """Add the overlays that a `state_dict` holds, so that the model can load it."""
+    if changes := changes_in_state_dict(saved):
+        record_quantised_base(model)
+        set_overlays(model, changes)
+        save_as_adapter(model)
+
+
+@torch.no_grad()
+def load_adapter(model: nn.Module, folder: Folder) -> None:
+    """Put a saved adapter on its base, in place of any earlier one, so that it can be run or go on training.
+
+    Args:
+        model: The base, loaded as it was for training. Any other is refused, and left as it was.
+        folder: What `save_adapter`, `save_pretrained` or a `Trainer` wrote.
+    """
+    adapter = Adapter(folder)
+    if (saved := adapter.record) is not None:  # a sentence-transformer saves the model inside it
+        model = next((each for each in model.modules() if type(each).__name__ == saved.kind), model)
+    adapter.check_fits(model)
+    record_quantised_base(model)
+    restored = {} if saved is None else saved.to_restore(model, adapter.whole, adapter.refusal)
+    records, is_first = records_in(model), not overlays_in(model)
+    note_choices(model, _quantised_layers(model))
+    set_overlays(model, {name: adapter.change(name) for name in adapter.sides})
+    before_overwriting(model, adapter.whole)
+    if saved is not None:
+        tie(model, saved.tensors.keys() | adapter.whole, saved.ties)
+    tensors = tensors_of(model)
+    for name in (*restored, *adapter.whole):
+        overwrite(model, tensors[name], restored[name] if name in restored else adapter.read(name))
+    if saved is None:
+        wanted = _in_place_by_default(model) | {name for name, each in records.items() if each.trains}
+        wanted |= {f"{name}.weight" for name in adapter.sides}
+    else:
+        wanted = {name for name, each in saved.tensors.items() if each.trains} | (
+            _in_place_by_default(model) - saved.tensors.keys()
+        )
+        for name in records.keys() & saved.tensors.keys():
+            if records[name].choice is None or not is_first:
+                records[name].choice = saved.tensors[name].choice
+            records[name].is_new |= saved.tensors[name].is_new
+    set_flags(model, wanted)
+    save_as_adapter(model)

@@ -1,22 +1,39 @@
 """The target of a column rule over a quantised base: an overlay, all of whose entries train."""
 
 import re
+import weakref
 from typing import Any
 
 from torch import Tensor, nn
 
+from memopt_core.distributed.averaging import world_size
 from memopt_core.optimizers.columns.layout import BASES, base_of
-from memopt_core.optimizers.columns.quantised.adapter import unsavable
 from memopt_core.optimizers.columns.quantised.overlay import CHILD, Overlay, overlays_in, whole_modules
+from memopt_core.optimizers.columns.quantised.trainable import note_flags
 from memopt_core.options import OptionError
 from memopt_core.state.checkpoint import CheckpointError
 from memopt_core.state.member import Member, Members, Owner, Part
 
 _HAVE_MOVED = "deltas_have_moved"  # a key of saved groups
+_TRAINS = "trains"  # another, with each parameter's `requires_grad`
 
 
 def _pattern(member: Member[Any]) -> str:
     return re.sub(r"\.\d+\.", ".*.", member.label).removesuffix(f".{CHILD}.weight")
+
+
+def _flags_to_restore(members: Members) -> list[tuple[Member[Any], bool]]:
+    """Return where `requires_grad` differs from a saved run's. Before format 3, only a tensor's state shows that."""
+    if not any(member.role == "delta" and member.state for member in members) and not any(
+        _TRAINS in each.group for each in members
+    ):
+        return []
+    saved = (
+        (member, member.group[_TRAINS][member.place] if _TRAINS in member.group else bool(member.state))
+        for member in members
+        if _TRAINS in member.group or member.role != "delta"
+    )
+    return [(member, trains) for member, trains in saved if trains != member.param.requires_grad]
 
 
 class OverlayTarget(Part):
@@ -25,7 +42,7 @@ class OverlayTarget(Part):
     def __init__(self, owner: Owner) -> None:
         super().__init__(owner)
         self._overlays: dict[Tensor, Overlay] = {}
-        self._unsaved: set[Tensor] = set()  # what no adapter could hold
+        self._model: weakref.ref[nn.Module] | None = None
         self._frozen_weights = 0
         self._has_stepped = self._has_updated = False
 
@@ -44,7 +61,7 @@ class OverlayTarget(Part):
         if not self._overlays:
             return
         self._record_bases()
-        self._unsaved = unsavable(model)
+        self._model = weakref.ref(model)
         layers = {model.get_submodule(name) for name in overlays_in(model)}
         others = {param for module in set(model.modules()) - layers for param in module.parameters(recurse=False)}
         self._frozen_weights = sum(param.numel() for param in others if not param.requires_grad)
@@ -56,12 +73,28 @@ class OverlayTarget(Part):
                 )
                 break
 
+    def check_loaded(self, members: Members) -> None:
+        unfrozen = [member for member, trains in _flags_to_restore(members) if trains]
+        if unfrozen and world_size(self.owner.process_group) > 1:
+            raise CheckpointError(
+                f"This checkpoint's run trained {unfrozen[0].label}, which is frozen here, so DDP would leave it out. "
+                "Give the options of that run."
+            )
+
     def restart(self) -> None:
         self._has_stepped = self._has_updated = False
+        if flags := _flags_to_restore(list(self.owner.members())):
+            self.owner.warn(f"Resuming with what the checkpoint's run trained. That differs for {flags[0][0].label}.")
+        for member, trains in flags:
+            member.param.requires_grad_(trains)
+        if flags and self._model is not None and (model := self._model()) is not None:
+            note_flags(model)
 
     def before_saving(self) -> None:
         if members := self._members():
             members[0].group[_HAVE_MOVED] = any(bool(member.param.any()) for member in members)
+            for group in self.owner.param_groups:
+                group[_TRAINS] = [param.requires_grad for param in group["params"]]
 
     def before_update(self, members: Members) -> None:
         if self._has_updated or all(member.role != "delta" for member in members):
@@ -73,8 +106,8 @@ class OverlayTarget(Part):
         if overlays[0].group.get(_HAVE_MOVED) and not any(member.param.any() for member in overlays):
             raise CheckpointError(
                 "The optimizer was resumed, but not the overlays that it had trained over the quantised layers. "
-                "Load the model's state after creating the optimizer, or call load_adapter(). In Lightning, add "
-                "MemoptCallback."
+                "Load the model's state after creating the optimizer, or call load_adapter() and give that run's "
+                "seed, rank and density. In Lightning, add MemoptCallback."
             )
         self._has_updated = True
 
@@ -89,21 +122,21 @@ class OverlayTarget(Part):
             )
 
     def prepare(self, members: Members) -> None:
-        if stray := next((member for member in members if member.param in self._unsaved), None):
-            raise OptionError(f"{stray.label} has a gradient, but no adapter could hold it. Leave it frozen.")
+        if self._overlays and next(iter(self._overlays.values())).is_replaced:
+            raise OptionError("The model has got other overlays since this optimizer was made. Make a new one.")
         if members and not self._has_stepped:
             self._warn_of_unreached()
             self._has_stepped = True
 
     def summary(self) -> str:
-        if not self._overlays:
+        if not (trained := [overlay for overlay in self._overlays.values() if overlay.weight.requires_grad]):
             return ""
-        counts = sorted({len(overlay.columns) for overlay in self._overlays.values()})
+        counts = sorted({len(overlay.columns) for overlay in trained})
         span = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
-        size = sum(overlay.width * len(overlay.weight) for overlay in self._overlays.values())
-        share = sum(map(Tensor.numel, self._overlays)) / size
+        share = sum(each.weight.numel() for each in trained) / sum(each.width * len(each.weight) for each in trained)
+        rank = max(len(overlay.columns) + overlay.earlier_rank for overlay in self._overlays.values())
         return (
-            f"Over the quantised base, {len(self._overlays)} linear layers train {span} columns each, "
-            f"{share:.1%} of their weights, and are saved as a LoRA adapter of rank {counts[-1]}."
+            f"Over the quantised base, {len(trained)} linear layers train {span} columns each, "
+            f"{share:.1%} of their weights, and are saved as a LoRA adapter of rank {rank}."
             + (f" {self._frozen_weights:,} weights of other layers are frozen." if self._frozen_weights else "")
         )

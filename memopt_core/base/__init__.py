@@ -1,0 +1,1 @@
+"""What a model was loaded from: its files, its tensors' names there, their checksums, and the record of all that."""
