@@ -8,7 +8,7 @@ from memopt_core.optimizers.apollo import Apollo
 from memopt_core.optimizers.column_adafactor import ColumnAdafactor
 from memopt_core.optimizers.column_adam import ColumnAdam
 from memopt_core.optimizers.columns.quantised.adapter import save_adapter
-from memopt_core.optimizers.columns.quantised.setup import load_adapter
+from memopt_core.optimizers.columns.quantised.loading import load_adapter
 from memopt_core.optimizers.dct_adamw import DCTAdamW
 from memopt_core.optimizers.ldadamw import LDAdamW
 from memopt_core.optimizers.local.batchnorm import reestimate_batchnorm

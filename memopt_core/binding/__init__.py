@@ -28,8 +28,9 @@ from memopt_core.distributed.shards import whole_values
 from memopt_core.engine.roles import UNSHARDABLE, described_groups, model_groups, roles_in
 from memopt_core.kernels.reference.rounding import rounded
 from memopt_core.optimizers.columns.quantised.adapter import Adapter, adapted_models
+from memopt_core.optimizers.columns.quantised.loading import add_saved_overlays
 from memopt_core.optimizers.columns.quantised.overlay import frozen_copy, overlays_in
-from memopt_core.optimizers.columns.quantised.setup import add_saved_overlays, refuse_beside_adapters
+from memopt_core.optimizers.columns.quantised.setup import refuse_beside_adapters
 from memopt_core.options import Betas, Fragments, Group, KernelOptions, OptionSpec, suggestion
 from memopt_core.options.text import parse_options, parse_value, split_options
 from memopt_core.registry import Capabilities, Entry, capabilities_of, lookup

@@ -12,9 +12,11 @@ from memopt_core._logs import logger
 from memopt_core._overrides import Overrides
 from memopt_core.binding import ddp as ddp_setup
 from memopt_core.binding.checkpoints import loading_own_state, save_worker
+from memopt_core.distributed.shards import share_among_shards
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.gradients.routing.chunked import routed_backward
 from memopt_core.gradients.scaling import clip_factor, scale_
+from memopt_core.optimizers.columns.layout import NEW
 from memopt_core.options import OptionError
 from memopt_core.registry import Entry, capabilities_of
 from memopt_core.stats.norms import joint_norm, total_norm
@@ -135,6 +137,7 @@ class Binding:
         rule._index.rebuild([])  # nothing may keep the whole weights alive
         prepared = prepare()
         rule._index.rebuild(rule.param_groups)
+        share_among_shards(NEW, rule)  # only the first rank need have loaded the weights
         for member in rule.members():
             if member.param.requires_grad:
                 rule._check_new(member)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from memopt_core._compat import ignored_by_ddp, never_compiled, runs_on_without_some_ranks
-from memopt_core.distributed.averaging import share_first_ranks_seeds
+from memopt_core.distributed.averaging import share_first_ranks
 from memopt_core.gradients.store import Replicas
 from memopt_core.optimizers.columns.quantised.overlay import overlays_in
 from memopt_core.options import OptionError
@@ -120,7 +120,7 @@ def adopt_ddp(ddp: DistributedDataParallel, optimizer: Any) -> None:
         return
     if not leaves_alone(ddp, hidden := taken_parameters(optimizer)):
         raise OptionError("The model was wrapped in DDP before compact gradients were set up. Use wrap_ddp().")
-    share_first_ranks_seeds([optimizer.defaults, *optimizer.param_groups], ddp.process_group, ddp.device)
+    share_first_ranks("seed", [optimizer.defaults, *optimizer.param_groups], ddp.process_group, ddp.device)
     for buffer in (buffer for overlay in overlays_in(ddp).values() for buffer in overlay.buffers()):
         torch.distributed.broadcast(buffer, group=ddp.process_group, group_src=0)  # DDP may have been told not to
     ignored = _ignored_by(ddp)

@@ -73,10 +73,10 @@ def broadcast_(tensors: Iterable[Tensor], group: "dist.ProcessGroup | None" = No
         piece.copy_(contiguous)
 
 
-def share_first_ranks_seeds(options: list[dict[str, Any]], group: Any, device: torch.device) -> None:
-    """Broadcast rank 0's seeds. With their own, ranks would choose and round differently, and so drift apart."""
-    seeds = [each.get("seed") for each in options]
-    dist.broadcast_object_list(seeds, dist.get_global_rank(group, 0), group, device)
-    for each, seed in zip(options, seeds, strict=True):
-        if "seed" in each:
-            each["seed"] = seed
+def share_first_ranks(key: str, options: list[dict[str, Any]], group: Any, device: torch.device) -> None:
+    """Broadcast rank 0's values of this key. With their own seeds, for one, ranks would drift apart."""
+    values = [each.get(key) for each in options]
+    dist.broadcast_object_list(values, dist.get_global_rank(group, 0), group, device)
+    for each, value in zip(options, values, strict=True):
+        if key in each:
+            each[key] = value

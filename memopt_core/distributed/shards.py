@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter, functional
 
 from memopt_core._compat import Reduction, foreach_copy_, local_part
-from memopt_core.distributed.averaging import share_first_ranks_seeds
+from memopt_core.distributed.averaging import share_first_ranks
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -91,12 +91,12 @@ def sending_device(param: Any) -> torch.device:
     return device if kind == device.type else torch.device(kind)
 
 
-def share_seeds_among_shards(optimizer: Any) -> None:
-    """Give all ranks of a sharded model the first one's seeds."""
+def share_among_shards(key: str, optimizer: Any) -> None:
+    """Give all ranks of a sharded model the first one's values of this key of the groups."""
     params = (param for group in optimizer.param_groups for param in group["params"])
     if (first := next(filter(is_sharded, params), None)) is not None:
         for group in first.device_mesh.get_all_groups():
-            share_first_ranks_seeds([optimizer.defaults, *optimizer.param_groups], group, sending_device(first))
+            share_first_ranks(key, [optimizer.defaults, *optimizer.param_groups], group, sending_device(first))
 
 
 def shard_count(sharded: Any) -> int:

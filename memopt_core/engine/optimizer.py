@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from memopt_core._compat import is_called_by_checkpointer, never_compiled
-from memopt_core.distributed.shards import share_seeds_among_shards
+from memopt_core.distributed.shards import share_among_shards
 from memopt_core.engine import saving
 from memopt_core.engine.adam import dense_job, run_adamw
 from memopt_core.engine.checks import Interruptions, StateChecks
@@ -138,7 +138,7 @@ class MemoptOptimizer(Reporting, Method[OptionsT]):
 
     def _with_gradients(self) -> list[Member[OptionsT]]:
         if self._groups_with_shared_seeds != len(self.param_groups):
-            share_seeds_among_shards(self)
+            share_among_shards("seed", self)
             self._groups_with_shared_seeds = len(self.param_groups)
         return [member for member in self.members() if member.param.grad is not None]
 

@@ -85,3 +85,15 @@ def test_each_way_of_sharing_is_right_or_refused(family, tmp_path, record_proper
         comparison.check("merged and loaded", load(tmp_path / "merged"))
     record_property("refused", comparison.refused)
     assert family not in SAMPLE or (comparison.inputs is not None and not comparison.refused), comparison.refused
+
+
+@pytest.mark.parametrize("family", ["t5", "mt5"])
+def test_shared_embeddings_are_exported_where_the_head_is_apart(family, tmp_path):
+    model = tiny(family)
+    model.lm_head.weight = torch.nn.Parameter(0.1 * torch.randn_like(model.lm_head.weight))
+    model.save_pretrained(base := tmp_path / "base")
+    changed(model, lambda *_: True).save_pretrained(tmp_path / "tuned")
+    deltas.export_peft(base, tmp_path / "tuned", tmp_path / "adapter")
+    adapted = peft.PeftModel.from_pretrained(type(model).from_pretrained(base), tmp_path / "adapter")
+    Comparison(family, model).check("the adapter", adapted.base_model.model, with_weights=False)
+    Comparison(family, model).check("merged", adapted.merge_and_unload())

@@ -9,6 +9,7 @@ import zlib
 
 import diffusers
 import pytest
+import safetensors
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -17,7 +18,6 @@ from sentence_transformers.sentence_transformer import modules
 
 import models
 from memopt_integrations import deltas
-from memopt_integrations.base import tensor_files as files
 from memopt_integrations.deltas import DeltaError
 from tuning import llava, mixtral, needs_transformers_5, saved, trained
 
@@ -124,8 +124,10 @@ def with_tensors(folder, count):
 
 
 def test_a_header_is_not_read_again_for_each_tensor(tmp_path, monkeypatch):
-    (base, tuned), opened, safe_open = with_tensors(tmp_path, 200), [], files.safe_open
-    monkeypatch.setattr(files, "safe_open", lambda path, *args: opened.append(path.name) or safe_open(path, *args))
+    (base, tuned), opened, safe_open = with_tensors(tmp_path, 200), [], safetensors.safe_open
+    monkeypatch.setattr(
+        safetensors, "safe_open", lambda path, *args: opened.append(path.name) or safe_open(path, *args)
+    )
     deltas.diff(base, tuned, tmp_path / "delta")
     deltas.apply(base, tmp_path / "delta", tmp_path / "rebuilt")
     assert (opened.count("model.safetensors"), opened.count("delta")) == (3, 1)

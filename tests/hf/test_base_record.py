@@ -208,11 +208,11 @@ def check_what_trained(run, before, model):
             assert not (is_telling and before.get_submodule(name) in block.modules() and overlay.weight.any()), name
     if not run.new:
         return
-    run.loss(before.train()).backward()
-    for name, param in unquantised(before).items():
-        if name in run.new and param.grad is not None and run.case.method != "nanoadam":
+    run.loss(plain := run.load(quantiser=None).train()).backward()
+    for name, param in plain.named_parameters():
+        if name in run.new and name in unquantised(before) and param.grad is not None and run.case.method != "nanoadam":
             reached = param.grad.abs() > 1e-3 * param.grad.abs().max() + 1e-7
-            assert (model.get_parameter(name) != param)[reached].float().mean().nan_to_num(1) > 0.9, name
+            assert (model.get_parameter(name) != start[name])[reached].float().mean().nan_to_num(1) > 0.9, name
 
 
 def check_written(run, model, checkpoint):
@@ -220,7 +220,7 @@ def check_written(run, model, checkpoint):
     written, report = run.kind.from_pretrained(
         run.write("base", checkpoint), dtype=torch.float32, output_loading_info=True
     )
-    assert not (report["missing_keys"] or report["unexpected_keys"])
+    assert not {*report["missing_keys"], *report["unexpected_keys"]}
     expected = run.load(quantiser=None, edits=()).state_dict()
     expected |= {
         name: each for name, each in model.state_dict().items() if name in expected and each.dtype != torch.uint8

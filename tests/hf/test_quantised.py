@@ -205,10 +205,10 @@ def test_what_cannot_be_merged_or_resumed(tmp_path, base):
     with pytest.raises(CheckpointError, match="does not fit"):
         deltas.merge(saved_base(tmp_path / "narrow", hidden_size=32), adapter, tmp_path / "merged")
     more_tokens = saved_base(tmp_path / "more", vocab_size=models.VOCABULARY + 5, **WIDE)
-    with pytest.raises(CheckpointError, match=r"has no lm_head\.weight of the trained model's shape"):
+    with pytest.raises(CheckpointError, match=r"has another model\.embed_tokens\.weight"):
         deltas.merge(more_tokens, adapter, tmp_path / "merged")
-    with pytest.raises(CheckpointError, match=r"it trains 8 columns .* and this run 16"):
-        trained(settings(tmp_path, "rank=16"), load(base), str(adapter))
+    resumed = trained(settings(tmp_path, "rank=16", max_steps=7), load(base), str(adapter)).model
+    assert {overlay.shape[1] for overlay in trainable(resumed).values()} == {8}
     peft.get_peft_model(load(base), peft.LoraConfig()).save_pretrained(tmp_path / "lora")
     with pytest.raises(CheckpointError, match="with peft"):
         load_adapter(load(base), tmp_path / "lora")
@@ -293,13 +293,6 @@ def test_dpo_after_fine_tuning_takes_that_for_its_reference(tmp_path, base):
         dpo_trainer(tmp_path, model, sync_ref_model=True)
 
 
-def test_an_adapter_is_saved_even_beside_a_whole_model(tmp_path, caplog):
-    create_optimizer(NAME, model := load(saved_base(tmp_path)))
-    model.save_pretrained(tmp_path)
-    assert "also has a model.safetensors" in caplog.text
-    load_adapter(model, tmp_path)
-
-
 @pytest.mark.one_transformers
 def test_stacked_experts_train_only_with_all_layers(tmp_path, caplog):
     base = saved_base(tmp_path / "base", mixtral, **WIDE)
@@ -328,7 +321,7 @@ def test_what_the_user_freezes_and_unfreezes_stays_so(tmp_path, base):
     model.model.norm.requires_grad_()
     trainer.train()
     assert {name[:14] for name in trainable(model)} == {"model.layers.1", "model.norm.wei"}
-    model = peft.prepare_model_for_kbit_training(load(base), use_gradient_checkpointing=False)
+    model = peft.prepare_model_for_kbit_training(load(base, dtype=torch.bfloat16), use_gradient_checkpointing=False)
     model.lm_head.requires_grad_()
     wrapper = nn.ModuleList([model])
     wrapper.temperature = nn.Parameter(torch.ones(()))
@@ -340,7 +333,7 @@ def test_what_the_user_freezes_and_unfreezes_stays_so(tmp_path, base):
     assert len(trainable(model)) == 14
     model.save_pretrained(tmp_path / "adapter")
     load_adapter(model := classifier(base), tmp_path / "adapter")
-    assert len(trainable(model)) == 14 + 1
+    assert len(trainable(model)) == 14
 
 
 @pytest.mark.one_transformers

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import models
-from memopt_core import CheckpointError, ColumnAdafactor, OptionError, create_optimizer
+from memopt_core import CheckpointError, ColumnAdafactor, OptionError, create_optimizer, load_adapter, save_adapter
 from memopt_core.binding import overlays_in
 from memopt_core.binding.summary import summarize
 from quantised import load, logits, saved_base, trainable
@@ -105,14 +105,22 @@ def test_compiled_and_copied_models_train_alike():
     torch.testing.assert_close(run(twin, its_optimizer, range(3), compiled), run(model, optimizer, range(3)))
 
 
-def test_a_second_optimizer_goes_on_with_the_same_columns():
-    before = run(model := network(), create_optimizer(NAME, model, 1e-3), range(2))
-    create_optimizer(NAME, model, seed=1)
-    assert_identical(trainable(model), before)
-    with pytest.raises(OptionError, match="already trains 8 columns, not 16"):
-        create_optimizer(NAME, model, rank=16)
+def test_a_second_stage_goes_on_with_the_same_columns_unless_it_asks_for_others():
+    before = run(model := network(), first := create_optimizer(NAME, model, 1e-3, seed=3), range(2))
+    for options in ({}, {"seed": 3}, {"rank": 8}):
+        create_optimizer(NAME, model, **options)
+        assert_identical(trainable(model), before)
     with pytest.raises(OptionError, match="needs its model"):
         run(model, ColumnAdafactor(model.named_parameters()), range(1))
+    for options in ({"seed": 1}, {"rank": 16}):
+        outputs, columns = model(inputs := randn(6, 48)), model[2].column_delta.columns.tolist()
+        optimizer = create_optimizer(NAME, model, 1e-3, **options)
+        torch.testing.assert_close(model(inputs), outputs)
+        assert model[2].column_delta.columns.tolist() != columns
+        assert all(change.all() for change in run(model, optimizer, range(2)).values())
+    assert "LoRA adapter of rank 32" in summarize(optimizer)
+    with pytest.raises(OptionError, match="other overlays"):
+        run(model, first, range(1))
 
 
 def test_an_optimizer_is_not_resumed_without_the_overlays():
@@ -151,10 +159,24 @@ def test_what_cannot_be_reached_is_refused():
     model.experts.blocks = nn.Parameter(torch.zeros(4, 8, 8, dtype=torch.uint8), requires_grad=False)
     with pytest.raises(OptionError, match=r"experts\.blocks is quantised"):
         create_optimizer(NAME, model)
-    optimizer = create_optimizer(NAME, model := network())
-    model[0].bias.requires_grad_()
-    with pytest.raises(OptionError, match=r"0\.bias has a gradient"):
-        run(model, optimizer, range(1))
+
+
+def test_without_files_an_adapter_still_knows_its_base_and_replaces_another(tmp_path):
+    inputs, outputs = randn(6, 48), {}
+    for name in ("with a bias", "plain"):
+        optimizer = create_optimizer(NAME, model := network(), 1e-3)
+        model[0].bias.requires_grad_(name == "with a bias")
+        run(model, optimizer, range(2))
+        save_adapter(model, tmp_path / name)
+        outputs[name] = model(inputs)
+    model = network()
+    for name, expected in outputs.items():
+        load_adapter(model, tmp_path / name)
+        assert torch.equal(model(inputs), expected)
+    (other := network())[2].qweight[:, ::8] += 2
+    with pytest.raises(CheckpointError, match=r"2\.weight has other values"):
+        load_adapter(other, tmp_path / "plain")
+    assert not overlays_in(other)
 
 
 def test_no_layer_is_left_out_in_silence(caplog):

@@ -16,6 +16,7 @@ from torch import Tensor
 from memopt_core.binding import (
     CHANGES_FILE,
     WEIGHTS,
+    BaseRecord,
     DeltaError,
     Origin,
     TensorFile,
@@ -104,9 +105,9 @@ def _no_weights(folder: Path) -> DeltaError:
 class ModelFiles:
     """A saved model. `shapes` has the name of each tensor that `read` can give."""
 
-    def __init__(self, name: PathLike, origin: Origin | None = None) -> None:
+    def __init__(self, name: PathLike, record: BaseRecord | None = None) -> None:
         self.name = os.fspath(name)
-        self.folder = _folder(self.name, origin)
+        self.folder = _folder(self.name, None if record is None else record.origin)
         self.parts = _parts(self.folder)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.metadata: dict[str, dict[str, str]] = {}  # by the file that `apply` writes

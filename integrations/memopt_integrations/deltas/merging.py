@@ -74,7 +74,7 @@ def write_changed(base: PathLike, delta: Delta, output: Path, trust_remote_code:
             f"{run} has no config.json, so its model is none of Transformers'. Build the model as for "
             "training, and call memopt_integrations.deltas.load_changes(model, checkpoint)."
         )
-    files, config = ModelFiles(base, delta.run and delta.run.origin), read_config(str(run), trust_remote_code)
+    files, config = ModelFiles(base, delta.run), read_config(str(run), trust_remote_code)
     trained_in = max(delta.records.values(), key=lambda record: torch.Size(record.shape).numel()).dtype
     before = _Base(files, config, trained_in, trust_remote_code)
     before.tie_as_trained(delta.run, lambda names: len(delta.records.keys() & names) > 1)
@@ -169,7 +169,7 @@ def merge(base: PathLike, adapter: PathLike, output: PathLike, *, trust_remote_c
     """
     with staged(output, is_folder=True) as draft:
         saved = Adapter(Path(adapter).expanduser())
-        files = ModelFiles(base, saved.record and saved.record.origin)
+        files = ModelFiles(base, saved.record)
         if getattr(config := read_config(str(files.folder), trust_remote_code), "quantization_config", None):
             raise DeltaError(
                 f"{files.name} is quantised, and rounding would lose most of the change. Give the unquantised "

@@ -132,10 +132,9 @@ class ChangeTracker:
 
     def note(self, param: Tensor, marks: Tensor) -> None:
         """Mark entries that are about to change."""
-        tracked = self._tracked.get(self._names.get(id(param), ""))
+        tracked, values = self._tracked.get(self._names.get(id(param), "")), whole_values(param)  # on every rank
         if tracked is None or not (marks & ~tracked.marks).any():
             return
-        values = whole_values(param)
         earlier = tracked.checked_marks(values)
         if self.keeps_originals:
             tracked.originals.keep(values, marks & ~earlier if earlier.any() else marks)

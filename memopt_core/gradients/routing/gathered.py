@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from memopt_core._compat import FsdpUnit, fsdp_units, never_compiled
-from memopt_core.distributed.shards import scattered_means, shard_of, share_seeds_among_shards
+from memopt_core.distributed.shards import scattered_means, shard_of, share_among_shards
 from memopt_core.gradients.entries import Entries
 from memopt_core.gradients.hooks import HookSet, weakly
 from memopt_core.gradients.owners import OWNERS, GradientOwner, owner_of
@@ -49,7 +49,7 @@ class GatheredStore(GradientOwner):
                 self._hooks.add(unit.after_gathering(partial(weakly(self._adopt), unit)))
                 self._hooks.add(unit.before_reducing(partial(weakly(self._reduce), unit)))
                 self._adopt(unit)  # it may be gathered now
-        share_seeds_among_shards(self.owner)  # the forward pass needs the selections
+        share_among_shards(self.owner)  # the forward pass needs the selections
 
     def remove_hooks(self) -> None:
         self._hooks.remove()

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from memopt_core.base.files import ADAPTER_FILE, DeltaError, TensorFile, set_other_results_aside
 from memopt_core.base.names import names_by_tensor, tensors_of
 from memopt_core.base.peft_format import PEFT_PREFIX, AdapterWriter
-from memopt_core.base.record import BaseRecord, changed_tensors, is_base_folder, records_in
+from memopt_core.base.record import BaseRecord, TensorRecord, changed_tensors, is_base_folder, plain_tensors, records_in
 from memopt_core.base.writing import can_take
 from memopt_core.optimizers.columns.quantised.overlay import Change, changes_in_state_dict, overlays_in, whole_modules
 from memopt_core.optimizers.columns.quantised.probing import sides_of_layer
@@ -34,7 +34,7 @@ Folder = str | os.PathLike[str]
 
 def _values(model: nn.Module, state_dict: Mapping[str, Tensor] | None) -> dict[str, Tensor]:
     """Return each tensor's values. Of a tied one's names, the first that has other values in `state_dict` decides."""
-    tensors, values = tensors_of(model), {}
+    tensors, values = tensors_of(model), dict[str, Tensor]()
     given = {key.replace("_orig_mod.", ""): value for key, value in (state_dict or {}).items()}
     if unknown := given.keys() - tensors.keys():
         raise ValueError(f"state_dict has {min(unknown)}, which the model lacks. Give the unwrapped model's names.")
@@ -47,9 +47,11 @@ def _values(model: nn.Module, state_dict: Mapping[str, Tensor] | None) -> dict[s
 
 def _write(model: nn.Module, folder: Path, values: Mapping[str, Tensor]) -> None:
     overlays, changes = overlays_in(model), changes_in_state_dict(values)
-    record = BaseRecord.of(model, with_present_flags(model, records_in(model)))
+    record = BaseRecord.of(
+        model, with_present_flags(model, dict.fromkeys(plain_tensors(model), TensorRecord()) | records_in(model))
+    )
     sizes = {name: (len(each.columns), each.earlier_rank, each.seed) for name, each in overlays.items()}
-    rank = max(columns + earlier for columns, earlier, _ in sizes.values())
+    rank = max(1, *(columns + earlier for columns, earlier, _ in sizes.values()))
     writer = AdapterWriter(model, getattr(model, "name_or_path", None), rank)
     writer.config |= {"revision": record.origin.revision} if record.origin and record.origin.revision else {}
     for name, overlay in overlays.items():

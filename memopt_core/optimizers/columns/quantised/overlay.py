@@ -1,7 +1,7 @@
 """The overlay: a trainable tensor beside a quantised layer, whose product is added to that layer's output."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +19,11 @@ from memopt_core.optimizers.columns.quantised.probing import (
     sides_of_layer,
 )
 from memopt_core.options import OptionError
+from memopt_core.state.checkpoint import CheckpointError
 
 CHILD = "column_delta"  # the name under which a layer holds its overlay. Saved models have it
+
+_OTHER_SCALES = "{} differs from the model's. Load and quantise the base as in the run that saved it."
 
 
 class Change(NamedTuple):
@@ -121,14 +124,26 @@ def _add_change(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outpu
     return total if total.dtype is output.dtype else total.to(output.dtype)
 
 
-def _skip_scales(layer: nn.Module, saved: dict[str, Any], prefix: str, *others: Any) -> None:
-    """Compare the saved scales of a weight and drop them, since bitsandbytes saves them but cannot load them."""
-    own, errors = layer.state_dict(prefix=prefix), others[-1]
+def _scales(layer: nn.Module, saved: Mapping[str, Any], prefix: str) -> dict[str, bool]:
+    """Return the keys of a weight's scales, which bitsandbytes saves but cannot load, and whether each is its own."""
+    own = layer.state_dict(prefix=prefix)
     loadable = {prefix + name for name, _ in (*layer.named_parameters(), *layer.named_buffers())}
-    for key in (own.keys() & saved.keys()) - loadable:
-        if not torch.equal(saved.pop(key).cpu(), own[key].cpu()):
-            errors.append(f"{key} differs from the model's. Load and quantise the base as in the run that saved it.")
+    return {key: torch.equal(saved[key].cpu(), own[key].cpu()) for key in own.keys() - loadable if key in saved}
+
+
+def _skip_scales(layer: nn.Module, saved: dict[str, Any], prefix: str, *others: Any) -> None:
+    for key, is_own in _scales(layer, saved, prefix).items():
+        del saved[key]
+        if not is_own:
+            others[-1].append(_OTHER_SCALES.format(key))
             saved.pop(f"{prefix}weight", None)
+
+
+def refuse_other_scales(model: nn.Module, saved: Mapping[str, Any], layers: Iterable[str]) -> None:
+    for name in layers:
+        for key, is_own in _scales(model.get_submodule(name), saved, f"{name}.").items():
+            if not is_own:
+                raise CheckpointError(_OTHER_SCALES.format(key))
 
 
 def overlays_in(model: nn.Module) -> dict[str, Overlay]:

@@ -1,24 +1,21 @@
 """Deciding what trains on a quantised model: which layers get an overlay, what trains in place, and what is refused."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from memopt_core._compat import class_name
 from memopt_core._logs import logger
-from memopt_core.base.names import tensors_of
 from memopt_core.base.origin import pretrained_parts
-from memopt_core.base.record import before_overwriting, records_in
-from memopt_core.base.writing import overwrite, tie
+from memopt_core.base.record import records_in
 from memopt_core.engine.roles import HEAD_ROLES, quantised_tensors, roles_in
 from memopt_core.optimizers.columns.layout import is_excluded
-from memopt_core.optimizers.columns.quantised.adapter import Adapter, Folder, save_as_adapter
+from memopt_core.optimizers.columns.quantised.adapter import save_as_adapter
 from memopt_core.optimizers.columns.quantised.overlay import (
     Change,
     Overlay,
-    changes_in_state_dict,
     overlays_in,
     set_overlays,
     whole_modules,
@@ -78,7 +75,8 @@ def _layers_to_change(model: nn.Module, quantised: Collection[nn.Module], option
     """Return the layers whose overlays train: the quantised ones, and the base's other linear ones but its heads."""
     records, roles = records_in(model), roles_in(model)
     frozen = {param for name, param in plain_parameters(model).items() if records[name].choice is False}
-    left_out, overlays = in_frozen_blocks(model, quantised, frozen), overlays_in(model)
+    left_out = in_frozen_blocks(model, quantised, frozen)
+    overlays = {name for name, overlay in overlays_in(model).items() if len(overlay.columns)}
     owners: list[Any] = [each for each in model.modules() if hasattr(type(each), "get_output_embeddings")]
     heads, found = {owner.get_output_embeddings() for owner in owners}, {}
     tied = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
@@ -118,7 +116,7 @@ def _next_change(overlay: Overlay | None, index: int, width: int, count: int, op
     return Change(columns, None, old.folded(width) if overlay.weight.any() else old.earlier, seed)
 
 
-def _in_place_by_default(model: nn.Module) -> set[str]:
+def in_place_by_default(model: nn.Module) -> set[str]:
     """Return what is new, the heads, and the loose parameters of a module around the pretrained ones."""
     records, roles, modules = records_in(model), roles_in(model), whole_modules(model)
     inside = (*pretrained_parts(model), *(f"{name}." for name in overlays_in(model)))
@@ -133,14 +131,14 @@ def _in_place_by_default(model: nn.Module) -> set[str]:
 
 def _in_place(model: nn.Module, options: Any) -> set[str]:
     modules = whole_modules(model)
-    return _in_place_by_default(model) | {
+    return in_place_by_default(model) | {
         name
         for name in plain_parameters(model)
         if is_excluded(name, options.exclude_layers) or (options.layers == "all" and name.rpartition(".")[0] in modules)
     }
 
 
-def _quantised_layers(model: nn.Module) -> set[nn.Module]:
+def quantised_layers(model: nn.Module) -> set[nn.Module]:
     return set(filter(sides_of_layer, quantised_tensors(model).values()))
 
 
@@ -160,7 +158,7 @@ def prepare_quantised(
         _refuse_frozen_adapters(model)
         return
     _refuse_unreachable(packed, options.layers == "all")
-    quantised = {*quantised, *_quantised_layers(model)}
+    quantised = {*quantised, *quantised_layers(model)}
     if not (quantised or overlays_in(model)):
         return
     _refuse_layers(model, quantised, options)
@@ -171,9 +169,9 @@ def prepare_quantised(
     if layers:
         for index, (name, count) in enumerate(_counts(layers, options, overlay_dtype(model).itemsize).items()):
             changes[name] = _next_change(overlays.get(name), index, layers[name][1], count, options, is_seeded)
-    else:  # a LoRA adapter must have a layer, so the first gets one frozen column
+    else:  # a LoRA adapter must have a layer, so the first gets an overlay with no columns
         changes = changes or {
-            next(name for name, each in model.named_modules() if each in quantised): Change(torch.zeros(1).int())
+            next(name for name, each in model.named_modules() if each in quantised): Change(torch.zeros(0).int())
         }
     unfrozen = {name for name, param in plain_parameters(model).items() if param.requires_grad}
     set_overlays(model, changes)
@@ -185,50 +183,4 @@ def prepare_quantised(
             "All blocks with quantised layers are frozen, so none of those layers trains. If "
             "prepare_model_for_kbit_training() froze them, remove that call."
         )
-    save_as_adapter(model)
-
-
-def add_saved_overlays(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
-    """Add the overlays that a `state_dict` holds, so that the model can load it."""
-    if changes := changes_in_state_dict(saved):
-        record_quantised_base(model)
-        set_overlays(model, changes)
-        save_as_adapter(model)
-
-
-@torch.no_grad()
-def load_adapter(model: nn.Module, folder: Folder) -> None:
-    """Put a saved adapter on its base, in place of any earlier one, so that it can be run or go on training.
-
-    Args:
-        model: The base, loaded as it was for training. Any other is refused, and left as it was.
-        folder: What `save_adapter`, `save_pretrained` or a `Trainer` wrote.
-    """
-    adapter = Adapter(folder)
-    if (saved := adapter.record) is not None:  # a sentence-transformer saves the model inside it
-        model = next((each for each in model.modules() if type(each).__name__ == saved.kind), model)
-    adapter.check_fits(model)
-    record_quantised_base(model)
-    restored = {} if saved is None else saved.to_restore(model, adapter.whole, adapter.refusal)
-    records, is_first = records_in(model), not overlays_in(model)
-    note_choices(model, _quantised_layers(model))
-    set_overlays(model, {name: adapter.change(name) for name in adapter.sides})
-    before_overwriting(model, adapter.whole)
-    if saved is not None:
-        tie(model, saved.tensors.keys() | adapter.whole, saved.ties)
-    tensors = tensors_of(model)
-    for name in (*restored, *adapter.whole):
-        overwrite(model, tensors[name], restored[name] if name in restored else adapter.read(name))
-    if saved is None:
-        wanted = _in_place_by_default(model) | {name for name, each in records.items() if each.trains}
-        wanted |= {f"{name}.weight" for name in adapter.sides}
-    else:
-        wanted = {name for name, each in saved.tensors.items() if each.trains} | (
-            _in_place_by_default(model) - saved.tensors.keys()
-        )
-        for name in records.keys() & saved.tensors.keys():
-            if records[name].choice is None or not is_first:
-                records[name].choice = saved.tensors[name].choice
-            records[name].is_new |= saved.tensors[name].is_new
-    set_flags(model, wanted)
     save_as_adapter(model)

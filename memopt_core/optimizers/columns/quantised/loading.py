@@ -1,0 +1,70 @@
+"""Putting a saved adapter, or the overlays in a `state_dict`, on a base."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from memopt_core.base.names import tensors_of
+from memopt_core.base.record import before_overwriting, records_in
+from memopt_core.base.writing import overwrite, tie
+from memopt_core.optimizers.columns.quantised.adapter import Adapter, Folder, save_as_adapter
+from memopt_core.optimizers.columns.quantised.overlay import (
+    changes_in_state_dict,
+    overlays_in,
+    refuse_other_scales,
+    set_overlays,
+)
+from memopt_core.optimizers.columns.quantised.probing import record_quantised_base
+from memopt_core.optimizers.columns.quantised.setup import in_place_by_default, quantised_layers
+from memopt_core.optimizers.columns.quantised.trainable import (
+    note_choices,
+    set_flags,
+)
+
+
+def add_saved_overlays(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
+    """Add the overlays that a `state_dict` holds, so that the model can load it."""
+    if changes := changes_in_state_dict(saved):
+        record_quantised_base(model)
+        refuse_other_scales(model, saved, changes)
+        set_overlays(model, changes)
+        save_as_adapter(model)
+
+
+@torch.no_grad()
+def load_adapter(model: nn.Module, folder: Folder) -> None:
+    """Put a saved adapter on its base, in place of any earlier one, so that it can be run or go on training.
+
+    Args:
+        model: The base, loaded as it was for training. Any other is refused, and left as it was.
+        folder: What `save_adapter`, `save_pretrained` or a `Trainer` wrote.
+    """
+    adapter = Adapter(folder)
+    if (saved := adapter.record) is not None:  # a sentence-transformer saves the model inside it
+        model = next((each for each in model.modules() if type(each).__name__ == saved.kind), model)
+    adapter.check_fits(model)
+    record_quantised_base(model)
+    restored = {} if saved is None else saved.to_restore(model, adapter.whole, adapter.refusal)
+    records, is_first = records_in(model), not overlays_in(model)
+    note_choices(model, quantised_layers(model))
+    set_overlays(model, {name: adapter.change(name) for name in adapter.sides})
+    before_overwriting(model, adapter.whole)
+    if saved is not None:
+        tie(model, saved.tensors.keys() | adapter.whole, saved.ties)
+    tensors = tensors_of(model)
+    for name in (*restored, *adapter.whole):
+        overwrite(model, tensors[name], restored[name] if name in restored else adapter.read(name))
+    if saved is None:
+        wanted = in_place_by_default(model) | {name for name, each in records.items() if each.trains}
+        wanted |= {f"{name}.weight" for name in adapter.sides}
+    else:
+        wanted = {name for name, each in saved.tensors.items() if each.trains} | (
+            in_place_by_default(model) - saved.tensors.keys()
+        )
+        for name in records.keys() & saved.tensors.keys():
+            if records[name].choice is None or not is_first:
+                records[name].choice = saved.tensors[name].choice
+            records[name].is_new |= saved.tensors[name].is_new
+    set_flags(model, wanted)
+    save_as_adapter(model)
