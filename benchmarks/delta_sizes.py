@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from memopt_core import create_optimizer
 from memopt_integrations import deltas
@@ -51,13 +51,25 @@ def check_adapter(args: argparse.Namespace, adapter: Path, ids: torch.Tensor, ex
     print(f"Largest difference from the tuned logits: {before:.2g} without the adapter, {after:.2g} with it")
 
 
+def merging(args: argparse.Namespace, scratch: Path) -> None:
+    """Merge an adapter into the base, stored in shards of 60 MB."""
+    AutoModelForCausalLM.from_pretrained(args.model).save_pretrained(base := scratch / "base", max_shard_size="60MB")
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(base, quantization_config=nf4, device_map="cpu", dtype=torch.float32)
+    create_optimizer("column_adafactor", model)
+    model.save_pretrained(adapter := scratch / "adapter")
+    print(in_new_process(partial(cost, deltas.merge, base, adapter, scratch / "merged")))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
-    parser.add_argument("--methods", nargs="+", default=list(RATES), choices=RATES)
+    parser.add_argument("--methods", nargs="*", default=list(RATES), choices=RATES)
     args = parser.parse_args()
     print(machine("cpu"))
+    with tempfile.TemporaryDirectory() as scratch:
+        merging(args, Path(scratch))
     for method in args.methods:
         with tempfile.TemporaryDirectory() as scratch:
             tuned, delta, rebuilt = (Path(scratch, name) for name in ("tuned", "delta", "rebuilt"))

@@ -5,6 +5,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -91,6 +92,12 @@ def fake_like(fake: Any, meta: Tensor) -> Tensor:
 
 def writes_in_place(operation: Any) -> bool:
     return bool(operation._schema.is_mutable)
+
+
+def keeping_version(tensor: Tensor) -> AbstractContextManager[None]:
+    """Return a context whose writes autograd does not count as changes of this tensor."""
+    context: AbstractContextManager[None] = torch.autograd._unsafe_preserve_version_counter(tensor)
+    return context
 
 
 def version(tensor: Tensor) -> int:

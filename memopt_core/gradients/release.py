@@ -6,10 +6,11 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, ClassVar, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from memopt_core import _compat
 from memopt_core.distributed.averaging import world_size
@@ -144,6 +145,7 @@ class ReleasingStore(SelectedStore[Columns]):
         self._receipts: dict[Tensor, tuple[Receipt, Tensor]] = {}  # each with the `.grad` that shows it
         self._entries_of: dict[Tensor, int] = {}  # how many of each whole gradient's are kept
         self._batch_parts: dict[Tensor, float] = {}  # what each parameter adds to the size of a batch
+        self._slices: set[Tensor] = set()
         self._pass: _Pass | None = None
         self._hosts: Any = None  # the replicas' gloo group
 
@@ -167,6 +169,14 @@ class ReleasingStore(SelectedStore[Columns]):
         self._entries_of[param] = self._selector.count(whole) if self.narrows(param) else param.numel()
         thin = self._entries_of[param] * _THIN_BATCH_SHARE
         self._batch_parts[param] = thin if member.role == "delta" else min(thin, param.numel() * _BATCH_SHARE)
+
+    def attach(self, model: nn.Module) -> None:
+        """Note the weights that were cut from one fused tensor. Autograd counts a write to one as a change of all."""
+        super().attach(model)
+        params = [param for param in model.parameters() if param in self._entries_of]
+        before = list(map(_compat.version, params))
+        torch.autograd.graph.increment_version(params)
+        self._slices = {param for param, old in zip(params, before, strict=True) if _compat.version(param) > old + 1}
 
     def declared_gradient_bytes(self, member: Member[Any]) -> int:
         return 0 if self.watches(member) else super().declared_gradient_bytes(member)
@@ -292,7 +302,10 @@ class ReleasingStore(SelectedStore[Columns]):
             if (size := running.sizes.get(param, 0)) <= running.room_to_defer and _compat.memory_is_shared(param):
                 running.deferred[param] = gradients.pop(param)
                 running.room_to_defer -= size
-        self._apply(gradients)
+        with ExitStack() as stack:
+            for param in self._slices.intersection(gradients):
+                stack.enter_context(_compat.keeping_version(param))
+            self._apply(gradients)
         for param in () if self._is_sharded else gradients:  # a recomputed block would not match its forward pass
             running.guarded[param] = type(param)
             param.__class__ = _unreadable(type(param), self._refuse)

@@ -31,6 +31,8 @@ pytestmark = pytest.mark.one_transformers
 
 USUAL = ["llama", "gpt2", "bert", "t5", "mixtral", "gemma3", "wav2vec2-conformer", "vit", "bart", "gpt_neox"]
 EDITS = ["new head", "freeze", "add tokens", "untie", "edit"]
+# Resized, these are refused: Mllama until the base is resized too, and T5Gemma2 by Transformers' own checks.
+NOT_RESIZED = ["mllama", "t5gemma2"]
 SAVED_AT, STEPS = 2, 4
 
 
@@ -98,9 +100,12 @@ class Run:
             self.new = self.kind.from_pretrained(folder / "base", subfolder=case.subfolder, output_loading_info=True)[
                 1
             ]["missing_keys"]
-            outputs(self.load(), inputs)
+            self.loss(loaded := self.load().train())
         except Exception as error:
+            assert case.family not in USUAL
             pytest.skip(f"Transformers itself does not save, load, edit and run it so: {error!r}")
+        if case.quantiser and not any(param.dtype == torch.uint8 for param in loaded.parameters()):
+            pytest.skip("it has no layer to quantise")
 
     def save_base(self, name, model):
         model.save_pretrained(self.folder / name / self.case.subfolder, max_shard_size=self.case.shard_size)
@@ -115,6 +120,8 @@ class Run:
             settings |= {"quantization_config": config, "device_map": "cpu"}
         torch.manual_seed(seed)
         model = self.kind.from_pretrained(self.folder / base, **settings)
+        for part in model.modules() if case.family.startswith("big") else ():  # or its first pass would draw new layers
+            getattr(part, "set_attention_type", str)("original_full")
         for edit in case.edits:
             self.edit(model, edit)
         return model
@@ -127,7 +134,7 @@ class Run:
                 (each[0] for each in model.modules() if isinstance(each, nn.ModuleList) and len(each)), nn.Module()
             ).requires_grad_(False)
             next(iter(params.values())).requires_grad_(False)
-        elif edit == "add tokens" and tables:
+        elif edit == "add tokens" and tables and self.case.family not in NOT_RESIZED:
             model.resize_token_embeddings(len(tables[0].weight) + 3, mean_resizing=False)
         elif edit == "untie" and tables and tables[1].weight is tables[0].weight:
             tables[1].weight = nn.Parameter(tables[0].weight.clone())
@@ -210,7 +217,13 @@ def check_what_trained(run, before, model):
         return
     run.loss(plain := run.load(quantiser=None).train()).backward()
     for name, param in plain.named_parameters():
-        if name in run.new and name in unquantised(before) and param.grad is not None and run.case.method != "nanoadam":
+        if (
+            name in run.new
+            and name in unquantised(before)
+            and param.numel()
+            and param.grad is not None
+            and run.case.method != "nanoadam"
+        ):
             reached = param.grad.abs() > 1e-3 * param.grad.abs().max() + 1e-7
             assert (model.get_parameter(name) != start[name])[reached].float().mean().nan_to_num(1) > 0.9, name
 
@@ -244,10 +257,12 @@ def check_another_base(run, checkpoint):
     other = copy.deepcopy(run.saved)
     for layer in other.modules():
         if (
-            isinstance(layer, nn.Linear | transformers.pytorch_utils.Conv1D)
+            isinstance(layer, nn.Linear | nn.Conv2d | transformers.pytorch_utils.Conv1D)
             and layer is not other.get_output_embeddings()
         ):
-            layer.weight.data.mul_(1 + 0.01 * torch.randn_like(layer.weight))
+            layer.weight.data.add_(2e-4 * torch.randn_like(layer.weight))
+    if all(map(torch.equal, other.parameters(), run.saved.parameters())):
+        return
     run.save_base("other", other)
     before = cloned(model := run.load("other"))
     with pytest.raises((CheckpointError, deltas.DeltaError), match=r"other values"):

@@ -386,3 +386,18 @@ def test_a_newer_optimizer_takes_over():
     (model, _older), (twin, _) = start(), start()
     _.remove_hooks()
     assert_identical(*(train(each, ColumnAdafactor(each.named_parameters()), 2) for each in (model, twin)))
+
+
+def test_weights_that_were_cut_from_one_tensor_train_like_any():
+    """Transformers loads a fused projection so."""
+
+    def trained(cut):
+        model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(4)))
+        for layer, piece in zip(model, randn(64, 16).chunk(4), strict=True):
+            layer.weight = nn.Parameter(cut(piece))
+        optimizer = create_optimizer("stream_adafactor", model, 1e-3)
+        model(randn(4, 16)).square().mean().backward()
+        optimizer.step()
+        return model.state_dict()
+
+    assert_identical(trained(torch.Tensor.detach), trained(torch.Tensor.clone))

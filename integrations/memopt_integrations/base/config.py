@@ -66,14 +66,14 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _with_infinities(entries: dict[str, Any]) -> Any:
+def with_infinities(entries: dict[str, Any]) -> Any:
     """Read a float that JSON lacks, as Transformers writes it."""
     return float(entries["__float__"]) if entries.keys() == {"__float__"} else entries
 
 
 def settings_like(own: Any, text: str | bytes) -> Any:
     """Read a config.json as the same kind of configuration as `own`. In diffusers, that is a mapping."""
-    entries = json.loads(text, object_hook=_with_infinities)
+    entries = json.loads(text, object_hook=with_infinities)
     return entries if isinstance(own, Mapping) else own.from_dict(entries)
 
 

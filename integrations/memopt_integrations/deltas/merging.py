@@ -1,5 +1,6 @@
 """Writing a tuned model from its base and what a run saved: an adapter over a quantised base, or its changes."""
 
+import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +15,7 @@ from memopt_core.binding import (
     Adapter,
     BaseRecord,
     DeltaError,
+    Overrides,
     SavedTensors,
     checksum_of_rest,
     is_transposed,
@@ -22,7 +24,7 @@ from memopt_core.binding import (
     tensors_of,
     weight_files,
 )
-from memopt_integrations.base.config import read_config, with_parts
+from memopt_integrations.base.config import read_config, with_infinities, with_parts
 from memopt_integrations.base.files import ModelFiles
 from memopt_integrations.base.model import build_on_meta, suppress_logs
 from memopt_integrations.base.names import conversions_of
@@ -31,7 +33,7 @@ from memopt_integrations.base.writing import LARGEST_SHARD, write_model
 from memopt_integrations.deltas.delta_file import Delta
 from memopt_integrations.deltas.forms import HALVES, fitted, marks_of, patch_
 
-_CHUNK = 1 << 20  # entries that are rounded at a time
+_CHUNK = 1 << 17  # entries that are rounded at a time
 
 
 class _Base:
@@ -42,7 +44,11 @@ class _Base:
         with suppress_logs():
             self.model: Any = build_on_meta(config, dtype, trust_remote_code)
         self.tensors = tensors_of(self.model)
-        self._saved = SavedTensors(files.folder, self.model, conversions_of(self.model))
+        own = read_config(str(files.folder), trust_remote_code)
+        # Some types of model load as another's class, with their own renamings.
+        is_part = type(config) in map(type, with_parts(own))
+        with Overrides().set(config, "model_type", config.model_type if is_part else own.model_type):
+            self._saved = SavedTensors(files.folder, self.model, conversions_of(self.model))
         self._ties: dict[str, Sequence[str]] = {}
 
     def tie_as_trained(self, record: BaseRecord | None, are_apart: Callable[[list[str]], bool]) -> None:
@@ -57,7 +63,8 @@ class _Base:
         return next((each for each in (name, *self.tied_with(name)) if each in self._saved.shapes), None)
 
     def read(self, name: str) -> Tensor | None:
-        return None if (source := self.source(name)) is None else self._saved.read(source)
+        """Return a copy, since a mapped tensor would keep the pages around it in memory."""
+        return None if (source := self.source(name)) is None else self._saved.read(source).clone()
 
     def write(self, make: Callable[[str], Tensor | None], run: Path, output: Path) -> None:
         sizes = [path.stat().st_size for path in weight_files(self.files.folder)]
@@ -105,14 +112,17 @@ def write_changed(base: PathLike, delta: Delta, output: Path, trust_remote_code:
 
 def _trained_config(adapter: Adapter, base: Any) -> Any:
     """Return the trained model's configuration, which may have other labels or tokens, or be a part of the base's."""
-    settings = {
-        key: each for key, each in (adapter.config or {}).items() if key not in ("quantization_config", "use_cache")
-    }
+    settings = json.loads(adapter.config or "{}", object_hook=with_infinities)
+    for key in ("quantization_config", "use_cache"):  # training turns the second off
+        settings.pop(key, None)
     own = getattr(getattr(transformers, settings.get("architectures", [""])[0], None), "config_class", None)
-    kinds = (type(part) for part in with_parts(base) if part.model_type == settings.get("model_type"))
+    kinds = (type(part) for part in with_parts(base) if type(part).model_type == settings.get("model_type"))
     if (kind := next(kinds, own)) is None:
         raise adapter.refusal(f"it was not trained on a {base.model_type} model")
-    config = kind.from_dict(settings)
+    try:
+        config = kind.from_dict(settings)
+    except Exception as error:  # Transformers has no one type for a configuration that it rejects
+        raise DeltaError(f"Transformers would not load the trained model's configuration: {error}") from error
     for part in with_parts(config):
         vars(part).pop("quantization_config", None)
     return config

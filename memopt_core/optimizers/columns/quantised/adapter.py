@@ -135,7 +135,7 @@ class Adapter:
                 f"The adapter in {folder} was not written by this memopt's training over a quantised base. "
                 "Load or merge it with peft."
             )
-        self.config: dict[str, Any] | None = json.loads(metadata.get("config", "null"))
+        self.config = metadata.get("config")  # the text of the trained model's config.json
         self.record = BaseRecord.from_json(metadata["record"]) if "record" in metadata else None
         self._sizes = json.loads(metadata.get("overlays", "{}"))
         self._keys = {key.removeprefix(PEFT_PREFIX).replace(".base_layer.", "."): key for key in self._file.shapes}
