@@ -96,8 +96,7 @@ def writes_in_place(operation: Any) -> bool:
 
 def keeping_version(tensor: Tensor) -> AbstractContextManager[None]:
     """Return a context whose writes autograd does not count as changes of this tensor."""
-    context: AbstractContextManager[None] = torch.autograd._unsafe_preserve_version_counter(tensor)
-    return context
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
 
 
 def version(tensor: Tensor) -> int:

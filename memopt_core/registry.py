@@ -8,6 +8,7 @@ from torch import nn
 
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.engine.roles import model_groups, with_tied_names
+from memopt_core.gradients.selected import SelectedStore
 from memopt_core.optimizers.adahessian import AdaHessian
 from memopt_core.optimizers.apollo import Apollo
 from memopt_core.optimizers.column_adafactor import ColumnAdafactor
@@ -61,12 +62,15 @@ class Entry:
     def local(self) -> bool:
         return self.capabilities.local
 
-    def options_for(self, model: nn.Module, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the options, with `exclude_layers` naming each tied parameter as the optimizer will know it."""
-        if "exclude_layers" not in options or not self.takes("exclude_layers"):
-            return dict(options)
-        fragments = self.schema.spec("exclude_layers").checked(options["exclude_layers"])
-        return {**options, "exclude_layers": with_tied_names(fragments, model)}
+    def options_for(self, model: nn.Module | None, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Add the defaults of a method that is chosen by name, and make `exclude_layers` match tied parameters."""
+        specs = self.schema.specs()
+        options = {name: spec.by_name for name, spec in specs.items() if spec.by_name is not None} | dict(options)
+        if model is not None and "exclude_layers" in options.keys() & specs:
+            options["exclude_layers"] = with_tied_names(
+                specs["exclude_layers"].checked(options["exclude_layers"]), model
+            )
+        return options
 
     def prepare(self, model: nn.Module, options: Mapping[str, Any]) -> None:
         """Make a quantised model trainable, if this method can. A second call keeps what has been trained."""
@@ -146,6 +150,8 @@ def create_optimizer(
 ) -> MemoptOptimizer[Any]:
     """Build an optimizer by name, with its embeddings, heads and norms told apart by the model.
 
+    It keeps compact gradients wherever they are right, unless `compact_grads=False`.
+
     Args:
         name: A key of `REGISTRY`.
         model: The module to train. Frozen parameters cost nothing, and train once they are unfrozen.
@@ -153,4 +159,8 @@ def create_optimizer(
         no_decay: The full names of the parameters that are exempt from weight decay.
         **options: The method's own.
     """
-    return lookup(name).create(model, lr, no_decay=no_decay, **options)
+    entry = lookup(name)
+    optimizer = entry.create(model, lr, no_decay=no_decay, **options)
+    if entry.capabilities.compact and "compact_grads" not in options and isinstance(optimizer.store, SelectedStore):
+        optimizer.store.prefer_compact_grads(model)
+    return optimizer

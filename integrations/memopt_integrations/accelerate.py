@@ -41,7 +41,7 @@ class MemoptCallback:
         self._wandb_rows = WandbRows()
 
     @staticmethod
-    def add_arguments(parser: argparse.ArgumentParser, default: str = "nanoadam") -> None:
+    def add_arguments(parser: argparse.ArgumentParser, default: str = "stream_adafactor") -> None:
         """Add `--optim` and `--optim-args`, for `create_optimizer(args.optim, model, args.optim_args)`.
 
         Args:
@@ -49,7 +49,7 @@ class MemoptCallback:
             default: The default of `--optim`.
         """
         parser.add_argument("--optim", default=default, choices=list(REGISTRY), help="memopt's optimizer")
-        parser.add_argument("--optim-args", "--optim_args", help="its options, such as 'k_init=0.02,betas=(0.9,0.99)'")
+        parser.add_argument("--optim-args", "--optim_args", help="its options, such as 'density=0.2,betas=(0.9,0.99)'")
 
     def create_optimizer(
         self,
@@ -60,7 +60,7 @@ class MemoptCallback:
         total_steps: int | None = None,
         warmup_steps: int | None = None,
         no_decay: Collection[str] = (),
-        keep_bf16: bool = False,
+        keep_bf16: bool | None = None,
         **options: Any,
     ) -> MemoptOptimizer[Any]:
         """Build an optimizer and attach it. Call it before `prepare()`.
@@ -71,7 +71,7 @@ class MemoptCallback:
             optim_args: Options as text, which win over `options`.
             total_steps, warmup_steps: Passed to the methods that need them.
             no_decay: Names of the parameters that get no weight decay.
-            keep_bf16: Stop Accelerate's FSDP2 mode from upcasting bf16 weights to fp32.
+            keep_bf16: With False, Accelerate's FSDP2 mode upcasts bf16 weights to fp32.
             **options: The method's options, such as `lr`.
         """
         entry = lookup(name)
@@ -87,10 +87,10 @@ class MemoptCallback:
         optimizer = entry.create(model, no_decay=no_decay, **options)
         if self.accelerator.is_main_process:
             announce_summary(optimizer)
-        self._bind(optimizer, model, compact_grads, keep_bf16 or asks_to_keep)
+        self._bind(optimizer, model, compact_grads, keep_bf16 if asks_to_keep is None else asks_to_keep)
         return optimizer
 
-    def attach(self, optimizer: torch.optim.Optimizer, model: nn.Module, keep_bf16: bool = False) -> None:
+    def attach(self, optimizer: torch.optim.Optimizer, model: nn.Module, keep_bf16: bool | None = None) -> None:
         """Attach an optimizer that you built yourself.
 
         Args:
@@ -99,7 +99,7 @@ class MemoptCallback:
         """
         self._bind(unwrap(optimizer), self.accelerator.unwrap_model(model), compact_grads=False, keep_bf16=keep_bf16)
 
-    def _bind(self, optimizer: Any, model: nn.Module, compact_grads: bool | None, keep_bf16: bool) -> None:
+    def _bind(self, optimizer: Any, model: nn.Module, compact_grads: bool | None, keep_bf16: bool | None) -> None:
         self.remove()
         prepared = (each for each in self.accelerator._models if any(module is model for module in each.modules()))
         wrapped = next(prepared, None)

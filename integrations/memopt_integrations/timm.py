@@ -28,7 +28,7 @@ def _build(entry: Entry, model: nn.Module | None, params: Any, **options: Any) -
     if entry.takes("lr_scale") and params and isinstance(params[0], dict):
         params = [{_LAYER_DECAY if key == "lr_scale" else key: group[key] for key in group} for group in params]
     if model is None:
-        return entry.optimizer(params, **options)
+        return entry.optimizer(params, **entry.options_for(None, options))
     optimizer = entry.optimizer(described_groups(params, model), **entry.options_for(model, options))
     optimizer.attach(model)
     announce_summary(optimizer)

@@ -80,7 +80,7 @@ def _sample(tensor: Tensor) -> Tensor:
     return tensor.detach()[corner].to("cpu", torch.float32, copy=True)
 
 
-def _has_values(tensor: Tensor) -> bool:
+def has_values(tensor: Tensor) -> bool:
     is_plain = type(local(tensor)) in (Tensor, nn.Parameter) and not tensor.is_meta
     return is_plain and tensor.is_floating_point() and tensor.itemsize > 1 and tensor.dim() > 0
 
@@ -102,7 +102,7 @@ class _Match:
         self._theirs = {
             name: each
             for name, each in peeked
-            if each is not None and each.dim() == samples[name].dim() and _has_values(each)
+            if each is not None and each.dim() == samples[name].dim() and has_values(each)
         }
         self._distances = {name: _distance(samples[name], each) for name, each in self._theirs.items()}
         matrices = [distance for name, distance in self._distances.items() if samples[name].dim() > 1]
@@ -149,7 +149,7 @@ def _by_marks(model: nn.Module, tensors: Mapping[Tensor, list[str]]) -> dict[str
         if _name_of(model) and tokens != former and tokens in tensor.shape[:2]:
             found[name] = Provenance(None if former is None or len(tensor) != tokens else (former, *tensor.shape[1:]))
         elif not hasattr(tensor, _LOADED) and has_marks and isinstance(tensor, nn.Parameter):
-            found[name] = Provenance(None, is_new=bool(_name_of(model)) and _has_values(tensor))
+            found[name] = Provenance(None, is_new=bool(_name_of(model)) and has_values(tensor))
         else:
             found[name] = Provenance(None if name in heads and not has_marks else tuple(tensor.shape))
     return found
@@ -158,7 +158,7 @@ def _by_marks(model: nn.Module, tensors: Mapping[Tensor, list[str]]) -> dict[str
 def _trace(model: nn.Module, quantised: Mapping[str, Tensor]) -> tuple[Origin, dict[str, Provenance]]:
     tensors = tensors_of(model)
     tied = names_by_tensor(tensors)
-    samples = {name: _sample(whole_values(each)) for name, each in tensors.items() if _has_values(each)}
+    samples = {name: _sample(whole_values(each)) for name, each in tensors.items() if has_values(each)}
     if (match := _find_files(model, samples | {name: _sample(rows) for name, rows in quantised.items()})) is None:
         return Origin(_name_of(model)), _by_marks(model, tied)
     found = {
@@ -169,7 +169,7 @@ def _trace(model: nn.Module, quantised: Mapping[str, Tensor]) -> tuple[Origin, d
         if found.keys().isdisjoint(
             names
         ):  # a mark says that it was loaded all the same, in a way that we cannot follow
-            is_new = not hasattr(tensor, _LOADED) and _has_values(tensor) and isinstance(tensor, nn.Parameter)
+            is_new = not hasattr(tensor, _LOADED) and has_values(tensor) and isinstance(tensor, nn.Parameter)
             found[names[0]] = Provenance(tuple(tensor.shape) if hasattr(tensor, _LOADED) else None, is_new=is_new)
     return match.origin, found
 

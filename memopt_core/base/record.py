@@ -4,8 +4,8 @@ It is made at set-up, kept on the model's modules, and saved with every adapter 
 """
 
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from memopt_core._compat import class_name
+from memopt_core.base.checksum import checksum_of_rest
 from memopt_core.base.fingerprint import Fingerprint, sketch_of
 from memopt_core.base.names import names_by_tensor, tensors_of
 from memopt_core.base.origin import Origin, Provenance, open_base, pretrained_parts, trace
@@ -23,13 +24,16 @@ _RECORDS, _ORIGIN, _ORIGINALS = "_memopt_records", "_memopt_origin", "_memopt_or
 
 @dataclass
 class TensorRecord:
-    """For a layer with an overlay, the last two fields of its weight's record are about the overlay."""
+    """For a layer with an overlay, `trains` and `choice` of its weight's record are about the overlay."""
 
     base: Fingerprint | None = None  # None if the base lacks it
     is_new: bool = False
     is_edited: bool = False  # whether it differed from the base's at set-up
     trains: bool | None = None  # as set-up left it
     choice: bool | None = None  # whether the user has unfrozen it or frozen it, if either
+    length: int | None = None  # of its first dimension at set-up, which added tokens make longer than the base's
+    rows: list[int] = field(default_factory=list)  # of a token table, if only these may differ from the base's
+    rest: int | None = None  # then the checksum of the others
 
 
 class Probe(NamedTuple):
@@ -69,12 +73,22 @@ def records_in(model: nn.Module) -> dict[str, TensorRecord]:
     }
 
 
+def _first_rows(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return a tensor without any rows that were added to one of this shape."""
+    return tensor[: shape[0]] if shape and tensor.dim() else tensor
+
+
 def _of_tensor(tensor: Tensor, found: Provenance) -> TensorRecord:
+    record, own = (
+        TensorRecord(is_new=found.is_new, length=len(tensor) if tensor.dim() else None),
+        _first_rows(tensor, found.shape or ()),
+    )
     if found.read is not None:
-        base = Fingerprint.of(found.read().to(tensor.device), True)
-        return TensorRecord(base, found.is_new, not base.describes(tensor))
-    is_known = found.shape == tensor.shape and not tensor.is_meta
-    return TensorRecord(Fingerprint.of(tensor, False) if is_known else None, found.is_new)
+        record.base = Fingerprint.of(found.read().to(tensor.device), True)
+        record.is_edited = not record.base.describes(own)
+    elif found.shape == own.shape and not tensor.is_meta:
+        record.base = Fingerprint.of(own, False)
+    return record
 
 
 def _of_layer(layer: nn.Module, probe: Probe, found: Provenance) -> TensorRecord:
@@ -116,10 +130,41 @@ def record_base(model: nn.Module, layers: Iterable[str], probe: Callable[[str], 
         vars(module).setdefault(_RECORDS, {})[attribute] = record
 
 
-def new_parameters(model: nn.Module) -> set[Tensor]:
-    """Return the parameters of a pretrained model that have never been trained. Without a record, samples tell."""
-    found = records_in(model) or (trace(model, {})[1] if pretrained_parts(model) else {})
-    return {tensor for name, tensor in tensors_of(model).items() if name in found and found[name].is_new}
+def shapes_in_base(model: nn.Module) -> dict[Tensor, Sequence[int] | None]:
+    """Return None for each tensor that has never been trained, and the base's shape for each that has grown."""
+    if records := records_in(model):
+        found = {
+            name: Provenance(tuple(each.base.shape) if each.base else None, None, each.is_new)
+            for name, each in records.items()
+        }
+    else:
+        found = trace(model, {})[1] if pretrained_parts(model) else {}
+    shapes: dict[Tensor, Sequence[int] | None] = {}
+    for name, tensor in plain_tensors(model).items() if found else ():
+        shape, _, is_new = found.get(name, Provenance(None))
+        if is_new or (shape and len(shape) == tensor.dim() and any(map(int.__lt__, shape, tensor.shape))):
+            shapes[tensor] = None if is_new else shape
+    return shapes
+
+
+def differs_only_in_rows(record: TensorRecord, values: Tensor) -> bool:
+    """Return whether a table has the base's values, apart from any rows that were added or are in `record.rows`."""
+    if record.rest is None:
+        return record.base is not None and record.base.describes(_first_rows(values, record.base.shape))
+    return len(values) > record.rows[-1] and _checksum_outside(record.rows, values) == record.rest
+
+
+def _checksum_outside(rows: list[int], values: Tensor) -> int:
+    marks = torch.zeros(len(values), 1, dtype=torch.bool, device="cpu")
+    marks[rows] = True
+    return checksum_of_rest(values.detach(), marks)
+
+
+def note_new_rows(record: TensorRecord, table: Tensor, rows: Iterable[int]) -> None:
+    """Record that these rows of a table are about to change, so that an adapter need hold no others."""
+    if record.base is not None and differs_only_in_rows(record, table):
+        record.rows = sorted({*record.rows, *rows, *range(record.base.shape[0], len(table))})
+        record.rest = _checksum_outside(record.rows, table) if record.rows else None
 
 
 def changed_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> set[str]:
@@ -211,11 +256,19 @@ class BaseRecord:
                 fits = self.accepts(name, tensor, is_transposed(_owner(model, name)[0]), False)
             elif name in replaced:
                 fits = not (base.is_from_files and own.base and own.base.is_from_files) or base.agrees(own.base)
-            elif not (fits := base.describes(tensor)) and own.base and not own.is_edited and base.agrees(own.base):
-                original = tensor if own.base.describes(tensor) else _original(model, name)
-                if original is None or not own.base.describes(original):
-                    raise refuse(f"its {name} has changed since it was loaded, and the base's files are not at hand")
-                fits, restored[name] = True, original
+            else:
+                values = first = _first_rows(tensor, base.shape)
+                if not (fits := base.describes(first)) and own.base and not own.is_edited and base.agrees(own.base):
+                    original = first if own.base.describes(first) else _original(model, name)
+                    if original is None or not own.base.describes(original):
+                        raise refuse(
+                            f"its {name} has changed since it was loaded, and the base's files are not at hand"
+                        )
+                    fits, values = True, original
+                if own.length is not None and len(tensor) > own.length:  # a load has added tokens
+                    restored[name] = torch.cat([values.to(tensor), tensor[len(values) : own.length]])
+                elif values is not first:
+                    restored[name] = torch.cat([values.to(tensor), tensor[len(values) :]]) if tensor.dim() else values
             if not fits:
                 raise refuse(f"its {name} has other values")
         return restored
@@ -226,6 +279,10 @@ def before_overwriting(model: nn.Module, names: Iterable[str]) -> None:
     records, tensors = records_in(model), tensors_of(model)
     for name in records.keys() & names:
         (module, attribute), record = _owner(model, name), records[name]
-        if record.base and not record.base.is_from_files and record.base.describes(tensors[name]):
-            vars(module).setdefault(_ORIGINALS, {})[attribute] = tensors[name].detach().to("cpu", copy=True)
+        if (
+            record.base
+            and not record.base.is_from_files
+            and record.base.describes(own := _first_rows(tensors[name], record.base.shape))
+        ):
+            vars(module).setdefault(_ORIGINALS, {})[attribute] = own.detach().to("cpu", copy=True)
         record.is_edited = False

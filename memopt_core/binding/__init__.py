@@ -31,7 +31,7 @@ from memopt_core.optimizers.columns.quantised.adapter import Adapter, adapted_mo
 from memopt_core.optimizers.columns.quantised.loading import add_saved_overlays
 from memopt_core.optimizers.columns.quantised.overlay import frozen_copy, overlays_in
 from memopt_core.optimizers.columns.quantised.setup import refuse_beside_adapters
-from memopt_core.options import Betas, Fragments, Group, KernelOptions, OptionSpec, suggestion
+from memopt_core.options import Betas, Fragments, Group, Indices, KernelOptions, OptionSpec, suggestion
 from memopt_core.options.text import parse_options, parse_value, split_options
 from memopt_core.registry import Capabilities, Entry, capabilities_of, lookup
 from memopt_core.state import unwrap
@@ -55,6 +55,7 @@ __all__ = [
     "Entry",
     "Fragments",
     "Group",
+    "Indices",
     "KernelOptions",
     "OptionSpec",
     "Origin",

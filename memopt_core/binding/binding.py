@@ -95,6 +95,7 @@ class Binding:
         framework's own reason against compact gradients, and `shards` whether it will use FSDP2.
         """
         if self.capabilities.compact:
+            self.optimizer.store.drop_preference()
             if self.optimizer.defaults["compact_grads"]:
                 compact_grads = True
             else:
@@ -105,9 +106,10 @@ class Binding:
 
     def _use_compact_grads(self, ddp: Any, requested: bool | None, obstacle: str | None, shards: bool) -> None:
         store = self.optimizer.store
-        sparse = [each.param for each in self.optimizer.members() if store.watches(each) and each.param.requires_grad]
+        trainable = [each for each in self.optimizer.members() if each.param.requires_grad]
+        taken = [each.param for each in trainable] if any(map(store.watches, self.optimizer.members())) else []
         obstacle = obstacle or store.compact_obstacle(shards)
-        obstacle = obstacle or (None if ddp is None or ddp_setup.leaves_alone(ddp, sparse) else _WRAPPED_FIRST)
+        obstacle = obstacle or (None if ddp is None or ddp_setup.leaves_alone(ddp, taken) else _WRAPPED_FIRST)
         refuse_if_requested(requested, obstacle)
         if obstacle is None:
             store.use_compact_grads(self.model)
@@ -137,7 +139,8 @@ class Binding:
         rule._index.rebuild([])  # nothing may keep the whole weights alive
         prepared = prepare()
         rule._index.rebuild(rule.param_groups)
-        share_among_shards(NEW, rule)  # only the first rank need have loaded the weights
+        for key in (NEW, "compressed"):  # only the first rank need have loaded the weights
+            share_among_shards(key, rule)
         for member in rule.members():
             if member.param.requires_grad:
                 rule._check_new(member)

@@ -9,7 +9,7 @@ from torch import Tensor
 from memopt_core._overrides import Original, Overrides
 from memopt_core.distributed.shards import joined
 from memopt_core.gradients.block_entries import BlockEntries
-from memopt_core.gradients.columns import Columns
+from memopt_core.gradients.columns import Columns, ColumnsAndRows
 from memopt_core.gradients.hooks import RemovableHandle
 from memopt_core.gradients.selected import is_narrowed
 from memopt_core.gradients.selection import Selection
@@ -23,7 +23,13 @@ def _marks(member: Member[Any], selection: Selection | None) -> Tensor:
     if isinstance(selection, Columns) and param.dim():
         axis = axis_of(member)
         marks = torch.zeros([size if dim == axis else 1 for dim, size in enumerate(param.shape)], dtype=torch.bool)
-        return marks.index_fill_(axis, selection.layout.columns.long().cpu(), True)
+        marks.index_fill_(axis, selection.layout.columns.long().cpu(), True)
+        if not isinstance(selection, ColumnsAndRows):
+            return marks
+        rows = torch.zeros(len(param), 1, dtype=torch.bool).index_fill_(
+            0, selection.rows.layout.columns.long().cpu(), True
+        )
+        return rows | marks if marks.any() else rows
     if isinstance(selection, BlockEntries):
         marks = torch.zeros_like(member.weights, dtype=torch.uint8, memory_format=torch.contiguous_format)
         marks.view(-1)[selection.blocks.positions()] = 1

@@ -138,6 +138,8 @@ def wrap_ddp(model: nn.Module, optimizer: torch.optim.Optimizer, **ddp_options: 
         optimizer: Any optimizer, ours or not, that already holds the model's parameters.
         **ddp_options: Passed to torch's wrapper.
     """
+    if getattr(store := getattr(optimizer, "store", None), "is_compact_by_default", False):
+        store.use_compact_grads(model)  # type: ignore[union-attr]
     with hidden_from_ddp(model, taken_parameters(optimizer)):
         ddp = DistributedDataParallel(model, **ddp_options)
     adopt_ddp(ddp, optimizer)

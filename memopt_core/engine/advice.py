@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from memopt_core.distributed.shards import local
 from memopt_core.engine.groups import peak_rate
-from memopt_core.engine.roles import quantised_tensors
-from memopt_core.kernels.layout import BlockLayout
-from memopt_core.state import flat
+from memopt_core.engine.roles import in_frozen_blocks, quantised_tensors, roles_in
+from memopt_core.options import OptionError
 from memopt_core.state.member import Member, Members, Owner, Part
 from memopt_core.stats.recording import format_bytes
 
@@ -21,11 +20,6 @@ _RISE = 1.25  # how far a rate may rise before it is looked at again
 _PLATEAU = 10  # steps without a higher rate, after which a warm-up is taken to be over
 _SAMPLE = 256
 _KINDS = {"adapter": "adapters", "delta": "adapters", "embedding": "embeddings", "norm": "norms", "pooler": "poolers"}
-# The best rates were from this to 1, over the density, times AdamW's. docs/choosing.md gives the grounds.
-_LEAST_BOOST = 0.35
-_LEAST_ADAMW_RATE = 1e-5
-_PATIENCE = 10  # steps; at first, a zero-initialised layer further on may hold a gradient back
-_REMEDY = "Name such layers in exclude_layers to train them densely, or set largest=true."
 
 
 def _upcast_bytes(model: nn.Module) -> int:
@@ -39,6 +33,27 @@ def _upcast_bytes(model: nn.Module) -> int:
     values = sample.unique()  # zeros and constants say nothing, and a new head has not been rounded
     is_upcast = len(values) > 16 and (values.bfloat16() == values).float().mean() > 0.5
     return sum(each.nbytes for each in wide) if is_upcast else 0
+
+
+def _refuse_untrainable(model: nn.Module, method: str) -> None:
+    """Refuse quantised matrices that have neither overlays nor adapters, unless the user has frozen their blocks."""
+    if not (packed := quantised_tensors(model)) or {"adapter", "delta"}.intersection(roles_in(model).values()):
+        return
+    plain: dict[Tensor, bool] = {
+        param: param.requires_grad for param in model.parameters() if param.is_floating_point() and param.dim() < 2
+    }
+    plain |= {
+        module.weight: module.weight.requires_grad
+        for module in model.modules()
+        if isinstance(module, nn.Embedding) and module not in packed.values()
+    }
+    left_out = in_frozen_blocks(model, set(packed.values()), plain)
+    if names := [name for name, layer in packed.items() if layer not in left_out]:
+        raise OptionError(
+            f"{len(names)} of this model's matrices are quantised, such as {names[0]}, and {method} cannot train them "
+            "here. Choose stream_adafactor or column_adafactor by name, as in optim= or create_optimizer(), or add "
+            "peft's adapters, or freeze their blocks."
+        )
 
 
 class GeneralAdvice(Part):
@@ -61,13 +76,8 @@ class GeneralAdvice(Part):
             )
 
     def attach(self, model: nn.Module) -> None:
+        _refuse_untrainable(model, self.owner.method)
         roles = {member.role for member in self.owner.members() if member.param.requires_grad}
-        if roles.isdisjoint(("adapter", "delta")) and (layers := list(quantised_tensors(model))):
-            self.owner.warn(
-                f"{len(layers)} of this model's matrices are quantised, such as {layers[0]}, and {self.owner.method} "
-                "will not train them. Only the rest, such as embeddings and norms, will move. To train them, choose "
-                "column_adafactor by name, as in optim= or create_optimizer()."
-            )
         if "delta" not in roles and (size := _upcast_bytes(model)):
             self.owner.warn(
                 f"This model's weights were saved in bf16 but loaded in fp32, and take {format_bytes(size)} for "
@@ -104,8 +114,8 @@ class Rate(NamedTuple):
     lr: float  # the group's
     rate: float
     rms: float
-    cap: float | None = None  # `max_relative_step`, for a method that has one
-    uncapped: float | None = None  # the rate without that cap, unless `lr_scale` replaces it
+    cap: float  # `max_relative_step`
+    uncapped: float | None  # the rate without that cap, unless `lr_scale` replaces it
 
     @property
     def is_capped(self) -> bool:
@@ -113,14 +123,11 @@ class Rate(NamedTuple):
 
     @property
     def is_too_high(self) -> bool:
-        limit = MAX_RELATIVE_STEP if self.cap is None else 2 * max(self.cap, MAX_RELATIVE_STEP)
-        return self.rate > limit * self.rms > 0
+        return self.rate > 2 * max(self.cap, MAX_RELATIVE_STEP) * self.rms > 0
 
     @property
     def remedy(self) -> str:
         highest = MAX_RELATIVE_STEP * self.rms
-        if self.cap is None:
-            return f"Use column_adafactor, which caps that rate, or keep lr times lr_scale below {highest:.1g}."
         if self.uncapped is None:
             return "Remove lr_scale, so that the rate is capped."
         if self.lr > 2 * highest:
@@ -202,80 +209,3 @@ class RateAdvice(Part):
             f"{_span([each.rate for each in capped])}, where scaling lr for their density would give "
             f"{_span([each.uncapped for each in capped])}."
         )
-
-
-def _labels(members: Members) -> str:
-    return members[0].label + (f" and {len(members) - 1} more" if len(members) > 1 else "")
-
-
-def _selects_zeros(member: Member[Any]) -> bool:
-    """Return whether ties among zeros, and not magnitudes, decide most of the selection."""
-    options = member.options
-    if options.largest or options.mask_criterion != "weights" or options.k_init == 1:
-        return False
-    weights = flat(member.weights)
-    selection = member.kernels.select_blocks(
-        weights, BlockLayout(len(weights), options.block_size, options.k_init), False
-    )
-    return bool(2 * torch.count_nonzero(weights[selection.positions()]) < selection.layout.count)
-
-
-def _is_check_due(member: Member[Any]) -> bool:
-    is_pruned = member.name.endswith("_orig")  # torch's pruning keeps the weights, and masks their gradients
-    return member.steps_taken == (1 if is_pruned else _PATIENCE)
-
-
-def _sparse(members: Members) -> Members:
-    return [member for member in members if member.compressed and member.weights.numel()]
-
-
-class SmallWeightsAdvice(Part):
-    """Warns of the runs in which NanoAdam would barely learn."""
-
-    _pending: tuple[Members, Tensor, Any] | None = None  # a check whose result is still being copied from a GPU
-
-    def admit(self, members: Members) -> None:
-        trainable = [member for member in members if member.param.requires_grad]
-        sparse = [member for member in trainable if member.compressed]
-        if sparse and any(member.role == "adapter" for member in trainable):
-            self.owner.warn(
-                f"nanoadam trains only a few weights of {_labels(sparse)}, which will barely learn at a learning rate "
-                "that suits the adapters. Name such layers in exclude_layers to train them densely."
-            )
-        else:
-            self._check_rate(sparse)
-
-    def _check_rate(self, sparse: Members) -> None:
-        if not sparse:
-            return
-        options = max((member.options for member in sparse), key=lambda options: options.lr * options.k_init)
-        lr, density, boost = options.lr, options.k_init, _LEAST_BOOST / options.k_init
-        if boost > 2 and 0 < lr < 0.999 * boost * _LEAST_ADAMW_RATE:
-            self.owner.warn(
-                f"nanoadam will barely learn at lr={lr:g}. It trains {density:.1%} of the weights, and needs "
-                f"{boost:.3g} to {1 / density:.3g} times AdamW's learning rate. If that is AdamW's, try "
-                f"lr={lr / density / 2:.2g}."
-            )
-
-    def begin(self, members: Members) -> None:
-        """Warn if a selection is mostly zeros. This waits for the device, on a parameter's first step only."""
-        if zeros := [member for member in _sparse(members) if member.steps_taken == 1 and _selects_zeros(member)]:
-            self.owner.warn(
-                f"nanoadam selects mostly zeros in {_labels(zeros)}, as in a pruned or zero-initialised matrix, "
-                f"which will barely learn. {_REMEDY}"
-            )
-
-    def end(self, members: Members) -> None:
-        if due := [member for member in _sparse(members) if _is_check_due(member)]:
-            flags = torch.stack([member.state["exp_avg_sq"].any().to(due[0].param.device) for member in due])
-            copied = flags.to("cpu", non_blocking=flags.is_cuda)
-            event = torch.cuda.current_stream(flags.device).record_event() if flags.is_cuda else None
-            self._pending = due, copied, event
-        if self._pending is None or not (self._pending[2] is None or self._pending[2].query()):
-            return
-        (checked, copied, _), self._pending = self._pending, None
-        if starved := [member for member, has_grad in zip(checked, copied.tolist(), strict=True) if not has_grad]:
-            self.owner.warn(
-                f"No weight that nanoadam selects in {_labels(starved)} has had a gradient, as in a pruned matrix, "
-                f"which will not learn. {_REMEDY}"
-            )

@@ -1,7 +1,7 @@
 """Each parameter's role, as its name and the model show, whether it is quantised, and the groups that follow."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -150,6 +150,16 @@ def is_token_table(role: Role) -> bool:
     return role in ("embedding", "vocabulary_head")
 
 
+def token_tables(model: nn.Module) -> set[Tensor]:
+    """Return the weights of the input embeddings and the vocabulary head."""
+    roles, named = roles_in(model), dict(model.named_parameters())
+    heads = [named[name] for name, role in roles.items() if role == "vocabulary_head" and named[name].dim() == 2]
+    embeddings = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+    owner: Any = next((each for each in model.modules() if hasattr(type(each), "get_input_embeddings")), None)
+    first = getattr(owner.get_input_embeddings(), "weight", None) if owner else max(embeddings, key=len, default=None)
+    return {table for table in (first, *heads) if table is not None and table.is_floating_point()}
+
+
 def is_large_head(role: Role, param: Tensor) -> bool:
     """Whether `compress_heads` covers this parameter."""
     return role == "vocabulary_head" or (role == "task_head" and len(param) >= LARGE_HEAD_OUTPUTS)
@@ -221,3 +231,24 @@ def quantised_tensors(model: nn.Module) -> dict[str, nn.Module]:
     """Return the full name of each quantised tensor, with the module that owns it."""
     modules = model.named_modules()
     return {f"{path}.{name}".lstrip("."): module for path, module in modules for name in own_quantised_tensors(module)}
+
+
+def in_frozen_blocks(model: nn.Module, quantised: Collection[nn.Module], trains: Mapping[Any, bool]) -> set[nn.Module]:
+    """Return the quantised layers whose nearest unquantised neighbours, such as a block's norms, are all frozen.
+
+    Freezing leaves no mark on a quantised weight itself, so `trains` has the others. Transformers 4 loads all these
+    layers' biases frozen.
+    """
+    inside = {param for layer in quantised for param in layer.parameters(recurse=False)}
+    telling, found = trains.keys() - (() if any(trains.get(param) for param in inside) else inside), set()
+
+    def visit(module: nn.Module, is_frozen: bool) -> None:
+        flags = [trains[param] for param in module.parameters() if param in telling]
+        is_frozen = not any(flags) if flags else is_frozen
+        if module in quantised and is_frozen:
+            found.add(module)
+        for child in module.children():
+            visit(child, is_frozen)
+
+    visit(model, is_frozen=False)
+    return found

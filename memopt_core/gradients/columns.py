@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -109,6 +110,42 @@ class Columns:
             places = torch.searchsorted(columns, ids.int()).clamp_(max=self._chosen - 1)
             chosen = grads.where((columns[places] == ids)[:, None], 0).to(out.dtype)
             out.view(self._chosen, -1).index_add_(0, places, chosen)
+
+
+class ColumnsAndRows(Columns):
+    """Columns of a matrix, and then whole `rows`, such as added tokens'. Where they cross, both have a slot."""
+
+    def __init__(self, layout: ColumnLayout, shape: torch.Size, rows: Sequence[int], round: int = 0) -> None:
+        super().__init__(layout, shape, 1, round)
+        self._numbers, on_device = rows, torch.tensor(rows, dtype=torch.int32, device=self._device)
+        self.rows = Columns(ColumnLayout(1, shape[0], shape[1], on_device), shape, 0)
+        self.count += self.rows.count
+
+    def gather_add(self, out: Tensor, dense: Tensor) -> None:
+        super().gather_add(out[: self.layout.count], dense)
+        self.rows.gather_add(out[self.layout.count :], dense)
+
+    def scatter(self, values: Tensor, dense: Tensor) -> None:
+        super().scatter(values[: self.layout.count], dense)
+        self.rows.scatter(values[self.layout.count :], dense)
+
+    def narrows(self, side: int) -> bool:
+        return False
+
+    def narrowed(self, factor: Tensor, side: int) -> Tensor:
+        return factor
+
+    def add_product(self, out: Tensor, left: Tensor, right: Tensor, first_row: int = 0) -> None:
+        if self._chosen:
+            super().add_product(out[: self.layout.count], left, super().narrowed(right, 1), first_row)
+        here = slice(*(bisect_left(self._numbers, row) for row in (first_row, first_row + left.shape[1])))
+        product = left.index_select(1, self.rows.layout.columns[here] - first_row).T @ right
+        out[self.layout.count :].view(len(self._numbers), -1)[here].add_(product)
+
+    def add_embedding(self, out: Tensor, ids: Tensor, grads: Tensor, padding_idx: int | None) -> None:
+        if self._chosen:
+            super().add_embedding(out[: self.layout.count], ids, grads, padding_idx)
+        self.rows.add_embedding(out[self.layout.count :], ids, grads, padding_idx)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from memopt_core import _compat
 from memopt_core.distributed.averaging import average_
-from memopt_core.gradients.columns import Columns
+from memopt_core.gradients.columns import Columns, ColumnsAndRows
 from memopt_core.gradients.entries import Entries, held_by
 from memopt_core.gradients.owners import OWNERS
 from memopt_core.gradients.selected import SelectedStore
@@ -210,11 +210,13 @@ class Int8Store(SelectedStore[Columns]):
         return count + count // width * runs_in(width) * torch.float32.itemsize
 
     def _new_entries(self, param: Tensor) -> Entries:
-        return Int8Entries(self.owner.checked_member(param), self.choose(param))
+        if isinstance(selection := self.choose(param), ColumnsAndRows):  # which make no rows of codes
+            return Entries(param, selection)
+        return Int8Entries(self.owner.checked_member(param), selection)
 
     def _average_entries(self, held: Sequence[Any], others: Sequence[Tensor]) -> None:
-        average_(others, self.owner.process_group)
-        for entries in held:
+        super()._average_entries([each for each in held if not isinstance(each, Int8Entries)], others)
+        for entries in (each for each in held if isinstance(each, Int8Entries)):
             entries.average(self.owner.process_group)
 
     def applied(self, member: Member[Any]) -> Tensor:

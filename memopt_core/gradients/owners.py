@@ -41,7 +41,7 @@ class GradientOwner(Part):
     def label(self, param: Tensor) -> str:
         raise NotImplementedError
 
-    def taken_parameters(self) -> list[Tensor]:
+    def watched_parameters(self) -> list[Tensor]:
         raise NotImplementedError
 
     def narrows(self, param: Tensor) -> bool:
@@ -105,7 +105,7 @@ def parameter_at(alias: Tensor) -> Tensor | None:
         return alias
     param = _BY_MEMORY.get(memory := _memory(alias))
     if param is None or _memory(param) != memory or owner_of(param) is None:
-        owned = (each for store in set(OWNERS.values()) for each in store.taken_parameters())
+        owned = (each for store in set(OWNERS.values()) for each in store.watched_parameters())
         _BY_MEMORY.clear()
         _BY_MEMORY.update({_memory(each): each for each in owned if owner_of(each) is not None})
     return _BY_MEMORY.get(memory)

@@ -186,11 +186,6 @@ class ReleasingStore(SelectedStore[Columns]):
     def _left_to_us(self) -> None:
         """Return None: this store can average any gradient."""
 
-    def taken_parameters(self) -> list[Tensor]:
-        """Return all parameters. DDP's collectives could otherwise fall between ours in another order on each rank."""
-        params = [param for group in self.owner.param_groups for param in group["params"]]
-        return params if self._watched and not self._is_sharded else []
-
     def start_replicas(self, params: Sequence[Tensor]) -> None:
         super().start_replicas([param for param in params if param not in self._watched])
         if world_size(group := self.owner.process_group) > 1:

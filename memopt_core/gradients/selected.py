@@ -86,6 +86,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         self._previous: dict[Tensor, SelectionT] = {}  # the last step's, which may last
         self._stay_dense: set[Tensor] = set()  # in the running pass
         self._last_assigned: Tensor | None = None
+        self.is_compact_by_default = False  # and not by request, so that an integration decides anew
         self._has_seen_dense = self._is_sharded = self._is_removed = False
         self._gathered: GatheredStore | None = None
         self._model: weakref.ref[nn.Module] | None = None
@@ -199,11 +200,25 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         self._model, self.replicas, self._is_removed = weakref.ref(model), None, False
         self.restart()
 
+    def prefer_compact_grads(self, model: nn.Module) -> None:
+        """Turn `compact_grads` on if that is sure to be right. Replicas wait for `wrap_ddp`, which may never come."""
+        self.is_compact_by_default = self.compact_obstacle() is None
+        if self.is_compact_by_default and (self._has_shards() or world_size(self.owner.process_group) == 1):
+            self.use_compact_grads(model)
+
+    def drop_preference(self) -> bool:
+        """Undo `prefer_compact_grads`, and return whether there was anything to undo."""
+        was_preferred, self.is_compact_by_default = self.is_compact_by_default, False
+        if was_preferred and self._is_compact:
+            self._set_compact(False)
+            self.restart()
+        return was_preferred
+
     def remove_hooks(self) -> None:
         """Leave gradients to autograd from now on. Call it between steps."""
         self._unwatch()
         self._set_compact(False)
-        self.replicas, self._is_removed = None, True
+        self.replicas, self._is_removed, self.is_compact_by_default = None, True, False
 
     def begin_run(self) -> None:
         if self.frees:
@@ -232,7 +247,9 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         return Limits(needs_integration=sends and world_size(self.owner.process_group) > 1, talks_to_replicas=sends)
 
     def taken_parameters(self) -> list[Tensor]:
-        return list(self._watched)
+        """Return all parameters, if any is watched. DDP reduces nothing in a pass that reaches none of its own."""
+        params = [param for group in self.owner.param_groups for param in group["params"]]
+        return params if self._watched and not self._is_sharded else []
 
     def start_replicas(self, params: Sequence[Tensor]) -> None:
         broadcast_([param for param in self.taken_parameters() if param.requires_grad], self.owner.process_group)
@@ -262,6 +279,9 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
 
     def label(self, param: Tensor) -> str:
         return self._watched[param]
+
+    def watched_parameters(self) -> list[Tensor]:
+        return list(self._watched)
 
     def narrows(self, param: Tensor) -> bool:
         return param in self._narrowed

@@ -18,6 +18,9 @@ from memopt_core.kernels.layout import ColumnLayout, LowBits
 BAND = 128
 TINY = 1e-30  # added to every square
 
+# In the search for the live columns' median: how often it may rise, and the share of the columns that may be outliers.
+LIVE_ROUNDS, OUTLIERS_ONE_IN = 2, 16
+
 # A streamed gradient's norm is clipped to this many times its matrix's running mean, which takes this share of each.
 MOST_GROWTH, LEAST_SHARE = 2.0, 0.02
 
@@ -32,8 +35,8 @@ ROW_MEANS, COLUMN_MEANS, SUMMARY = range(11, 14)  # the first is the gradient's,
 MATRICES, ROWS, BANDS, CHOSEN, WIDTH, INNER, FIRST_COLUMN, ORIGIN, IS_DENSE_GRAD, KEY, IS_CUT, BITS = range(14, 26)
 INTEGERS = 26
 # The places in a row of reals. `PER_ROW` and `PER_COLUMN` are the reciprocals of a whole matrix's sides.
-BETA, REST, CORRECTION, EPS, LIMIT, LR, DECAY, CLIP, PER_ROW, PER_COLUMN, LOSS_SCALE, TO_NORM = range(12)
-REALS = 12
+BETA, REST, CORRECTION, EPS, LIMIT, LR, DECAY, CLIP, PER_ROW, PER_COLUMN, LOSS_SCALE, TO_NORM, FAINT, DEAD = range(14)
+REALS = 14
 # The places in a matrix's summary: of its column moments, what multiplies its gradient (0 skips it), and the bias
 # correction.
 MEAN, MEDIAN, FACTOR, WEIGHT = range(4)
@@ -86,6 +89,7 @@ class AdafactorJob(NamedTuple):
     grad_scales: Tensor | None = None  # for a compact gradient of int8 codes, in rows of `code_width`
     streaming: Streaming | None = None  # its history takes the place of `age`
     low_bits: LowBits | None = None
+    faint_ratio: float = 0.0
 
     @property
     def extra_bits(self) -> int:
@@ -118,7 +122,8 @@ def _integers_of(job: AdafactorJob) -> tuple[int, ...]:
 def _reals_of(job: AdafactorJob) -> tuple[float, ...]:
     moments = job.beta, 1 - job.beta, 1 - job.beta**job.age, job.eps, gradient_limit(job.weights.dtype)
     streaming = (1.0, 1.0) if job.streaming is None else job.streaming[3:]
-    return *moments, job.lr, job.decay, job.clip, 1 / job.matrices.all_rows, 1 / job.where.columns.numel(), *streaming
+    shares = 1 / job.matrices.all_rows, 1 / job.where.columns.numel()
+    return *moments, job.lr, job.decay, job.clip, *shares, *streaming, job.faint_ratio, job.faint_ratio**4
 
 
 class Table:

@@ -42,8 +42,13 @@ class Curvature(NamedTuple):
 
 
 class Kernels(Protocol):
-    def select_blocks(self, values: Tensor, layout: BlockLayout, largest: bool) -> BlockSelection:
-        """Select each block's smallest or largest magnitudes. Ties go to the lower index; NaN is largest."""
+    def select_blocks(
+        self, values: Tensor, layout: BlockLayout, largest: bool, skip_zeros: bool = False
+    ) -> BlockSelection:
+        """Select each block's smallest or largest magnitudes. Ties go to the lower index; NaN is largest.
+
+        With `skip_zeros`, a zero is larger still.
+        """
 
     def gather_add(self, out: Tensor, values: Tensor, selection: BlockSelection) -> None:
         """Add the selected entries of `values` to `out`."""

@@ -7,12 +7,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from memopt_core.engine.adam import adam_step
 from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.gradients.probed import ProbedStore
 from memopt_core.kernels.interface import Curvature
+from memopt_core.kernels.reference.rounding import bounded
 from memopt_core.options import AdamOptions, option
 from memopt_core.state import Buffer, Declaration, Scalar, flat
 from memopt_core.state.member import Member
@@ -20,6 +23,7 @@ from memopt_core.state.member import Member
 
 @dataclass(frozen=True)
 class AdaHessianOptions(AdamOptions):
+    lr: float = option(0.03, "Learning rate", at_least=0)
     block_length: int = option(1, "Consecutive entries of a matrix that share one curvature", at_least=1, fixed=True)
     hessian_power: float = option(1.0, "Exponent of the curvature; 0 gives momentum SGD", at_least=0, at_most=1)
     hessian_interval: int = option(1, "Steps between estimates of the curvature", at_least=1)
@@ -37,12 +41,27 @@ def _estimates_next(member: HessianMember) -> bool:
     return member.steps_taken % member.options.hessian_interval == 0
 
 
+def _stand_in_for_unmeasured(member: HessianMember, estimate: Tensor | None) -> None:
+    """Take the gradient for the curvature where none has been found, as in a row that no estimate has reached.
+
+    The step would otherwise be `lr / eps` times the gradient.
+    """
+    moment, length = member.state["exp_avg_sq"], _run_length(member)
+
+    def largest_of_runs(values: Tensor) -> Tensor:
+        return functional.pad(values.abs(), (0, -len(values) % length)).view(-1, length).amax(1)
+
+    is_unknown = moment == 0 if estimate is None else (moment == 0) & (largest_of_runs(estimate) == 0)
+    weight = 1 - member.options.betas[1] ** member.state["estimates"]
+    moment.copy_((bounded(largest_of_runs(flat(member.grad)).to(moment)).square() * weight).where(is_unknown, moment))
+
+
 class AdaHessian(MemoptOptimizer[AdaHessianOptions]):
     """Adam with the Hessian's diagonal as its curvature. Call `optimizer.backward(loss)`, not `loss.backward()`.
 
     Args:
         params: Parameters, `(name, parameter)` pairs or groups.
-        lr: The learning rate.
+        lr: The learning rate, which is about 30 times AdamW's.
         **options: Any of the method's options, which `memopt list` and its page describe.
     """
 
@@ -63,6 +82,7 @@ class AdaHessian(MemoptOptimizer[AdaHessianOptions]):
             if (state["step"] - 1) % options.hessian_interval == 0:
                 estimate = self.store.estimate_of(member.param).view(-1)
                 state["estimates"] += 1
+            _stand_in_for_unmeasured(member, estimate)
             curvature = Curvature(
                 state["exp_avg_sq"], estimate, _run_length(member), state["estimates"], options.hessian_power
             )

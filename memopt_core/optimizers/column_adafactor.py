@@ -27,6 +27,7 @@ from memopt_core.optimizers.columns.factored import (
     trains_by_columns,
 )
 from memopt_core.optimizers.columns.layers import LayerKinds, LinearOnly
+from memopt_core.optimizers.columns.new_weights import declare_rows, update_rows
 from memopt_core.optimizers.columns.quantised.target import OverlayTarget
 from memopt_core.optimizers.columns.rule import WeightTarget, column_parts
 from memopt_core.optimizers.columns.scale import CappedScale, capped_rates
@@ -59,7 +60,7 @@ class ColumnAdafactorOptions(AdafactorOptions):
 
 def _rule(grad: Tensor, state: State, options: AdafactorOptions, mean: Means, clip: float) -> tuple[Tensor, State]:
     beta2 = options.betas[1]
-    return adafactor(grad, state, beta2, 1 - beta2 ** state["step"], options.eps, mean, clip)
+    return adafactor(grad, state, beta2, 1 - beta2 ** state["step"], options, mean, clip)
 
 
 class ColumnAdafactor(MemoptOptimizer[ColumnAdafactorOptions]):
@@ -84,16 +85,19 @@ class ColumnAdafactor(MemoptOptimizer[ColumnAdafactorOptions]):
         return trains_by_columns(param, name, role, options)
 
     def declare(self, member: Member[ColumnAdafactorOptions]) -> Declaration:
-        return declare_factors(member) | CappedScale.declare(member) | _SELECTION.declare(member)
+        return declare_factors(member) | CappedScale.declare(member) | _SELECTION.declare(member) | declare_rows(member)
 
     def update(self, bucket: Sequence[Member[ColumnAdafactorOptions]]) -> None:
         CappedScale.set_for(bucket)
-        gradients = [(member, self.store.selected(member)) for member in bucket]
-        for member, grad in gradients:
-            _SELECTION.advance(member, grad.selection)
+        fused = []
+        for member in bucket:
+            selected = self.store.selected(member)
+            _SELECTION.advance(member, selected.selection)
+            if (grad := update_rows(member, selected)) is None:
+                continue
             if is_reference(member.kernels):
                 update = run_factored_rule(_rule, member, grad) * member.state["scale"]
                 self.part(WeightTarget).apply(member, grad.selection, update, member.options.lr, member.decay)
-        run_fused(
-            (member, adafactor_job(member, grad)) for member, grad in gradients if not is_reference(member.kernels)
-        )
+            else:
+                fused.append((member, adafactor_job(member, grad)))
+        run_fused(fused)

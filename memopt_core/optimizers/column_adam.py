@@ -4,18 +4,20 @@ It builds on NanoAdam's moving selection (Zhou and others, "Pay Attention to Sma
 columns (Woo and others, "Partial Connection Adaptation").
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from memopt_core.engine.adam import MOMENTS, adam_job, run_adamw
-from memopt_core.engine.advice import Rate, RateAdvice
+from memopt_core.engine.adam import MOMENTS, adam_job, adam_step, run_adamw
+from memopt_core.engine.advice import MAX_RELATIVE_STEP, Rate, RateAdvice
 from memopt_core.engine.groups import peak_rate
 from memopt_core.engine.optimizer import MemoptOptimizer
+from memopt_core.engine.scale import ScaleCaps, cap_for, cap_of
 from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.selected import SelectedStore
 from memopt_core.gradients.selection import SelectedGradient
@@ -23,6 +25,7 @@ from memopt_core.kernels import is_reference
 from memopt_core.kernels.jobs import AdamJob, AdamStep
 from memopt_core.kernels.layout import selected_count
 from memopt_core.optimizers.columns.layout import has_columns, width_of
+from memopt_core.optimizers.columns.new_weights import declare_rows, update_rows
 from memopt_core.optimizers.columns.rule import WeightTarget, column_parts, like_columns, run_rule
 from memopt_core.optimizers.columns.scale import measured_sizes
 from memopt_core.optimizers.columns.selection import ColumnOptions, RotatingColumns, count_of
@@ -31,10 +34,6 @@ from memopt_core.state import Declaration, State
 from memopt_core.state.member import Member, Members, Role
 
 _SELECTION = RotatingColumns()
-_MOVING = (
-    "column_adam is about to move to other columns, which raises the loss in most runs. Set interval=0 to keep the "
-    "first ones, or use column_adafactor."
-)
 
 
 @dataclass(frozen=True)
@@ -42,18 +41,14 @@ class ColumnAdamOptions(ColumnOptions):
     density: float = option(
         0.05, "The share of each matrix's columns that a round trains", above=0, at_most=1, fixed=True
     )
-    interval: int = option(100, "Steps in a round; 0 never moves to other columns", at_least=0)
-    lr_scale: float | None = option(None, "Multiplies `lr` for the columns; by default `1 / density`", above=0)
+    interval: int = option(0, "Steps in a round; 0 never moves to other columns", at_least=0)
+    lr_scale: float | None = option(
+        None, "Multiplies `lr` for the columns, in place of `1 / density` and its cap", above=0
+    )
+    max_relative_step: float = option(
+        MAX_RELATIVE_STEP, "Caps the columns' rate at this share of their tensor's RMS", above=0, fixed=True
+    )
     state_dtype: Literal["float32", "bfloat16"] = option("float32", "Precision of the moments")
-
-    @property
-    def column_lr(self) -> float:
-        return self.lr * (1 / self.density if self.lr_scale is None else self.lr_scale)
-
-    def column_lr_among(self, width: int, count: int) -> float:
-        """Return `column_lr`, unless the tensor is so narrow that far more than `density` of it is trained."""
-        is_narrow = self.lr_scale is None and count > 2 * width * self.density
-        return self.lr * width / count if is_narrow else self.column_lr
 
     def columns_among(self, width: int) -> int:
         return selected_count(width, self.density)
@@ -62,16 +57,19 @@ class ColumnAdamOptions(ColumnOptions):
         return torch.bfloat16 if self.state_dtype == "bfloat16" else super().moment_dtype(weights)
 
 
+def _scale(member: Member[ColumnAdamOptions], cap: float) -> float:
+    """Return `1 / density` or the cap. A tensor so narrow or new that far more of it trains gets `n / k`."""
+    options, width, count = member.options, width_of(member), count_of(member)
+    return options.lr_scale or min(cap, width / count if count > 2 * width * options.density else 1 / options.density)
+
+
 def _rates(members: Members) -> list[Rate]:
-    return [
-        Rate(
-            member,
-            lr := peak_rate(member.group),
-            replace(member.options, lr=lr).column_lr_among(width_of(member), count_of(member)),
-            rms,
-        )
-        for member, rms in measured_sizes(members)
-    ]
+    rates = []
+    for member, rms in measured_sizes(members):
+        lr, options = peak_rate(member.group), member.options
+        rate, uncapped = (lr * _scale(member, cap) for cap in (cap_of(member) or cap_for(member, rms), math.inf))
+        rates.append(Rate(member, lr, rate, rms, options.max_relative_step, None if options.lr_scale else uncapped))
+    return rates
 
 
 def _steps_in_round(state: State) -> int:
@@ -87,8 +85,7 @@ def adam(grad: Tensor, state: State, options: ColumnAdamOptions) -> tuple[Tensor
 
 
 def _step(member: Member[ColumnAdamOptions]) -> AdamStep:
-    options = member.options
-    return member.adam_step(options.column_lr_among(width_of(member), count_of(member)), options.betas, options.eps)
+    return adam_step(member, _scale(member, cap_of(member) or math.inf))
 
 
 def _fused_job(member: Member[ColumnAdamOptions], grad: SelectedGradient[Columns]) -> AdamJob:
@@ -97,7 +94,7 @@ def _fused_job(member: Member[ColumnAdamOptions], grad: SelectedGradient[Columns
 
 
 class ColumnAdam(MemoptOptimizer[ColumnAdamOptions]):
-    """Trains the next few columns of every matrix in each round, with AdamW from zero moments.
+    """Trains a few columns of every matrix with AdamW. With an `interval`, each round takes the next few afresh.
 
     Args:
         params: Parameters, `(name, parameter)` pairs or groups. A group's `sparse` says whether it trains by columns.
@@ -107,7 +104,7 @@ class ColumnAdam(MemoptOptimizer[ColumnAdamOptions]):
 
     method = "column_adam"
     schema = ColumnAdamOptions
-    parts = column_parts(_SELECTION, partial(RateAdvice, rates=_rates))
+    parts = column_parts(_SELECTION, ScaleCaps, partial(RateAdvice, rates=_rates))
     store: SelectedStore[Columns]
     group_switch = "sparse"
     updates_all_at_once = True
@@ -117,19 +114,19 @@ class ColumnAdam(MemoptOptimizer[ColumnAdamOptions]):
 
     def declare(self, member: Member[ColumnAdamOptions]) -> Declaration:
         moment = like_columns(member, member.options.moment_dtype(member.param.dtype))
-        return {"exp_avg": moment, "exp_avg_sq": moment} | _SELECTION.declare(member)
+        return {"exp_avg": moment, "exp_avg_sq": moment} | _SELECTION.declare(member) | declare_rows(member)
 
     def update(self, bucket: Sequence[Member[ColumnAdamOptions]]) -> None:
-        gradients = {member.index: self.store.selected(member) for member in bucket}
+        gradients = {}
         for member in bucket:
-            grad = gradients[member.index]
-            if _SELECTION.advance(member, grad.selection):
+            selected = self.store.selected(member)
+            if _SELECTION.advance(member, selected.selection):
                 for name in MOMENTS:
                     member.state[name].zero_()
-                if grad.selection.round and member.options.density < 1:
-                    self.warn(_MOVING)
-            if is_reference(member.kernels):
+            if (grad := update_rows(member, selected)) is not None and is_reference(member.kernels):
                 step = _step(member)
                 self.part(WeightTarget).apply(member, grad.selection, run_rule(adam, member, grad), step.lr, step.decay)
-        fused = [member for member in bucket if not is_reference(member.kernels)]
+            elif grad is not None:
+                gradients[member.index] = grad
+        fused = [member for member in bucket if member.index in gradients]
         run_adamw(fused, lambda member: _fused_job(member, gradients[member.index]))

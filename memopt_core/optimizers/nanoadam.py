@@ -1,18 +1,22 @@
 """NanoAdam: Adam on the smallest weights only. Zhou and others, "Pay Attention to Small Weights"."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from memopt_core.base.untrained import untrained_weights
 from memopt_core.engine.adam import adam_job, adam_step, declare_moments, run_adamw
-from memopt_core.engine.advice import FragmentAdvice, SmallWeightsAdvice
+from memopt_core.engine.advice import MAX_RELATIVE_STEP, FragmentAdvice
 from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.engine.roles import is_large_head
+from memopt_core.engine.roles import is_large_head, is_token_table
+from memopt_core.engine.scale import ScaleCaps, cap_of
 from memopt_core.gradients.block_entries import BlockEntries
 from memopt_core.gradients.selected import SelectedStore
 from memopt_core.gradients.selection import SelectedGradient, Selector
@@ -21,7 +25,7 @@ from memopt_core.kernels.jobs import AdamJob, ConfinedSelection
 from memopt_core.kernels.layout import CHUNK_ENTRIES, MAX_BLOCK_SIZE, BlockLayout, BlockSelection
 from memopt_core.options import AdamOptions, Betas, Fragments, Group, OptionError, option
 from memopt_core.state import Buffer, Declaration, Scalar, State, flat
-from memopt_core.state.member import Member, Role
+from memopt_core.state.member import Member, Part, Role
 from memopt_core.stats.norms import corrected_moments, total_norm, total_norm_in_turn
 from memopt_core.stats.recording import Observer, Record
 
@@ -42,6 +46,14 @@ class NanoAdamOptions(AdamOptions):
     density_interval: int = option(100, "Steps between changes of density", at_least=1)
     total_steps: int | None = option(None, "Length of the run, for the schedules; integrations supply it", at_least=1)
     exclude_layers: Fragments = option(("classifier", "layernorm"), "Further name fragments that stay dense")
+    max_relative_step: float = option(
+        0.0,
+        "Raises the selected weights' rate, up to this share of their tensor's RMS; 0 keeps `lr`",
+        by_name=MAX_RELATIVE_STEP,
+        at_least=0,
+        fixed=True,
+    )
+    skip_zeros: bool = option(False, "Select no pruned weights, and train new layers densely", by_name=True)
     dense_lr_scale: float = option(1.0, "Multiplies `lr` for the dense parameters", at_least=0)
     compress_heads: bool = option(False, "Make a large untied head sparse too")
     compact_grads: bool = option(
@@ -124,6 +136,7 @@ class SelectionFigures(Observer):
 
 
 NanoMember = Member[NanoAdamOptions]
+_MASKS = WeakTensorKeyDictionary()  # what gives each pruned parameter's mask
 
 
 def _layout(member: NanoMember) -> BlockLayout:
@@ -142,14 +155,50 @@ def _moments(state: State) -> SparseMoments:
     return SparseMoments(state["exp_avg"], state["exp_avg_sq"], state["ages"])
 
 
+class _Zeros(Part):
+    """With `skip_zeros`, tells a pruned weight from one that has never been trained, by what the model shows."""
+
+    def attach(self, model: nn.Module) -> None:
+        members = [each for each in self.owner.members() if each.options.skip_zeros and each.compressed]
+        for module in model.modules() if members else ():  # torch's pruning keeps the weights, and masks them
+            for name, param in module.named_parameters(recurse=False):
+                if name.endswith("_orig") and hasattr(module, mask := name.removesuffix("orig") + "mask"):
+                    _MASKS[param] = partial(getattr, weakref.proxy(module), mask)
+        members = [
+            each for each in members if "sparse" not in each.group and not each.state and each.param.grad is None
+        ]
+        found = untrained_weights(model, {member.param for member in members}) if members else {}
+        # A table's new rows have small weights, which get selected, unless they are zeros.
+        new = [
+            member
+            for member in members
+            if (each := found.get(member.param))
+            and (
+                each.is_whole
+                or each.columns
+                or not is_token_table(member.role)
+                or member.shard
+                or not member.weights[each.rows].any(1).all()
+            )
+        ]
+        for member in new:
+            member.group["compressed"][member.place] = False
+        if new:
+            self.owner.store.restart()  # type: ignore[attr-defined]
+
+
 class _ByMagnitude(Selector[BlockEntries]):
     def choose(self, member: NanoMember, step: int) -> BlockEntries:
         options, kernels = member.options, member.kernels
         if member.state.get("selected_at") and not options.selects_at(step):
             return BlockEntries(kernels, _held(member), member.weights.shape)
         ranked = member.weights if options.mask_criterion == "weights" else member.grad
+        if options.skip_zeros and member.param in _MASKS and member.shard is None:
+            ranked = ranked.detach() * _MASKS[member.param]()
         layout = BlockLayout(ranked.numel(), _layout(member).block_size, options.density_at(step))
-        blocks = kernels.select_blocks(flat(ranked), layout, options.largest)
+        blocks = kernels.select_blocks(
+            flat(ranked), layout, options.largest, options.skip_zeros and not options.largest
+        )
         return BlockEntries(kernels, blocks, ranked.shape, is_new=True)
 
     def count(self, member: NanoMember) -> int:
@@ -178,7 +227,9 @@ def _job(member: NanoMember, grad: SelectedGradient[BlockEntries]) -> AdamJob:
         state["update_counts"].view(-1)[blocks.positions()] += 1
     elapsed = state["step"] - state["selected_at"] + 1
     slots = {"where": member.options.reach(blocks), "ages": state["ages"]}
-    return adam_job(member, grad.values, elapsed, adam_step(member), is_compact=grad.is_compact, **slots)
+    scale = max(1, min(cap_of(member) or 1, 0.5 / member.options.density_at(state["step"])))
+    step = adam_step(member, scale)._replace(decay=member.decay)
+    return adam_job(member, grad.values, elapsed, step, is_compact=grad.is_compact, **slots)
 
 
 class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
@@ -186,13 +237,13 @@ class NanoAdam(MemoptOptimizer[NanoAdamOptions]):
 
     Args:
         params: Parameters, `(name, parameter)` pairs or groups. A group's `sparse` says whether it is selected from.
-        lr: The learning rate, which must be well above AdamW's.
+        lr: The learning rate, which must be well above AdamW's unless `max_relative_step` raises it.
     """
 
     method = "nanoadam"
     schema = NanoAdamOptions
     parts = Parts(
-        partial(SelectedStore, selector=_ByMagnitude()), (SelectionFigures, SmallWeightsAdvice, FragmentAdvice)
+        partial(SelectedStore, selector=_ByMagnitude()), (SelectionFigures, ScaleCaps, _Zeros, FragmentAdvice)
     )
     store: SelectedStore[BlockEntries]
     group_switch = "sparse"

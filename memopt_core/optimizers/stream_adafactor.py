@@ -29,6 +29,7 @@ from memopt_core.optimizers.columns import factored
 from memopt_core.optimizers.columns.factored import AdafactorOptions, Means, adafactor
 from memopt_core.optimizers.columns.layers import LayerKinds, LinearOnly, is_stacked
 from memopt_core.optimizers.columns.layout import axis_of
+from memopt_core.optimizers.columns.new_weights import declare_rows, update_rows
 from memopt_core.optimizers.columns.quantised.target import OverlayTarget
 from memopt_core.optimizers.columns.rule import column_parts, like_columns
 from memopt_core.optimizers.columns.scale import CappedScale, capped_rates
@@ -142,7 +143,7 @@ def _update_in_torch(member: StreamMember, grad: SelectedGradient[Columns], job:
         clipped = torch.where(count > 0, rms.minimum(MOST_GROWTH * typical), rms)
         typical = typical + (1 / (count + 1)).clamp(min=LEAST_SHARE) * (clipped - typical)
         weight = job.beta * weight + (1 - job.beta)  # the bias correction
-        update, changed = adafactor(grad * (clipped / scaled), state, job.beta, weight, options.eps, mean, clip)
+        update, changed = adafactor(grad * (clipped / scaled), state, job.beta, weight, options, mean, clip)
 
         changed = {name: value.where(is_usable, state[name]) for name, value in changed.items()}
         changed["history"] = torch.cat([typical, count + 1, weight], 1).where(is_usable, history[:, :, None])
@@ -179,16 +180,20 @@ class StreamAdafactor(MemoptOptimizer[StreamAdafactorOptions]):
 
     def declare(self, member: StreamMember) -> Declaration:
         shared = factored.declare_factors(member) | CappedScale.declare(member) | _SELECTION.declare(member)
-        return shared | _declare_history(member) | _declare_low_bits(member)
+        return shared | _declare_history(member) | _declare_low_bits(member) | declare_rows(member)
 
     def update(self, bucket: Sequence[StreamMember]) -> None:
         CappedScale.set_for(bucket)
         fused = []
         for member in bucket:
-            grad = self.store.selected(member)
-            if _SELECTION.advance(member, grad.selection):
-                _dither(member, grad.selection.layout)
+            selected, this = self.store.selected(member), self.store.pass_of(member)
+            if _SELECTION.advance(member, selected.selection):
+                _dither(member, selected.selection.layout)
             _forget_other_micro_batches(member)
-            job = _job(member, grad, self.store.pass_of(member))
+            if (
+                grad := update_rows(member, selected, member.options.accumulation_steps, this.loss_scale, this.norms)
+            ) is None:
+                continue
+            job = _job(member, grad, this)
             _update_in_torch(member, grad, job) if is_reference(member.kernels) else fused.append((member, job))
         factored.run_fused(fused)

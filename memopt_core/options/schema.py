@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 Betas = tuple[float, float]
 Fragments = tuple[str, ...]
+Indices = tuple[int, ...]
 
 _COMPARISONS = {"above": operator.gt, "at_least": operator.ge, "below": operator.lt, "at_most": operator.le}
 _KIND_NAMES: dict[Any, str] = {
@@ -29,6 +30,7 @@ _KIND_NAMES: dict[Any, str] = {
     float: "a number",
     Betas: "two numbers",
     Fragments: "a list of name fragments",
+    Indices: "a list of numbers and ranges, such as 5-9",
 }
 OptionsT = TypeVar("OptionsT", bound="Options")
 Group = dict[str, Any]
@@ -48,21 +50,30 @@ def option(
     per_group: bool = True,
     saved: bool = True,
     fixed: bool = False,
+    by_name: T | None = None,
     **bounds: float,
 ) -> T:
     """Declare an option. `bounds` are any of `above`, `at_least`, `below` and `at_most`.
 
     An option that is not `saved` says how this process runs, so loading a checkpoint leaves it alone.
     A `fixed` one says how the state is read, so it cannot change once there is state.
+    `by_name` is the default where a method is chosen by its name, if the class must keep its authors' own.
     """
-    metadata = {"help": help, "per_group": per_group, "saved": saved, "fixed": fixed, "bounds": bounds}
+    metadata = {
+        "help": help,
+        "per_group": per_group,
+        "saved": saved,
+        "fixed": fixed,
+        "bounds": bounds,
+        "by_name": by_name,
+    }
     return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
 class OptionSpec:
     name: str
-    kind: Any  # bool, int, float, str (one of `choices`), Betas or Fragments
+    kind: Any  # bool, int, float, str (one of `choices`), Betas, Fragments or Indices
     default: Any
     choices: tuple[str, ...]
     help: str
@@ -71,6 +82,11 @@ class OptionSpec:
     bounds: Mapping[str, float]
     fixed: bool = False
     optional: bool = False  # whether it may be None
+    by_name: Any = None
+
+    @property
+    def default_by_name(self) -> Any:
+        return self.default if self.by_name is None else self.by_name
 
     @property
     def accepts(self) -> str:
@@ -95,6 +111,8 @@ class OptionSpec:
             fragments = [value] if isinstance(value, str) else list(value)
             if all(isinstance(fragment, str) and fragment for fragment in fragments):
                 return tuple(sorted(fragment.lower() for fragment in fragments))
+        if self.kind == Indices and isinstance(value, Iterable) and not isinstance(value, str):
+            return tuple(sorted({self._number(index, int) for index in value}))
         if self.kind is bool and isinstance(value, bool):
             return value
         if (word := str(value).removeprefix("torch.")) in self.choices:

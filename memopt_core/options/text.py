@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from memopt_core.options.schema import Betas, Fragments, OptionError, Options, OptionSpec
+from memopt_core.options.schema import Betas, Fragments, Indices, OptionError, Options, OptionSpec
 
+_LONGEST_SPAN = 1 << 20
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # A value runs up to the next `name=`, so the commas and spaces inside it need no quoting.
 _NAME = re.compile(r"(?:^|[,\s])\s*([A-Za-z_][\w-]*)\s*=")
@@ -33,6 +34,13 @@ def _number(text: str) -> float:
     return int(text) if text.isdecimal() else float(text)
 
 
+def _span(text: str) -> range:
+    first, _, last = text.partition("-")
+    if not 0 < len(span := range(int(first), int(last or first) + 1)) <= _LONGEST_SPAN:
+        raise ValueError(text)
+    return span
+
+
 def parse_value(spec: OptionSpec, text: str) -> Any:
     word = _unquote(text)
     value: Any
@@ -45,6 +53,8 @@ def parse_value(spec: OptionSpec, text: str) -> Any:
             value = _number(word)
         elif spec.kind == Betas:
             value = tuple(map(float, _items(word)))
+        elif spec.kind == Indices:
+            value = [index for item in _items(word) for index in _span(item)]
         else:
             value = _items(word) if spec.kind == Fragments else word.lower()
     except (KeyError, ValueError):

@@ -20,7 +20,8 @@ FORMAT_VERSION = 3
 _IMPLIED_OPTIONS: dict[tuple[int, str], Group] = {
     (1, "nanoadam"): {"decay_selected_only": False},
     (2, "nanoadam"): {"decay_selected_only": False},
-    (2, "column_adafactor"): {"density": 0.05, "layers": "all"},
+    (2, "column_adafactor"): {"density": 0.05, "layers": "all", "faint_ratio": 0.0},
+    **{(version, "column_adam"): {"max_relative_step": 1e30} for version in (1, 2, 3)},
 }
 
 _SCHEDULED = {"lr", "betas", "total_steps", "warmup_steps"}

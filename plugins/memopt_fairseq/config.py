@@ -12,7 +12,7 @@ from fairseq.registry import REGISTRIES
 from omegaconf import II, ListConfig
 
 from memopt_core import OptionError
-from memopt_core.binding import Betas, Entry, Fragments, OptionSpec, parse_value
+from memopt_core.binding import Betas, Entry, Fragments, Indices, OptionSpec, parse_value
 
 # fairseq's own spelling, or a name that its flags leave free.
 _FIELD_NAMES = {
@@ -41,13 +41,13 @@ def _as_field(value: Any) -> Any:
 
 
 def _default(spec: OptionSpec) -> Any:
-    return None if spec.name == "compact_grads" else _as_field(spec.default)  # None lets the binding decide
+    return None if spec.name == "compact_grads" else _as_field(spec.default_by_name)  # None lets the binding decide
 
 
 def config_class(entry: Entry) -> type:
     fields = [(name, kind, dataclasses.field(default=source)) for name, (kind, source) in _INHERITED.items()]
     for field, spec in _own_options(entry):
-        kind: Any = Any if spec.kind in (Betas, Fragments) else spec.kind
+        kind: Any = Any if spec.kind in (Betas, Fragments, Indices) else spec.kind
         kind = Optional[kind] if _default(spec) is None else kind  # noqa: UP045  (the form that fairseq reads)
         fields.append((field, kind, dataclasses.field(default=_default(spec), metadata={"help": spec.help})))
     return dataclasses.make_dataclass(f"{entry.optimizer.__name__}Config", fields, bases=(FairseqDataclass,))

@@ -133,6 +133,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         self._schedule: dict[str, int] = {}
         self._binding: Binding | None = None
         self._keeps_master_weights = trainer is not None and modes.keeps_master_weights(trainer.cfg)
+        self._master_of = torch.bfloat16 if trainer is not None and trainer.cfg.common.bf16 else torch.float16
         if trainer is None:
             logger.warning("%s was built without a model, so it cannot tell heads from other layers.", cfg._name)
             self._optimizer = self.entry.optimizer(params, **options)
@@ -160,7 +161,7 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
 
     @classmethod
     def taken_parameters(cls, trainer: Any) -> list[Tensor]:
-        """Return the parameters that will have compact gradients, once this trainer builds its optimizer."""
+        """Return the parameters whose gradients the optimizer will average itself, once this trainer builds it."""
         options = config.options_from(
             cls.entry, merge_with_parent(getattr(cls, "__dataclass")(), trainer.cfg.optimizer)
         )
@@ -171,12 +172,9 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         params = [*trainer.get_model().parameters(), *trainer.get_criterion().parameters()]
         with quietly():
             optimizer: Any = cls._create(trainer, [param for param in params if param.requires_grad], options)
-        if frees:
-            return [param for param in optimizer.store.taken_parameters() if param.requires_grad]
-        sparse = [
-            member.param for member in optimizer.members() if member.compressed and optimizer.store.watches(member)
-        ]
-        return [] if optimizer.store.compact_obstacle() else sparse
+        store = optimizer.store
+        takes_any = any(map(store.watches, optimizer.members())) and (frees or not store.compact_obstacle())
+        return [member.param for member in optimizer.members()] if takes_any else []
 
     def _build_for(self, trainer: Any, params: list[Tensor], options: dict[str, Any]) -> None:
         self._schedule = {
@@ -235,5 +233,6 @@ class MemoptFairseqOptimizer(FairseqOptimizer):  # type: ignore[misc]
         if self._keeps_master_weights and "master_weights" in state_dict:
             with torch.no_grad():
                 for param, saved in zip(self.params, state_dict["master_weights"], strict=True):
-                    param.copy_(saved)
+                    # A weight that is no longer its master's rounding has been edited, as by averaging checkpoints.
+                    param.copy_(saved.to(param).where(saved.to(param.device, self._master_of) == param, param))
         self._optimizer.set_options(**self._schedule | (optimizer_overrides or {}))

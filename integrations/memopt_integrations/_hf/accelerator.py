@@ -10,8 +10,8 @@ import torch
 from packaging.version import Version
 from torch import Tensor, nn
 
-from memopt_core import OptionError, use_saved_layout
-from memopt_core.binding import UNSHARDABLE, Binding, Capabilities, Original, Overrides, overlays_in
+from memopt_core import CheckpointError, OptionError, use_saved_layout
+from memopt_core.binding import CHANGES_FILE, UNSHARDABLE, Binding, Capabilities, Original, Overrides, overlays_in
 
 _SUPPORTED_MODES = ("NO", "MULTI_")
 
@@ -36,18 +36,41 @@ def refuse_unless_bf16(model: nn.Module) -> None:
             )
 
 
+def _can_keep_bf16(accelerator: Any, model: nn.Module) -> bool:
+    dtypes = {param.dtype for param in model.parameters() if param.requires_grad}
+    return _shards(accelerator) and accelerator.mixed_precision == "bf16" and dtypes == {torch.bfloat16}
+
+
+def was_upcast(folder: Path) -> bool:
+    """Whether a checkpoint of FSDP2's holds fp32 weights, as all did by default before bf16 was kept."""
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+
+    from memopt_integrations.deltas import Delta
+
+    for path in folder.glob("pytorch_model_fsdp*"):
+        if path.is_dir():
+            saved = FileSystemReader(path).read_metadata().state_dict_metadata.values()
+            dtypes = {each.properties.dtype for each in saved if hasattr(each, "properties")}
+        else:
+            dtypes = {each.dtype for each in torch.load(path, "meta", weights_only=True).values()}
+        return torch.bfloat16 not in dtypes
+    return (folder / CHANGES_FILE).is_file() and all(
+        each.dtype != torch.bfloat16 for each in Delta(folder / CHANGES_FILE).records.values()
+    )
+
+
 def _without_upcast(shard: Original, accelerator: Any, model: nn.Module) -> Any:
     """Shard the model without upcasting its weights. The plugin's policy still sets the passes' precision."""
     return shard(AcceleratorView(accelerator, mixed_precision="no"), model)
 
 
-def follow_sharding(accelerator: Any, binding: Binding, keep_bf16: bool) -> None:
+def follow_sharding(accelerator: Any, binding: Binding, keep_bf16: bool | None) -> None:
     def prepare(original: Original, *args: Any, **kwargs: Any) -> Any:
         models = [each for each in args if isinstance(each, nn.Module)]
         if not any(module is binding.model for model in models for module in model.modules()):
             return original(*args, **kwargs)
         with Overrides() as overrides:
-            if keep_bf16:
+            if keep_bf16 or (keep_bf16 is None and _can_keep_bf16(accelerator, binding.model)):
                 overrides.add(sys.modules["accelerate.accelerator"], "fsdp2_prepare_model", _without_upcast)
             return binding.shard(lambda: original(*args, **kwargs))
 
@@ -82,7 +105,7 @@ def bind(
     wrapped: nn.Module | None,
     compact_grads: bool | None,
     obstacle: str | None = None,
-    keep_bf16: bool = False,
+    keep_bf16: bool | None = None,
 ) -> Binding:
     """Bind the optimizer, and override methods on this one accelerator until the binding is removed."""
     binding = Binding(optimizer, model)
@@ -103,6 +126,8 @@ def bind(
         return original(given, max_norm, norm_type) if norm is None else norm
 
     def load_state(original: Original, input_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        if keep_bf16 is None and input_dir and _can_keep_bf16(accelerator, model) and was_upcast(Path(input_dir)):
+            raise CheckpointError(f"The run in {input_dir} had fp32 weights. To go on with it, set keep_bf16=False.")
         before_loading(binding, input_dir)
         return original(input_dir, *args, **kwargs)
 

@@ -7,7 +7,7 @@ from typing import Any
 from memopt_core import OptionError
 from memopt_core.binding import Binding, Original, Overrides, capabilities_of, on_new_stats, overlays_in, unwrap
 from memopt_integrations._extras import needs_extra
-from memopt_integrations._hf.accelerator import before_loading, bind, refuse_unsupported_mode
+from memopt_integrations._hf.accelerator import before_loading, bind, refuse_unsupported_mode, was_upcast
 from memopt_integrations._hf.arguments import chosen_entry, given_options, saves_changes
 from memopt_integrations._hf.checkpoints import Checkpoints
 from memopt_integrations._hf.creation import RESUMING_FROM
@@ -70,7 +70,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         self._trainer = trainer
         self._entry = chosen_entry(trainer.args)
         self._given, self._keep_bf16 = (
-            given_options(self._entry, trainer.args.optim_args) if self._entry else ({}, False)
+            given_options(self._entry, trainer.args.optim_args) if self._entry else ({}, None)
         )
         self._converter: CheckpointConverter | None = None
         self._overrides = Overrides()
@@ -129,6 +129,13 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
             self._binding.remove()
         obstacle = "DataParallel copies the weights; launch one process per GPU" if args.n_gpu > 1 else None
         requested = self._given.get("compact_grads") if entry else False
+        if (
+            self._keep_bf16 is None
+            and trainer.is_fsdp_enabled
+            and trainer in RESUMING_FROM
+            and was_upcast(RESUMING_FROM[trainer])
+        ):
+            self._keep_bf16 = False
         binding = self._binding = bind(
             trainer.accelerator, optimizer, trainer.model, trainer.model_wrapped, requested, obstacle, self._keep_bf16
         )

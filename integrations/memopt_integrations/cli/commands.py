@@ -18,7 +18,7 @@ def _as_text(value: object) -> str:
 
 
 def _section(title: str, specs: Iterable[Any]) -> str:
-    lines = (f"  {f'{spec.name}={_as_text(spec.default)}':28} {spec.help} ({spec.accepts})" for spec in specs)
+    lines = (f"  {f'{spec.name}={_as_text(spec.default_by_name)}':28} {spec.help} ({spec.accepts})" for spec in specs)
     return "\n".join([title, *lines]).replace("`", "")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.functional import pad
 
 from memopt_core.binding import (
     Adapter,
@@ -149,7 +150,11 @@ def _merged(adapter: Adapter, before: _Base, name: str) -> Tensor | None:
         values, dtype = adapter.read(held), like.dtype if tensor is None else tensor.dtype
         tensor = values.to(dtype)
         if values.is_floating_point() and values.dtype != dtype and values.dim():
-            _stochastically(lambda rows: values[rows], tensor, name)
+            _stochastically(values.__getitem__, tensor, name)
+    if tensor is not None and (table := next((each for each in before.tied_with(name) if each in adapter.rows), None)):
+        rows, values = adapter.rows[table], adapter.read_rows(table)
+        tensor = pad(tensor, (0, 0, 0, max(0, rows[-1] + 1 - len(tensor))))
+        tensor[rows] = _stochastically(values.__getitem__, tensor[rows], name)
     if tensor is None or tensor.shape != like.shape:
         if tensor is None and any(re.search(each, name) for each in before.model._keys_to_ignore_on_load_missing or ()):
             return None

@@ -55,8 +55,6 @@ def training_arguments(choice: Choice) -> dict[str, Any]:
     method = method_of(choice.name)
     arguments: dict[str, Any] = {"optim": method if method in REGISTRY else "adamw_torch_fused"}
     is_sharded, is_bf16 = choice.sizer.shards > 1, choice.sizer.dtype == torch.bfloat16
-    if is_sharded and is_bf16 and method in REGISTRY:  # or mixed precision would make the weights fp32
-        options["keep_bf16"] = True
     if options:
         arguments["optim_args"] = options_text(options)
     if multiple := _rate_multiple(choice):

@@ -49,7 +49,7 @@ class GatheredStore(GradientOwner):
                 self._hooks.add(unit.after_gathering(partial(weakly(self._adopt), unit)))
                 self._hooks.add(unit.before_reducing(partial(weakly(self._reduce), unit)))
                 self._adopt(unit)  # it may be gathered now
-        share_among_shards(self.owner)  # the forward pass needs the selections
+        share_among_shards("seed", self.owner)  # the forward pass needs the selections
 
     def remove_hooks(self) -> None:
         self._hooks.remove()

@@ -51,6 +51,20 @@ def _ranked(values: Array, rank: int) -> Any:
     return found[0]
 
 
+@serial
+def _live_median(values: Array, used: int, reals: Array) -> Any:
+    live, median = used, 0.0
+    for _ in range(field.LIVE_ROUNDS + 1):
+        median, high, huge = _ranked(values, (2 * len(values) - live - 1) // 2), 0, 0
+        for index in range(len(values)):
+            high += values[index] * reals[field.FAINT] > median
+            huge += values[index] * reals[field.DEAD] > median
+        live = high if high > max(1, used // field.OUTLIERS_ONE_IN) else huge
+        if not live:
+            break
+    return median
+
+
 @inline
 def summary_of(job: Array, reals: Array, matrix: int) -> Any:
     return part_of(job, field.SUMMARY, matrix, 4, reals)
@@ -96,7 +110,7 @@ def column_moments(job: Array, reals: Array, matrix: int) -> None:
         col_var[index] = reals[field.BETA] * col_var[index] + reals[field.REST] * (line[index] * factor * factor + tiny)
         line[index] = col_var[index] * reals[field.PER_COLUMN]
         unused += col_var[index] <= 2 * tiny
-    summary[field.MEAN], summary[field.MEDIAN] = _sum(line), _ranked(col_var, (chosen + unused - 1) // 2)
+    summary[field.MEAN], summary[field.MEDIAN] = _sum(line), _live_median(col_var, chosen - unused, reals)
 
 
 @serial

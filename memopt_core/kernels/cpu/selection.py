@@ -68,11 +68,11 @@ def _threshold(keys: Array, size: int, count: int) -> int:
 
 
 @serial
-def _select_block(bits: Array, out: Array, flip: Any, keys: Array, short: Array, places: Array) -> None:
+def _select_block(bits: Array, out: Array, flip: Any, shift: Any, keys: Array, short: Array, places: Array) -> None:
     size, count = len(bits), len(out)
     magnitude = bits.dtype.type(np.iinfo(bits.dtype).max)
     for index in range(size):
-        keys[index] = (bits[index] & magnitude) ^ flip
+        keys[index] = (bits.dtype.type((bits[index] & magnitude) - shift) & magnitude) ^ flip
     lanes = min(size, _whole_masks(_LANES_PER_SELECTED * count))
     for lane in range(lanes):
         short[lane] = keys[lane]
@@ -108,20 +108,38 @@ def _select_block(bits: Array, out: Array, flip: Any, keys: Array, short: Array,
 
 @Kernel
 def _select(
-    part: int, parts: int, blocks: int, bits: Array, offsets: Array, block_size: int, per_block: int, largest: bool
+    part: int,
+    parts: int,
+    blocks: int,
+    bits: Array,
+    offsets: Array,
+    block_size: int,
+    per_block: int,
+    largest: bool,
+    skip_zeros: bool,
 ) -> None:
     room = block_size + 2 * MASK_LANES
     keys, short, places = np.empty(room, bits.dtype), np.empty(room, bits.dtype), np.empty(room, np.int16)
     flip = bits.dtype.type(np.iinfo(bits.dtype).max if largest else 0)
     for block in range(*part_range(part, parts, blocks)):
         values = bits[block * block_size : (block + 1) * block_size]
-        _select_block(values, offsets[block * per_block : (block + 1) * per_block], flip, keys, short, places)
+        _select_block(
+            values,
+            offsets[block * per_block : (block + 1) * per_block],
+            flip,
+            bits.dtype.type(skip_zeros),
+            keys,
+            short,
+            places,
+        )
 
 
-def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> BlockSelection:
+def select_blocks(values: Tensor, layout: BlockLayout, largest: bool, skip_zeros: bool = False) -> BlockSelection:
     offsets = torch.empty(layout.count, dtype=torch.int16, device=values.device)
     bits = values.view(SAME_SIZE_INTEGER[values.element_size()])
-    launch(_select, layout.numel, layout.blocks, bits, offsets, layout.block_size, layout.per_block, largest)
+    launch(
+        _select, layout.numel, layout.blocks, bits, offsets, layout.block_size, layout.per_block, largest, skip_zeros
+    )
     return BlockSelection(layout, offsets)
 
 

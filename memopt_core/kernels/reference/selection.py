@@ -7,10 +7,10 @@ from memopt_core.kernels.interface import SAME_SIZE_INTEGER
 from memopt_core.kernels.layout import BlockLayout, BlockSelection, chunks
 
 
-def _select_in_rows(rows: Tensor, count: int, largest: bool) -> Tensor:
+def _select_in_rows(rows: Tensor, count: int, largest: bool, skip_zeros: bool) -> Tensor:
     # Without its sign, a float's bits sort as its magnitude does, and NaN has a place in the order.
     integer = SAME_SIZE_INTEGER[rows.element_size()]
-    keys = rows.view(integer) & torch.iinfo(integer).max
+    keys = ((rows.view(integer) & torch.iinfo(integer).max) - int(skip_zeros)) & torch.iinfo(integer).max
     if largest:
         keys = -keys
     threshold = keys.topk(count, largest=False, sorted=False).values.amax(1, keepdim=True)
@@ -20,16 +20,18 @@ def _select_in_rows(rows: Tensor, count: int, largest: bool) -> Tensor:
     return torch.searchsorted(taken.cumsum(1), ranks.contiguous()).flatten()
 
 
-def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> BlockSelection:
+def select_blocks(values: Tensor, layout: BlockLayout, largest: bool, skip_zeros: bool = False) -> BlockSelection:
     offsets = torch.empty(layout.count, dtype=torch.int16, device=values.device)
     size, per_block = layout.block_size, layout.per_block
     full_blocks = layout.numel // size
     for blocks in chunks(full_blocks, size, beside=values):
         rows = values[blocks.start * size : blocks.stop * size].view(-1, size)
-        offsets[blocks.start * per_block : blocks.stop * per_block] = _select_in_rows(rows, per_block, largest)
+        offsets[blocks.start * per_block : blocks.stop * per_block] = _select_in_rows(
+            rows, per_block, largest, skip_zeros
+        )
     last = offsets[full_blocks * per_block :]
     if len(last):
-        last.copy_(_select_in_rows(values[None, full_blocks * size :], len(last), largest))
+        last.copy_(_select_in_rows(values[None, full_blocks * size :], len(last), largest, skip_zeros))
     return BlockSelection(layout, offsets)
 
 

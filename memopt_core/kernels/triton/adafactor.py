@@ -38,6 +38,8 @@ _BETA, _REST, _CORRECTION, _EPS = map(tl.constexpr, (field.BETA, field.REST, fie
 _LIMIT, _LR, _DECAY, _CLIP = map(tl.constexpr, (field.LIMIT, field.LR, field.DECAY, field.CLIP))
 _PER_ROW, _PER_COLUMN, _LOSS_SCALE = map(tl.constexpr, (field.PER_ROW, field.PER_COLUMN, field.LOSS_SCALE))
 _TO_NORM, _MOST_GROWTH, _LEAST_SHARE = map(tl.constexpr, (field.TO_NORM, field.MOST_GROWTH, field.LEAST_SHARE))
+_FAINT, _DEAD = map(tl.constexpr, (field.FAINT, field.DEAD))
+_LIVE_ROUNDS, _OUTLIERS_ONE_IN = map(tl.constexpr, (field.LIVE_ROUNDS, field.OUTLIERS_ONE_IN))
 
 # How a launch's matrices lie in memory. `_WHOLE` ones have every column, in rows that are aligned for wide loads.
 _GATHERED, _TRANSPOSED, _WHOLE = map(tl.constexpr, range(3))
@@ -177,6 +179,23 @@ def _ranked(values: tl.tensor, count: tl.tensor, rank: tl.tensor, REAL: tl.const
 
 
 @triton.jit
+def _live_median(job: tl.tensor, values: tl.tensor, count: tl.tensor, used: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
+    live, median, rounds = used.to(tl.int32), tl.zeros((), REAL), tl.zeros((), tl.int32)
+    while (rounds == 0) | ((rounds <= _LIVE_ROUNDS) & (live > 0)):
+        median = _ranked(values, count, (2 * count - live - 1) // 2, REAL)
+        high, huge, first = tl.zeros((), tl.int32), tl.zeros((), tl.int32), 0
+        while first < count:
+            places = first + tl.arange(0, _LINE)
+            moments = tl.load(values + places, mask=places < count, other=0.0)
+            high += tl.sum((moments * _real(job, _FAINT, REAL) > median).to(tl.int32))
+            huge += tl.sum((moments * _real(job, _DEAD, REAL) > median).to(tl.int32))
+            first += _LINE
+        live = tl.where(high > tl.maximum(used // _OUTLIERS_ONE_IN, 1), high, huge)
+        rounds += 1
+    return median
+
+
+@triton.jit
 def _add_up_bands(job: tl.tensor, partial: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
     """Leave each column's mean square in the first band's place, and return the whole matrix's."""
     chosen, bands, total, first = tl.load(job + _CHOSEN), tl.load(job + _BANDS), tl.zeros((), REAL), 0
@@ -243,7 +262,7 @@ def _column_moments(table: tl.tensor, jobs: tl.tensor, REAL: tl.constexpr) -> No
         first += _LINE
     tl.debug_barrier()  # other threads now read the moments
     tl.store(summary + _MEAN, mean)
-    tl.store(summary + _MEDIAN, _ranked(col_var, chosen, (chosen + unused - 1) // 2, REAL))
+    tl.store(summary + _MEDIAN, _live_median(job, col_var, chosen, chosen - unused, REAL))
 
 
 @triton.jit

@@ -22,7 +22,7 @@ _TRANSPOSED_ENTRIES = 1 << 23  # about what a GPU's L2 cache holds
 def _select(
     bits: tl.tensor, offsets: tl.tensor,
     numel: tl.tensor, total: tl.tensor, block_size: tl.tensor, per_block: tl.tensor,
-    LARGEST: tl.constexpr, KEY: tl.constexpr, KEY_BITS: tl.constexpr, WIDTH: tl.constexpr,
+    LARGEST: tl.constexpr, SKIP_ZEROS: tl.constexpr, KEY: tl.constexpr, KEY_BITS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Select within one block, which a program holds in registers, by finding its threshold bit by bit."""
     block = tl.program_id(0).to(tl.int64)
@@ -31,6 +31,8 @@ def _select(
     count = tl.minimum(total - block * per_block, per_block).to(tl.int32)
     top = tl.full((), (1 << KEY_BITS) - 1, KEY)
     keys = tl.load(bits + block * block_size + places, mask=valid, other=0).to(KEY) & top
+    if SKIP_ZEROS:
+        keys = (keys - 1) & top
     if LARGEST:
         keys = top - keys
     keys = tl.where(valid, keys, top)  # padding comes last, so it loses every tie
@@ -48,7 +50,7 @@ def _select(
     tl.store(offsets + block * per_block + ranks, places.to(tl.int16), mask=taken)
 
 
-def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> BlockSelection:
+def select_blocks(values: Tensor, layout: BlockLayout, largest: bool, skip_zeros: bool = False) -> BlockSelection:
     offsets = torch.empty(layout.count, dtype=torch.int16, device=values.device)
     size = values.element_size()
     width = max(32, triton.next_power_of_2(min(layout.block_size, layout.numel)))
@@ -62,6 +64,7 @@ def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> BlockSe
         layout.block_size,
         layout.per_block,
         LARGEST=largest,
+        SKIP_ZEROS=skip_zeros,
         KEY=tl.int64 if size == 8 else tl.int32,
         KEY_BITS=8 * size - 1,
         WIDTH=width,

@@ -13,7 +13,7 @@ from memopt_core.engine.advice import MAX_RELATIVE_STEP
 from memopt_core.engine.roles import is_token_table
 from memopt_core.gradients.columns import Columns
 from memopt_core.gradients.selection import SelectedGradient
-from memopt_core.kernels.adafactor import TINY, AdafactorJob, FusedAdafactor, Matrices
+from memopt_core.kernels.adafactor import LIVE_ROUNDS, OUTLIERS_ONE_IN, TINY, AdafactorJob, FusedAdafactor, Matrices
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.layout import ColumnLayout, selected_count
 from memopt_core.optimizers.columns.layers import is_stacked
@@ -45,6 +45,12 @@ class AdafactorOptions(ColumnOptions):
     )
     max_relative_step: float = option(
         MAX_RELATIVE_STEP, "Caps the columns' rate at this share of their tensor's RMS", above=0, fixed=True
+    )
+    faint_ratio: float = option(
+        0.01,
+        "Columns with less than this share of the others' second moment do not set its median",
+        at_least=0,
+        at_most=1,
     )
     layers: Literal["all", "linear"] | None = option(
         None,
@@ -128,21 +134,42 @@ class Means(NamedTuple):
         return self._summed((values / self.all_rows).sum(1, keepdim=True))
 
 
+def live_median(c: Tensor, faint_ratio: float) -> Tensor:
+    """Return the lower median of the live columns' moments. If dead ones set it, the live ones would never move.
+
+    Columns far above the median are outliers if they are few, and otherwise the only live ones.
+    """
+    ordered, used = c.sort().values, (c > 2 * TINY).sum(-1, keepdim=True)
+
+    def median_of_largest(count: Tensor) -> Tensor:
+        return ordered.gather(-1, (2 * c.shape[-1] - count - 1) // 2)
+
+    median = median_of_largest(used)
+    for _ in range(LIVE_ROUNDS):
+        high, huge = ((c * ratio > median).sum(-1, keepdim=True) for ratio in (faint_ratio, faint_ratio**4))
+        live = high.where(high > (used // OUTLIERS_ONE_IN).clamp(min=1), huge)
+        median = median_of_largest(live).where(live > 0, median)
+    return median
+
+
 def adafactor(
-    grad: Tensor, state: State, beta2: float, correction: Tensor | float, eps: float, mean: Means, clip: float
+    grad: Tensor,
+    state: State,
+    beta2: float,
+    correction: Tensor | float,
+    options: AdafactorOptions,
+    mean: Means,
+    clip: float,
 ) -> tuple[Tensor, State]:
     """Return the update for a stack of matrices with `k` columns, and the new second moments."""
     squares = grad * grad
     r = beta2 * state["row_var"] + (1 - beta2) * (mean.of_each_row(squares) + TINY)
     c = beta2 * state["col_var"] + (1 - beta2) * (mean.of_each_column(squares) + TINY)
     relative = c / (c / c.shape[-1]).sum(-1, keepdim=True)
-    update = grad / ((r / correction).sqrt() * relative.sqrt() + eps)
+    update = grad / ((r / correction).sqrt() * relative.sqrt() + options.eps)
     # By row, or a row that seldom has a gradient would take a huge step.
     update = update / (mean.of_each_row(update * update).sqrt() / clip).clamp(min=1)
-    # The lower median, without the columns that have had no gradient: if those were most, the rest would never move.
-    unused = (c <= 2 * TINY).sum(-1, keepdim=True)
-    median = c.sort().values.gather(-1, (c.shape[-1] + unused - 1) // 2)
-    return update / (c / median).sqrt().clamp(min=1), {"row_var": r, "col_var": c}
+    return update / (c / live_median(c, options.faint_ratio)).sqrt().clamp(min=1), {"row_var": r, "col_var": c}
 
 
 def row_clip(member: Member[Any]) -> float:
@@ -175,7 +202,15 @@ def adafactor_job(member: Member[Any], grad: SelectedGradient[Columns]) -> Adafa
     tensors = member.weights, grad.values, grad.is_compact, state["row_var"], state["col_var"], state["scale"]
     scalars = member.steps_taken, options.lr, options.betas[1], options.eps, member.decay, row_clip(member)
     layout = grad.selection.layout
-    return AdafactorJob(*tensors, layout, matrices_of(member, layout), *scalars, member.noise_key, grad.scales)
+    return AdafactorJob(
+        *tensors,
+        layout,
+        matrices_of(member, layout),
+        *scalars,
+        member.noise_key,
+        grad.scales,
+        faint_ratio=options.faint_ratio,
+    )
 
 
 def run_fused(jobs: Iterable[tuple[Member[Any], AdafactorJob]]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from memopt_core.engine.roles import layer_kinds
 from memopt_core.gradients.hooks import HookSet
-from memopt_core.optimizers.columns.layout import has_chosen_columns, is_excluded, is_new
+from memopt_core.optimizers.columns.layout import has_chosen_columns, is_excluded, is_new, new_parts
 from memopt_core.options import OptionError
 from memopt_core.state.member import Member, Members, Owner, Part
 
@@ -47,7 +47,12 @@ class LayerKinds(Part):
 
 
 def _is_left_out(member: Member[Any]) -> bool:
-    if member.options.layers != "linear" or member.role in ("adapter", "delta", "task_head") or is_new(member):
+    if (
+        member.options.layers != "linear"
+        or member.role in ("adapter", "delta", "task_head")
+        or is_new(member)
+        or new_parts(member).only_rows
+    ):
         return False
     is_linear = kind_of(member) == "linear" and member.role in ("other", "pooler")
     return not (is_linear or is_excluded(member.name, member.options.exclude_layers))

@@ -1,11 +1,11 @@
 """Which parameters train by columns, and which dimension of each holds them."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from memopt_core.base.record import new_parameters
 from memopt_core.engine.roles import input_axes, is_new_or_small
 from memopt_core.gradients.virtual import has_virtual_gradient
 from memopt_core.options import Fragments
@@ -13,7 +13,7 @@ from memopt_core.state.member import Member, Members, Part, Role
 
 _AXES = "column_axes"  # a list beside each group's parameters
 BASES = "delta_bases"  # another, which describes the layer beneath each overlay
-NEW = "new_weights"  # another, which says what has never been trained. None until the model is known
+NEW = "new_weights"  # another: True, False or a `New`, and None until the model is known
 
 
 def is_excluded(name: str, exclude_layers: Fragments) -> bool:
@@ -41,8 +41,25 @@ def base_of(member: Member[Any]) -> tuple[int, float] | None:
     return bases[member.place] if member.place < len(bases) else None
 
 
+class New(NamedTuple):
+    """Which columns and rows of a tensor have never been trained. Groups hold it as a plain tuple."""
+
+    columns: Sequence[int] = ()
+    rows: Sequence[int] = ()
+    only_rows: bool = False  # whether the rest is to stay as it is
+
+
+_NOTHING_NEW = New()
+
+
 def is_new(member: Member[Any]) -> bool:
+    """Whether the whole tensor trains, since none of it has been trained."""
     return NEW in member.group and member.group[NEW][member.place] is True
+
+
+def new_parts(member: Member[Any]) -> New:
+    found = member.group[NEW][member.place] if NEW in member.group else None
+    return New(*found) if found and found is not True else _NOTHING_NEW
 
 
 def layer_width(member: Member[Any]) -> int:
@@ -81,16 +98,3 @@ class ColumnAxes(Part):
             if not fits or member.group[_AXES][member.place] not in range(9):
                 return f"a group's `{_AXES}` does not match its parameters"
         return None
-
-
-class NewWeights(Part):
-    """Finds the tensors that the base lacks. A few columns suit only weights that were trained before."""
-
-    def attach(self, model: nn.Module) -> None:
-        members = [member for member in self.owner.members() if not has_chosen_columns(member)]
-        for member in members:
-            member.group.setdefault(NEW, [None] * len(member.group["params"]))
-        if undecided := [member for member in members if member.group[NEW][member.place] is None]:
-            new = new_parameters(model)
-            for member in undecided:
-                member.group[NEW][member.place] = member.param in new

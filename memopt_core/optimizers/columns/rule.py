@@ -21,7 +21,8 @@ from memopt_core.kernels.matrices import MatrixSum
 from memopt_core.kernels.noise import MOMENT_STREAM
 from memopt_core.kernels.reference.columns import add_to_columns, selected_columns, store_slots
 from memopt_core.kernels.reference.rounding import bounded
-from memopt_core.optimizers.columns.layout import ColumnAxes, NewWeights, axis_of, layer_width, sides_of, width_of
+from memopt_core.optimizers.columns.layout import ColumnAxes, axis_of, layer_width, sides_of, width_of
+from memopt_core.optimizers.columns.new_weights import NewWeights
 from memopt_core.optimizers.columns.selection import FixedColumns, count_of
 from memopt_core.state import Buffer, Replicated, State
 from memopt_core.state.member import Member, Members, Owner, Part

@@ -1,7 +1,6 @@
 """How much faster than AdamW the columns move."""
 
 import math
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -10,33 +9,24 @@ from torch import Tensor, nn
 from memopt_core.engine.advice import Rate
 from memopt_core.engine.groups import CONSTRUCTED_LR, peak_rate
 from memopt_core.engine.roles import is_token_table
+from memopt_core.engine.scale import root_mean_squares, sum_of_squares
 from memopt_core.kernels.interface import compute_dtype
-from memopt_core.kernels.layout import chunks
 from memopt_core.optimizers.columns.layout import base_of, layer_width
 from memopt_core.optimizers.columns.selection import count_of
 from memopt_core.state import Buffer, Declaration, Replicated
 from memopt_core.state.member import Member, Members, Part
 
 
-def _sum_of_squares(weights: Tensor) -> Tensor:
-    rows = torch.atleast_1d(weights.detach())
-    dtype = torch.float64 if rows.is_cpu else compute_dtype(rows.dtype)  # a CPU's long sums drift in fp32
-    total: Tensor = rows.new_zeros((), dtype=dtype)
-    for part in chunks(len(rows), math.prod(rows.shape[1:]), beside=rows):
-        total += torch.linalg.vector_norm(rows[part], dtype=dtype).square()
-    return total
-
-
 def _squares_of(member: Member[Any]) -> Tensor:
     """Return the sum of this rank's squared weights. An overlay is taken to have the RMS of its layer."""
     if (base := base_of(member)) is None:
-        return _sum_of_squares(member.weights)
-    return _sum_of_squares(member.weights[:0]) + base[1] ** 2 * member.weights.numel()
+        return sum_of_squares(member.weights)
+    return sum_of_squares(member.weights[:0]) + base[1] ** 2 * member.weights.numel()
 
 
 def _full_scale(member: Member[Any]) -> float:
     share = 0.5 if is_token_table(member.role) else 1
-    return max(1, share * layer_width(member) / count_of(member))
+    return max(1, share * layer_width(member) / (count_of(member) or layer_width(member)))
 
 
 def _scale(member: Member[Any], rms: Tensor) -> Tensor:
@@ -82,10 +72,5 @@ class CappedScale(Part):
     @staticmethod
     def set_for(members: Members) -> None:
         """Set the scales of those that are about to get their first update."""
-        alike = defaultdict(list)
-        for member in (member for member in members if not member.state["selected_at"]):
-            alike[member.shard, member.param.device].append(member)
-        for (shard, _), new in alike.items():
-            sums = torch.stack([_squares_of(member) for member in new])
-            for member, total in zip(new, sums if shard is None else shard.summed(sums), strict=True):
-                member.state["scale"].copy_(_scale(member, (total / member.param.numel()).sqrt()))
+        for member, rms in root_mean_squares([each for each in members if not each.state["selected_at"]], _squares_of):
+            member.state["scale"].copy_(_scale(member, rms))

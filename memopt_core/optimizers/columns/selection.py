@@ -1,20 +1,22 @@
 """Which columns train. Each matrix has one random order of its columns, and a *round* trains the next few."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from memopt_core.gradients.columns import Columns
+from memopt_core.distributed.shards import is_sharded
+from memopt_core.gradients.columns import Columns, ColumnsAndRows
 from memopt_core.gradients.selection import Selector
 from memopt_core.kernels.adafactor import code_width
 from memopt_core.kernels.layout import ColumnLayout
 from memopt_core.kernels.noise import noise_key
 from memopt_core.kernels.reference.rounding import noise_bits
-from memopt_core.optimizers.columns.layout import axis_of, is_new, sides_of, width_of
-from memopt_core.options import AdamOptions, Fragments, option
+from memopt_core.optimizers.columns.layout import axis_of, is_new, new_parts, sides_of, width_of
+from memopt_core.options import AdamOptions, Fragments, Indices, option
 from memopt_core.state import Buffer, Declaration, Replicated, Scalar, State
 from memopt_core.state.member import Member
 
@@ -22,6 +24,13 @@ from memopt_core.state.member import Member
 @dataclass(frozen=True)
 class ColumnOptions(AdamOptions):
     exclude_layers: Fragments = option((), "Name fragments that stay dense")
+    new_tokens: Indices = option(
+        (),
+        "Tokens that the base has but never trained. Their rows train whole",
+        at_least=0,
+        per_group=False,
+        fixed=True,
+    )
     compact_grads: bool = option(
         False, "Keep only the selected columns of each gradient; integrations turn it on", per_group=False, saved=False
     )
@@ -32,19 +41,31 @@ class ColumnOptions(AdamOptions):
 
 
 def count_of(member: Member[Any]) -> int:
-    return (
-        width_of(member) if member.role == "delta" or is_new(member) else member.options.columns_among(width_of(member))
-    )
+    """Return how many columns train at a time. FSDP2's shards train a tensor with new rows whole."""
+    width, (columns, rows, only_rows) = width_of(member), new_parts(member)
+    if member.role == "delta" or is_new(member) or (rows and is_sharded(member.param)):
+        return width
+    count: int = 0 if only_rows else min(width, member.options.columns_among(width) + len(columns))
+    return count
 
 
-def random_columns(seed: int, index: int, width: int, count: int, number: int = 0) -> Tensor:
-    """Return round `number`'s sorted columns of a matrix. They depend only on these numbers, so every rank agrees."""
+def rows_of(member: Member[Any]) -> Sequence[int]:
+    """Return the rows that train whole beside the columns."""
+    return rows if (rows := new_parts(member).rows) and count_of(member) < width_of(member) else ()
+
+
+def random_columns(seed: int, index: int, width: int, count: int, number: int = 0, new: Sequence[int] = ()) -> Tensor:
+    """Return round `number`'s sorted columns of a matrix, which include the `new` ones. Every rank draws the same."""
     order = noise_bits(noise_key(seed, 0, index), torch.arange(width, device="cpu")).argsort(stable=True)
-    return order.roll(-(number * count % max(width, 1)))[:count].sort().values.int()
+    always = order.new_tensor(new[:count])
+    order, count = order[~torch.isin(order, always)], count - len(always)
+    return torch.cat([always, order.roll(-(number * count % max(len(order), 1)))[:count]]).sort().values.int()
 
 
 def columns_of_round(member: Member[Any], number: int) -> Tensor:
-    columns = random_columns(member.options.seed, member.index, width_of(member), count_of(member), number)
+    columns = random_columns(
+        member.options.seed, member.index, width_of(member), count_of(member), number, new_parts(member).columns
+    )
     return (columns.pin_memory() if member.param.is_cuda else columns).to(member.param.device, non_blocking=True)
 
 
@@ -74,6 +95,8 @@ class FixedColumns(Selector[Columns]):
         first_row = 0 if shard is None else shard.span(len(member.param)).start
         is_cut, origin = shard is not None and axis == 0, first_row * math.prod(member.param.shape[1:])
         layout = ColumnLayout(*sides_of(member), columns, first_row * is_cut, origin, is_cut)
+        if rows := rows_of(member):
+            return ColumnsAndRows(layout, member.weights.shape, rows, number)
         return Columns(layout, member.weights.shape, axis, number)
 
     def lasts(self, selection: Columns, state: State) -> bool:
@@ -89,16 +112,16 @@ class FixedColumns(Selector[Columns]):
 
     def count(self, member: Member[Any]) -> int:
         outer, _, inner = sides_of(member)
-        return outer * count_of(member) * inner
+        return outer * count_of(member) * inner + len(rows_of(member)) * width_of(member)
 
     def row_length(self, member: Member[Any]) -> int:
-        return code_width(count_of(member), sides_of(member)[2])
+        return code_width(count_of(member), sides_of(member)[2]) or 1
 
     def selects_all(self, member: Member[Any]) -> bool:
         return count_of(member) == width_of(member)
 
     def kept_inputs(self, member: Member[Any], side: int) -> int | None:
-        return count_of(member) if axis_of(member) == member.param.dim() - 2 + side else None
+        return count_of(member) if axis_of(member) == member.param.dim() - 2 + side and not rows_of(member) else None
 
 
 class RotatingColumns(FixedColumns):

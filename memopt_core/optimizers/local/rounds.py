@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from memopt_core._compat import StepsOnOverflow
 from memopt_core._logs import logger
+from memopt_core.base.checksum import checksum
 from memopt_core.distributed.averaging import average_, rank, world_size
 from memopt_core.engine.adam import MOMENTS
 from memopt_core.optimizers.local.batchnorm import running_statistics
@@ -39,7 +40,7 @@ class RoundOptions(Options):
     alpha: float = _whole(0.0, "A round lasts `(alpha / lr) ** power` steps; 0 keeps it at `init_h`", at_least=0)
     power: float = _whole(2.0, "Exponent of the rule", above=0)
     min_h: int = _whole(1, "Shortest round under the rule", at_least=1)
-    init_h: int = _whole(1, "Steps in a round during warm-up, or always if `alpha` is 0", at_least=1)
+    init_h: int = _whole(1, "Steps in a round during warm-up, or always if `alpha` is 0", by_name=4, at_least=1)
 
     @property
     def averaged_fields(self) -> Sequence[str]:
@@ -208,6 +209,8 @@ class LocalTraining(Reporting, StepsOnOverflow):
         worker: dict[str, Any] = {"rank": rank(self.process_group), "workers": workers}
         if workers > 1 and position["steps_left"]:
             worker["weights"] = self._weights() if self._own_weights is None else self._own_weights.tensors
+            if self._own_weights is not None:
+                worker["average"] = list(map(checksum, self._weights()))
         first, *others = state_dict["param_groups"]
         return state_dict | {"param_groups": [first | {"rounds": position}, *others], "worker": worker}
 
@@ -235,7 +238,10 @@ class LocalTraining(Reporting, StepsOnOverflow):
         own: Sequence[Tensor] = saved.get("weights", ()) if same_workers else ()
         if own and [value.shape for value in own] != [tensor.shape for tensor in self._weights()]:
             raise CheckpointError("This worker's saved weights do not fit the model. Build it as it was when saved.")
-        return lambda: self._restore_worker(own, saved["workers"])
+        # An integration has loaded the model by now. If that is not the average that was saved, someone has edited it.
+        is_loaded = own and "average" in saved and getattr(self, "takes_loaded_tensors", False)
+        is_edited = is_loaded and list(saved["average"]) != list(map(checksum, self._weights()))
+        return lambda: self._restore_worker(() if is_edited else own, saved["workers"])
 
     def _restore_worker(self, own: Sequence[Tensor], saved_workers: int) -> None:
         workers = world_size(self.process_group)

@@ -18,7 +18,15 @@ from torch import Tensor, nn
 from memopt_core.base.files import ADAPTER_FILE, DeltaError, TensorFile, set_other_results_aside
 from memopt_core.base.names import names_by_tensor, tensors_of
 from memopt_core.base.peft_format import PEFT_PREFIX, AdapterWriter
-from memopt_core.base.record import BaseRecord, TensorRecord, changed_tensors, is_base_folder, plain_tensors, records_in
+from memopt_core.base.record import (
+    BaseRecord,
+    TensorRecord,
+    changed_tensors,
+    differs_only_in_rows,
+    is_base_folder,
+    plain_tensors,
+    records_in,
+)
 from memopt_core.base.writing import can_take
 from memopt_core.optimizers.columns.quantised.overlay import Change, changes_in_state_dict, overlays_in, whole_modules
 from memopt_core.optimizers.columns.quantised.probing import sides_of_layer
@@ -27,6 +35,7 @@ from memopt_core.state.checkpoint import CheckpointError
 
 _MARK = "memopt_column_adapter"  # in the file's metadata, with the format's number
 _FORMATS = ("1", "2")  # the second added the record of the base, earlier stages, and tensors outside peft's modules
+_ROWS = "token_adapter.trainable_tokens_delta"  # peft's name for some rows' new values
 _CONTAINERS = (nn.ModuleList, nn.ParameterList, nn.ParameterDict)  # which peft does not take whole
 
 Folder = str | os.PathLike[str]
@@ -45,6 +54,27 @@ def _values(model: nn.Module, state_dict: Mapping[str, Tensor] | None) -> dict[s
     return values
 
 
+def _tables_with_new_rows(model: nn.Module, values: Mapping[str, Tensor]) -> dict[tuple[str, ...], list[int]]:
+    """Return the names of the tables that peft can hold as some rows, and those rows.
+
+    peft ties the head to the embedding's rows if the configuration says so, and knows no other ties.
+    """
+    records, config, found = records_in(model), getattr(model, "config", None), {}
+    ties = bool(
+        config
+        and hasattr(config, "get_text_config")
+        and getattr(config.get_text_config(), "tie_word_embeddings", False)
+    )
+    for names in names_by_tensor(plain_tensors(model)).values():
+        record = next((records[name] for name in names if name in records and records[name].rows), None)
+        layer = model.get_submodule(names[0].rpartition(".")[0])
+        is_known = type(layer) in (nn.Embedding, nn.Linear) or hasattr(layer, "embed_scale")
+        fits = is_known and len(names) == 1 + ties and getattr(layer, "bias", None) is None and not overlays_in(layer)
+        if record and fits and differs_only_in_rows(record, values[names[0]]):
+            found[tuple(names)] = record.rows
+    return found
+
+
 def _write(model: nn.Module, folder: Path, values: Mapping[str, Tensor]) -> None:
     overlays, changes = overlays_in(model), changes_in_state_dict(values)
     record = BaseRecord.of(
@@ -57,7 +87,17 @@ def _write(model: nn.Module, folder: Path, values: Mapping[str, Tensor]) -> None
     for name, overlay in overlays.items():
         writer.add_lora(name, *changes[name].folded(overlay.width) or ())
     changed = changed_tensors(model, values)
+    tables = _tables_with_new_rows(model, values)
+    for (name, *_), rows in tables.items():
+        writer.add(name.removesuffix("weight") + _ROWS, values[name][rows])
+    writer.config |= (
+        {"trainable_token_indices": {names[0].removesuffix(".weight"): rows for names, rows in tables.items()}}
+        if tables
+        else {}
+    )
+    changed -= {name for names in tables for name in names}
     able = [name for name, module in whole_modules(model).items() if not isinstance(module, _CONTAINERS)]
+    able = [name for name in able if not any(f"{name}.weight" in names for names in tables)]
     held = tuple({name.rpartition(".")[0] for name in changed}.intersection(able))
     whole = [name for name in able if name.endswith(held)]  # peft matches them by their ends
     changed.update(key for name in whole for key in model.get_submodule(name).state_dict(prefix=f"{name}."))
@@ -65,6 +105,7 @@ def _write(model: nn.Module, folder: Path, values: Mapping[str, Tensor]) -> None
         path, _, attribute = name.rpartition(".")
         writer.add(f"{path}.base_layer.{attribute}" if path in overlays else name, values[name])
     metadata = {_MARK: _FORMATS[-1], "record": record.to_json(), "overlays": json.dumps(sizes)}
+    metadata["rows"] = json.dumps(writer.config.get("trainable_token_indices"))
     if hasattr(config := getattr(model, "config", None), "to_json_string"):  # for `memopt merge`
         settings = json.loads(config.to_json_string(use_diff=False))  # type: ignore[union-attr]
         metadata["config"] = json.dumps(settings | {"architectures": [type(model).__name__]})
@@ -142,6 +183,10 @@ class Adapter:
         self.whole = {
             name: self._file.shapes[key] for name, key in self._keys.items()
         }  # the shapes of those held whole
+        self.rows: dict[str, list[int]] = {}  # of each table of which only these are held
+        for key in [key for key in self.whole if key.endswith(_ROWS)]:
+            del self.whole[key]
+            self.rows[key.removesuffix(_ROWS) + "weight"] = json.loads(metadata["rows"])[key.removesuffix(f".{_ROWS}")]
         self.sides: dict[str, tuple[int, int]] = {}  # of each layer with an overlay
         for name in [key.removesuffix(".lora_A.weight") for key in self.whole if key.endswith(".lora_A.weight")]:
             down, up = (self.whole.pop(f"{name}.lora_{side}.weight") for side in "AB")
@@ -149,6 +194,9 @@ class Adapter:
 
     def read(self, name: str) -> Tensor:
         return self._file.read(self._keys[name])
+
+    def read_rows(self, name: str) -> Tensor:
+        return self.read(name.removesuffix("weight") + _ROWS)
 
     def change(self, layer: str) -> Change:
         down, up = (self.read(f"{layer}.lora_{side}.weight") for side in "AB")
@@ -166,6 +214,8 @@ class Adapter:
         for name, sides in self.sides.items():
             if sides_of_layer(modules.get(name)) != sides:
                 raise self.refusal(f"the model has no linear layer {name} of {sides[0]} outputs and {sides[1]} inputs")
+        if absent := self.rows.keys() - tensors.keys():
+            raise self.refusal(f"the model has no {min(absent)}")
         for name, shape in self.whole.items():
             if name not in tensors or not can_take(model, tensors[name], shape):
                 raise self.refusal(f"the model has no {name} of the shape {shape}")

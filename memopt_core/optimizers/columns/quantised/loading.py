@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from memopt_core.base.names import tensors_of
-from memopt_core.base.record import before_overwriting, records_in
+from memopt_core.base.record import before_overwriting, note_new_rows, records_in
 from memopt_core.base.writing import overwrite, tie
 from memopt_core.optimizers.columns.quantised.adapter import Adapter, Folder, save_as_adapter
 from memopt_core.optimizers.columns.quantised.overlay import (
@@ -49,12 +50,20 @@ def load_adapter(model: nn.Module, folder: Folder) -> None:
     records, is_first = records_in(model), not overlays_in(model)
     note_choices(model, quantised_layers(model))
     set_overlays(model, {name: adapter.change(name) for name in adapter.sides})
-    before_overwriting(model, adapter.whole)
+    before_overwriting(model, adapter.whole.keys() | adapter.rows)
     if saved is not None:
         tie(model, saved.tensors.keys() | adapter.whole, saved.ties)
     tensors = tensors_of(model)
     for name in (*restored, *adapter.whole):
         overwrite(model, tensors[name], restored[name] if name in restored else adapter.read(name))
+    for record in records.values():
+        record.rows, record.rest = [], None
+    for name, rows in adapter.rows.items():
+        table, former = tensors[name], records[name].base
+        if len(table) != (length := max(former.shape[0] if former else len(table), rows[-1] + 1)):
+            overwrite(model, table, functional.pad(table, (0, 0, 0, length - len(table))))
+        note_new_rows(records[name], table, rows)
+        table[rows] = adapter.read_rows(name).to(table)
     if saved is None:
         wanted = in_place_by_default(model) | {name for name, each in records.items() if each.trains}
         wanted |= {f"{name}.weight" for name in adapter.sides}

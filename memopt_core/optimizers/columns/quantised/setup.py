@@ -9,9 +9,10 @@ from torch import nn
 from memopt_core._compat import class_name
 from memopt_core._logs import logger
 from memopt_core.base.origin import pretrained_parts
-from memopt_core.base.record import records_in
-from memopt_core.engine.roles import HEAD_ROLES, quantised_tensors, roles_in
+from memopt_core.base.record import note_new_rows, records_in, shapes_in_base
+from memopt_core.engine.roles import HEAD_ROLES, in_frozen_blocks, quantised_tensors, roles_in, token_tables
 from memopt_core.optimizers.columns.layout import is_excluded
+from memopt_core.optimizers.columns.new_weights import check_new_tokens
 from memopt_core.optimizers.columns.quantised.adapter import save_as_adapter
 from memopt_core.optimizers.columns.quantised.overlay import (
     Change,
@@ -22,7 +23,6 @@ from memopt_core.optimizers.columns.quantised.overlay import (
 )
 from memopt_core.optimizers.columns.quantised.probing import overlay_dtype, record_quantised_base, sides_of_layer
 from memopt_core.optimizers.columns.quantised.trainable import (
-    in_frozen_blocks,
     note_choices,
     plain_parameters,
     set_flags,
@@ -74,8 +74,8 @@ def _refuse_layers(model: nn.Module, quantised: Collection[nn.Module], options: 
 def _layers_to_change(model: nn.Module, quantised: Collection[nn.Module], options: Any) -> Sides:
     """Return the layers whose overlays train: the quantised ones, and the base's other linear ones but its heads."""
     records, roles = records_in(model), roles_in(model)
-    frozen = {param for name, param in plain_parameters(model).items() if records[name].choice is False}
-    left_out = in_frozen_blocks(model, quantised, frozen)
+    trains = {param: records[name].choice is not False for name, param in plain_parameters(model).items()}
+    left_out = in_frozen_blocks(model, quantised, trains)
     overlays = {name for name, overlay in overlays_in(model).items() if len(overlay.columns)}
     owners: list[Any] = [each for each in model.modules() if hasattr(type(each), "get_output_embeddings")]
     heads, found = {owner.get_output_embeddings() for owner in owners}, {}
@@ -138,6 +138,18 @@ def _in_place(model: nn.Module, options: Any) -> set[str]:
     }
 
 
+def _with_new_rows(model: nn.Module, options: Any) -> set[str]:
+    """Return the tensors that have grown, and the tables with `new_tokens`, after recording which rows will change."""
+    records, shapes, found = records_in(model), shapes_in_base(model), set()
+    check_new_tokens(options.new_tokens, named := token_tables(model) if options.new_tokens else set())
+    for name, param in plain_parameters(model).items():
+        if param in named or shapes.get(param):
+            found.add(name)
+            if param.dim() == 2 and not is_excluded(name, options.exclude_layers):
+                note_new_rows(records[name], param, options.new_tokens if param in named else ())
+    return found
+
+
 def quantised_layers(model: nn.Module) -> set[nn.Module]:
     return set(filter(sides_of_layer, quantised_tensors(model).values()))
 
@@ -175,7 +187,7 @@ def prepare_quantised(
         }
     unfrozen = {name for name, param in plain_parameters(model).items() if param.requires_grad}
     set_overlays(model, changes)
-    wanted = {f"{name}.weight" for name in layers} | _in_place(model, options)
+    wanted = {f"{name}.weight" for name in layers} | _in_place(model, options) | _with_new_rows(model, options)
     set_flags(model, wanted)
     if not any(overlay.weight.requires_grad for overlay in overlays_in(model).values()):
         set_flags(model, wanted | unfrozen)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from memopt_core.base.names import names_by_tensor
 from memopt_core.base.origin import pretrained_parts
 from memopt_core.base.record import TensorRecord, plain_tensors, records_in
+from memopt_core.engine.roles import in_frozen_blocks
 from memopt_core.optimizers.columns.quantised.overlay import overlays_in
 
 
@@ -39,27 +40,6 @@ def note_flags(model: nn.Module) -> None:
         records[name].trains = param.requires_grad
 
 
-def in_frozen_blocks(model: nn.Module, quantised: Collection[nn.Module], frozen: Collection[Tensor]) -> set[nn.Module]:
-    """Return the quantised layers whose nearest unquantised neighbours, such as a block's norms, are all frozen.
-
-    Freezing leaves no mark on a quantised weight itself. Transformers 4 loads these layers' biases frozen.
-    """
-    inside = {param for layer in quantised for param in layer.parameters(recurse=False)}
-    plain = set(plain_parameters(model).values())
-    telling, found = plain - inside if (plain & inside).issubset(frozen) else plain, set()
-
-    def visit(module: nn.Module, is_frozen: bool) -> None:
-        flags = [param in frozen for param in module.parameters() if param in telling]
-        is_frozen = all(flags) if flags else is_frozen
-        if module in quantised and is_frozen:
-            found.add(module)
-        for child in module.children():
-            visit(child, is_frozen)
-
-    visit(model, is_frozen=False)
-    return found
-
-
 def _is_frozen_by_peft(model: nn.Module, params: Mapping[str, Tensor], quantised: Collection[nn.Module]) -> bool:
     """`prepare_model_for_kbit_training` freezes all, and casts to fp32 what was loaded in half precision."""
     if not (unfrozen := [name for name, param in params.items() if param.requires_grad]):
@@ -69,9 +49,7 @@ def _is_frozen_by_peft(model: nn.Module, params: Mapping[str, Tensor], quantised
     is_upcast = loaded_in & {torch.float16, torch.bfloat16} and all(each.itemsize == 4 for each in plain.values())
     if not is_upcast or any(params[name] is not plain.get(name) for name in unfrozen):
         return False
-    return in_frozen_blocks(model, quantised, {each for each in plain.values() if not each.requires_grad}) == set(
-        quantised
-    )
+    return in_frozen_blocks(model, quantised, {each: each.requires_grad for each in plain.values()}) == set(quantised)
 
 
 def note_choices(model: nn.Module, quantised: Collection[nn.Module]) -> None:
