@@ -82,7 +82,8 @@ def _start_worker(threads: int) -> None:
     transformers.logging.disable_progress_bar()
 
 
-def measure_quality(args: argparse.Namespace, methods: list[str], records: Records) -> report.Quality:
+def measure_quality(args: argparse.Namespace, methods: list[str], records: Records) -> tuple[report.Quality, str]:
+    """Return the outcomes of the searches, and the table of every name."""
     setting, threads = Setting(args.data, args.device, args.size), max(1, torch.get_num_threads() // args.jobs)
     workers = ProcessPoolExecutor(args.jobs, get_context("spawn"), _start_worker, (threads,))
 
@@ -96,19 +97,19 @@ def measure_quality(args: argparse.Namespace, methods: list[str], records: Recor
     studies = [Study(task, run, args.seeds, args.rates) for task in args.tasks]
     with workers, ThreadPoolExecutor(args.jobs) as searches:
         list(searches.map(Study.baseline, studies))
-        return report.outcomes(studies, methods, searches.map)
+        return report.outcomes(studies, methods, searches.map), report.names_table(studies, methods, searches.map)
 
 
 def main() -> None:
     args = parse_arguments()
     methods = installed(args.methods)
     records = opened(args, methods)
-    quality = measure_quality(args, methods, records)
+    quality, names = measure_quality(args, methods, records)
     for method in [] if args.no_costs else methods:
         if method in PLANS[costs.TASK].methods and records.find(kind="cost", method=method) is None:
             measured = costs.measure(method, Setting(args.data, args.device, args.size))
             records.add(kind="cost", method=method, machine=machine(args.device), **measured)
-    print("\n\n".join(report.tables(quality, records)))
+    print("\n\n".join([*report.tables(quality, records), names]).strip())
     if args.plots:
         plots.draw(quality, records, args.plots)
 

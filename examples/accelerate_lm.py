@@ -1,6 +1,6 @@
 """An ordinary Accelerate script that fine-tunes a causal model. The lines marked `memopt` are all that it adds.
 
-accelerate launch examples/accelerate_lm.py --optim local_adamw --optim-args init_h=4 --lr 1e-4
+accelerate launch examples/accelerate_lm.py --optim local_adamw --lr 1e-4
 """
 
 import argparse
@@ -22,7 +22,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--text", type=Path, help="a UTF-8 file; otherwise Python's language reference")
     parser.add_argument("--output", type=Path, default=Path("runs/accelerate_lm"), help="a run found here is resumed")
-    parser.add_argument("--lr", type=float, default=3e-3)
+    parser.add_argument("--lr", type=float, default=2e-4)
     for flag, default in {
         "steps": 40,
         "batch-size": 2,

@@ -34,7 +34,7 @@ def accuracy(prediction: Any) -> dict[str, float]:
 
 def main() -> None:
     parser = common.new_parser(
-        __doc__, model="sentence-transformers/all-MiniLM-L6-v2", output=Path("runs/classify"), lr=1e-2,
+        __doc__, model="sentence-transformers/all-MiniLM-L6-v2", output=Path("runs/classify"), lr=3e-4,
         warmup_steps=20, max_grad_norm=0.0, batch_size=32, max_length=32, save_every=100,
     )  # fmt: skip
     parser.add_argument("train", type=Path, help="a .csv, .tsv or .jsonl file")

@@ -39,7 +39,7 @@ def new_parser(description: str | None, **defaults: Any) -> argparse.ArgumentPar
     parser.add_argument("--model", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--output", type=Path, help="where to save; a run found here is resumed")
     parser.add_argument("--optim", help="any of memopt's names, or one of Trainer's")
-    parser.add_argument("--optim-args", help="such as 'k_init=0.02,mask_interval=50'")
+    parser.add_argument("--optim-args", help="such as 'density=0.2'")
     parser.add_argument("--lr", type=float, help="peak learning rate")
     parser.add_argument("--warmup-steps", type=int, help="steps of warm-up before the linear decay")
     parser.add_argument("--max-grad-norm", type=float, help="clipping threshold; 0 for none")
@@ -47,7 +47,7 @@ def new_parser(description: str | None, **defaults: Any) -> argparse.ArgumentPar
     parser.add_argument("--max-length", type=positive, help="tokens in a sequence")
     parser.add_argument("--save-every", type=positive, help="steps between checkpoints")
     parser.add_argument("--seed", type=int, default=0, help="for the data order, dropout and new layers")
-    parser.set_defaults(**{"optim": "nanoadam"} | defaults)
+    parser.set_defaults(**{"optim": "stream_adafactor"} | defaults)
     return parser
 
 

@@ -10,7 +10,7 @@ import common
 
 def main() -> None:
     parser = common.new_parser(
-        __doc__, model="distilbert/distilgpt2", output=Path("runs/finetune_lm"), optim="stream_adafactor",
+        __doc__, model="distilbert/distilgpt2", output=Path("runs/finetune_lm"), lr=2e-4,
         warmup_steps=3, max_grad_norm=1.0, batch_size=4, max_length=128, save_every=20,
     )  # fmt: skip
     parser.add_argument("--text", type=Path, help="a UTF-8 file; otherwise Python's language reference")
@@ -22,7 +22,6 @@ def main() -> None:
     args = parser.parse_args()
     if args.load_in_4bit and not args.optim.endswith("_adafactor"):
         common.fail("--load-in-4bit needs --optim stream_adafactor or column_adafactor.")
-    args.lr = args.lr if args.lr is not None else 2e-4 if args.optim.startswith(("stream_", "column_")) else 3e-3
     text = common.corpus(args)
 
     set_seed(args.seed)

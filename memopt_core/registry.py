@@ -21,7 +21,7 @@ from memopt_core.optimizers.local.wrapper import LocalOptimizer
 from memopt_core.optimizers.nanoadam import NanoAdam
 from memopt_core.optimizers.sparse_mfac.rule import SparseMFAC
 from memopt_core.optimizers.stream_adafactor import StreamAdafactor
-from memopt_core.options import OptionError, Options, suggestion
+from memopt_core.options import KernelOptions, OptionError, Options, suggestion
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,11 @@ class Entry:
     def schema(self) -> type[Options]:
         schema: type[Options] = self.optimizer.schema
         return schema
+
+    @property
+    def own_rate(self) -> float | None:
+        """The default learning rate of a method that AdamW's does not suit."""
+        return None if (spec := self.schema.spec("lr")) == KernelOptions.spec("lr") else float(spec.default)
 
     @property
     def second_order(self) -> bool:

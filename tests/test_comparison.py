@@ -68,7 +68,9 @@ def test_the_docs_show_the_recorded_results(tmp_path):
         quality |= report.outcomes(
             [study], [name for name in METHODS if records.find(task=study.task, method=name, seed=1)]
         )
-    assert [table for table in report.tables(quality, records) if table not in page] == []
+    assert [
+        table for table in (*report.tables(quality, records), report.names_table(studies, METHODS)) if table not in page
+    ] == []
     assert all(records.find(kind="cost", method=method) for method in quality[costs.TASK])
     plots.draw(quality, records, tmp_path)
     assert (tmp_path / "loss-time.png").read_bytes().startswith(b"\x89PNG")

@@ -27,11 +27,15 @@ RECIPES = ROOT / "docs" / "recipes.md"
 TABLE = re.compile(r"<!-- options: (\w+) -->\n(?:\|.*\n)*")
 
 
+def defaults(spec):
+    return f"`{spec.default_by_name!r}`" + f"; in the class, `{spec.default!r}`" * (spec.by_name is not None)
+
+
 def table(name):
     common = KernelOptions.specs()
     specs = common if name == "common" else REGISTRY[name].schema.specs()
     rows = [
-        f"| `{spec.name}` | `{spec.default!r}` | {spec.accepts} | {spec.help} |\n"
+        f"| `{spec.name}` | {defaults(spec)} | {spec.accepts} | {spec.help} |\n"
         for spec in specs.values()
         if name == "common" or spec != common.get(spec.name)
     ]

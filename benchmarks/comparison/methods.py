@@ -36,6 +36,7 @@ class Method:
     is_ours: bool = False
     load_in_4bit: bool = False
     dtype: torch.dtype | None = None  # of the weights, where it is not the task's choice
+    own_rate: float | None = None  # its default, where AdamW's does not suit it
 
     def load(self) -> None:
         if self.package is not None:
@@ -140,7 +141,7 @@ def _ours(name: str, label: str, multiple: float = 1, **options: Any) -> Method:
         return create_optimizer(name, model, lr, **settings())
 
     embeddings = "own" if REGISTRY[name].capabilities.compact else "dense"
-    return Method(label, build, multiple, by_name, embeddings, is_ours=True)
+    return Method(label, build, multiple, by_name, embeddings, is_ours=True, own_rate=REGISTRY[name].own_rate)
 
 
 METHODS = {
@@ -161,7 +162,7 @@ METHODS = {
     ),
     "column_adafactor_nf4": replace(_ours("column_adafactor", "ColumnAdafactor over NF4", 3), load_in_4bit=True),
     "column_adam": _ours("column_adam", "ColumnAdam"),
-    "nanoadam": _ours("nanoadam", "NanoAdam", 30),
+    "nanoadam": _ours("nanoadam", "NanoAdam", 10),
     "apollo": _ours("apollo", "APOLLO"),
     "apollo_int8": _ours("apollo", "APOLLO, int8 gradients", grad_storage="int8"),
     "ldadamw": _ours("ldadamw", "LDAdamW", 3),
@@ -169,6 +170,10 @@ METHODS = {
     "dct_adamw": _ours("dct_adamw", "DCT-AdamW", 3),
     "sparse_mfac": _ours("sparse_mfac", "Sparse M-FAC", 3, m=WINDOW),
     "adahessian": _ours("adahessian", "AdaHessian", 30, block_length=32),
+    "sparse_mfac_plain": _ours("sparse_mfac", "Sparse M-FAC"),
+    "adahessian_plain": _ours("adahessian", "AdaHessian"),
+    "local_sgd": _ours("local_sgd", "Local SGD"),
+    "local_adamw": _ours("local_adamw", "Local AdamW"),
     "lora_1": _peft("LoRA, rank 1", "Lora", False, 30, rank=1),
     "lora": _peft("LoRA, rank 16", "Lora", False, 3),
     "lora_equal": _peft("LoRA", "Lora", True, 3),

@@ -77,3 +77,9 @@ class Study:
         """Only the optimizer's name is changed, and the options that its label gives."""
         trial = self._renamed_trial(method)
         return None if trial is None else self._over_seeds(Outcome(trial), self.seeds)
+
+    def by_name(self, method: str) -> Outcome:
+        """At AdamW's rate, or at the method's own default if it has one."""
+        plain = self.plain_adamw()
+        trial = plain._replace(method=method, lr=METHODS[method].own_rate or plain.lr)
+        return self._over_seeds(Outcome(trial), self.seeds)

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from comparison.methods import METHODS
+from memopt_core import REGISTRY
+
 
 class Plan(NamedTuple):
     first_rate: float  # where AdamW's search starts
@@ -57,3 +60,7 @@ PLANS = {
         has_new_weights=True,
     ),
 }
+
+# Each of our names with no options, and the method that stands for it. Each runs once on these tasks, with no search.
+NAMES = {name: f"{name}_plain" if f"{name}_plain" in METHODS else name for name in ("adamw", *REGISTRY)}
+NAMED_TASKS = ["german", "banking77"]

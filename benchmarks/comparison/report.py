@@ -6,7 +6,7 @@ from typing import Any
 
 from comparison.methods import METHODS
 from comparison.quality import Outcome, Study
-from comparison.recipe import PLANS
+from comparison.recipe import NAMED_TASKS, NAMES, PLANS
 from comparison.records import Records
 from comparison.tasks import TASKS
 from comparison.translation import Translation
@@ -80,6 +80,19 @@ def _translation_table(task: str, methods: dict[str, tuple[Outcome, Outcome | No
         if renamed and renamed.trial != tuned.trial:
             rows.append(row(renamed, f"{_rate(renamed)}, AdamW's"))
     return _table([TASKS[task].title, "Learning rate", "Loss", "chrF of its answers", "Loss on English"], rows)
+
+
+def names_table(studies: Sequence[Study], methods: Sequence[str], each: Callable[..., Iterable[Any]] = map) -> str:
+    """Run each name with no options, and return the table, or nothing if the studies have no such task."""
+    studies = [study for study in studies if study.task in NAMED_TASKS]
+
+    def row(name: str) -> list[str]:
+        found = {study.task: study.by_name(NAMES[name]) for study in studies}
+        rates = dict.fromkeys(map(_rate, found.values()))
+        return [f"`{name}`", ", ".join(rates), *(_score(task, outcome) for task, outcome in found.items())]
+
+    rows = list(each(row, [name for name, method in NAMES.items() if studies and method in methods]))
+    return _table(["Name", "Learning rate", *(TASKS[study.task].title for study in studies)], rows) if rows else ""
 
 
 def tables(quality: Quality, records: Records) -> Iterator[str]:

@@ -23,7 +23,7 @@ from memopt_core.state.member import Member
 
 @dataclass(frozen=True)
 class AdaHessianOptions(AdamOptions):
-    lr: float = option(0.03, "Learning rate", at_least=0)
+    lr: float = option(0.03, "Learning rate; AdamW's is far too low", at_least=0)
     block_length: int = option(1, "Consecutive entries of a matrix that share one curvature", at_least=1, fixed=True)
     hessian_power: float = option(1.0, "Exponent of the curvature; 0 gives momentum SGD", at_least=0, at_most=1)
     hessian_interval: int = option(1, "Steps between estimates of the curvature", at_least=1)

@@ -108,7 +108,9 @@ def test_indices_that_are_edited_in_place(variant, value, after_backward):
 def other_values(spec, value):
     if spec.choices:
         return [choice for choice in spec.choices if choice != value]
-    return [not value] if spec.kind is bool else [value * 2, spec.kind(value / 2)] if spec.kind in (int, float) else []
+    if spec.kind in (int, float):
+        return {value * 2, spec.kind(value / 2)} - {value} or [spec.kind(1)]
+    return [not value] if spec.kind is bool else []
 
 
 @pytest.mark.parametrize("after_backward", [False, True])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from harness import Method, as_parameters, snapshot, train
 from memopt_core import OptionError, state_bytes
-from memopt_core.options import Betas, Fragments
+from memopt_core.options import Betas, Fragments, Indices
 from memopt_core.options.text import parse_options
 from support import DTYPES, ENTRIES, assert_identical, through_disk
 
@@ -31,6 +31,8 @@ def values_of(spec):
         return st.booleans()
     if spec.kind == Fragments:
         return st.lists(st.sampled_from(["layer0", "h.1", "none", "true", "7"]), max_size=2).map(tuple)
+    if spec.kind == Indices:
+        return st.lists(st.integers(0, 9), max_size=3).map(tuple)
     if spec.kind is int:
         return st.integers(spec.bounds.get("at_least", spec.bounds.get("above", -2) + 1), 6)
     low = 0 if spec.bounds.get("at_least") == 0 else 1

@@ -386,3 +386,10 @@ def test_a_parameter_that_came_after_ddp_is_noticed(alone):
     wrapped(leaf())
     layer(leaf())
     assert seen == [False, True, False] + [False] * 3
+
+
+def test_a_write_that_autograd_does_not_count():
+    tensor = torch.ones(2)
+    with _compat.keeping_version(tensor):
+        tensor.add_(1)
+    assert (_compat.version(tensor), _compat.version(tensor.add_(1))) == (0, 1)

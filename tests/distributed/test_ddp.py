@@ -8,13 +8,14 @@ from torch.nn.parallel import DistributedDataParallel
 import models
 from memopt_core import create_optimizer, wrap_ddp
 from memopt_core.distributed.averaging import rank, world_size
-from support import ENTRIES, accumulating, assert_identical, one_of_each_kind, small_options
+from support import ENTRIES, accumulating, assert_identical, one_of_each_kind, randn, small_options
 from traffic import bytes_sent
 from workers import refusal, results_of
 
 CASES = {name: (name, {}) for name, entry in ENTRIES.items() if not entry.local}
 COMPACT = [name for name, entry in ENTRIES.items() if entry.capabilities.compact]
 CASES |= {f"{name}, compact": (name, {"compact_grads": True}) for name in COMPACT}
+CASES["new tokens"] = ("column_adafactor", {"new_tokens": [3, 4, 60], "eps": 1e-2})
 CASES["error in grad"] = ("ldadamw", {"error_storage": "grad"})
 
 
@@ -63,6 +64,21 @@ def partly_used():
     return layers.state_dict(), [layer.weight in optimizer.state for layer in layers]
 
 
+def with_changing_paths(name):
+    """Each rank and micro-batch has its own draw of whether it reaches the norm, and whether the matrix."""
+    model = models.seeded(lambda: torch.nn.ModuleList([torch.nn.Linear(64, 64, bias=False), torch.nn.LayerNorm(64)]))
+    model.forward = lambda inputs, path: sum(model[index](inputs) for index in ((0,), (1,), (0, 1))[path])
+    optimizer = create_optimizer(name, model, **accumulating(name, 2))
+    wrapped = wrap_ddp(model, optimizer, find_unused_parameters=True)
+    for step, paths in enumerate(torch.randint(3, (12, 2), generator=torch.Generator().manual_seed(rank()))):
+        with wrapped.no_sync():
+            wrapped(randn(4, 64, seed=step + rank()), paths[0]).sin().mean().backward()
+        wrapped(randn(4, 64, seed=step - rank() + 50), paths[1]).sin().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
+
+
 def mistakes():
     model, other = tied_llama(), tied_llama()
     optimizer = create_optimizer("nanoadam", model, compact_grads=True)
@@ -84,6 +100,7 @@ def on_each_rank(folder):
         "runs": {case: train(*CASES[case]) for case in cases_on(world_size())},
         "bf16": {case: train(*CASES[case], torch.bfloat16) for case in cases_on(world_size())},
         "partly used": partly_used(),
+        "changing paths": [with_changing_paths(name) for name in COMPACT],
         "traffic": [traffic_and_buckets(compact) for compact in (True, False)],
         "mistakes": mistakes(),
     }
@@ -93,7 +110,7 @@ def on_each_rank(folder):
 def test_ddp(processes, tmp_path):
     first, *others = results_of(on_each_rank, processes, tmp_path)
     for other in others:
-        for part in ("runs", "bf16", "partly used"):
+        for part in ("runs", "bf16", "partly used", "changing paths"):
             assert_identical(other[part], first[part])
     expected = {case: train(*CASES[case]) for case in cases_on(processes)}
     torch.testing.assert_close(first["runs"], expected, rtol=1e-3, atol=1e-4)

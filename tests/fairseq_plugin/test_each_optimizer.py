@@ -131,3 +131,21 @@ def test_local_rounds_on_two_processes(name, data, tmp_path):
     own = [worker["worker"]["weights"][0] for worker in workers]
     assert not torch.equal(*own)
     torch.testing.assert_close(stopped["model"]["encoder.embed_tokens.weight"], sum(own) / 2)
+
+
+def test_layerdrop_on_two_processes(data, tmp_path):
+    flags = ["--decoder-layerdrop", 0.5, "--find-unused-parameters", *TWO_PROCESSES]
+    names = ["column_adafactor", STREAM]
+    run_commands(*(train_command(data, tmp_path / n, "--optimizer", n, *flags, updates=12) for n in names), processes=2)
+    assert [load(tmp_path / name)["optimizer_history"][-1]["num_updates"] for name in names] == [12, 12]
+
+
+def test_master_weights_do_not_undo_an_edited_checkpoint(data, tmp_path):
+    flags, key = ["--optimizer", "column_adafactor", "--lr", 1e-5, "--bf16"], "decoder.layers.0.fc1.weight"
+    run_commands(train_command(data, tmp_path, *flags, updates=2))
+    saved = torch.load(path := tmp_path / "checkpoint_last.pt", weights_only=False)
+    saved["model"][key] += 0.25
+    torch.save(saved, path)
+    (output,) = run_commands(train_command(data, tmp_path, *flags, updates=3))
+    assert logged(output, "num_updates") == [3]
+    torch.testing.assert_close(load(tmp_path)["model"][key], saved["model"][key], rtol=0, atol=0.01)

@@ -79,21 +79,12 @@ def on_two_ranks(folder):
     results["from one"] = run("column_adam", SHARDED, folder / "again", folder / "column_adam")
     results["other kind"] = run("column_adam", FULL, folder / "again", folder / "column_adam" / SHARDED)
     run("nanoadam", FULL, folder / "nanoadam", max_steps=2)
-    results["bf16"] = [
-        run(
-            "column_adam",
-            FULL,
-            folder,
-            None,
-            new_model().bfloat16(),
-            options,
-            bf16=True,
-            max_steps=1,
-            save_strategy="no",
-        )[1]
-        for options in ({}, {"keep_bf16": True})
-    ]
-    results["callback"] = [under_callback(keep_bf16) for keep_bf16 in (False, True)]
+
+    def in_bf16(options=None, resume=None):
+        return run("column_adam", FULL, folder / "bf16", resume, new_model().bfloat16(), options, bf16=True)[1]
+
+    results["bf16"] = [in_bf16(), in_bf16({"keep_bf16": False}), in_bf16(resume=folder / "bf16")]
+    results["callback"] = [under_callback(keep_bf16) for keep_bf16 in (False, None)]
     return results
 
 
@@ -117,7 +108,7 @@ def test_from_one_process_to_several_and_back(tmp_path):
     check("column_adam", on_two["from one"])
     check("column_adam", on_two["other kind"])
     assert all("saved in 2 shards, and now has 3" in result["nanoadam"] for result in on_three)
-    assert on_two["bf16"] == [(True, torch.float32), (True, torch.bfloat16)]
+    assert on_two["bf16"] == [(True, torch.bfloat16), (True, torch.float32), (True, torch.float32)]
     assert on_two["callback"] == [(True, torch.float32, True, 1), (True, torch.bfloat16, True, 1)]
 
 

@@ -1,14 +1,16 @@
 """Trainer under DDP."""
 
+import shutil
+
 import peft
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import TrainerCallback
 
 import models
 from memopt_core import REGISTRY
-from memopt_core.distributed.averaging import world_size
+from memopt_core.distributed.averaging import rank, world_size
 from support import assert_identical
 from traffic import bytes_sent
 from trainers import InOrderTrainer, arguments, logged, trained
@@ -49,6 +51,16 @@ def run(name, folder, options=None, resume=None, model=None, **more):
     return {"final": trainer.model.state_dict(), **vars(watcher), "eval_loss": logged(trainer, "eval_loss")}
 
 
+def edited(checkpoint):
+    """A copy of a checkpoint from mid-round, with 1 added to the head."""
+    if rank() == 0:
+        weights = load_file(path := shutil.copytree(checkpoint, checkpoint.with_name("edited")) / "model.safetensors")
+        save_file(weights | {"lm_head.weight": weights["lm_head.weight"] + 1}, path.with_suffix(".new"))
+        path.with_suffix(".new").replace(path)
+    torch.distributed.barrier()
+    return str(checkpoint.with_name("edited"))
+
+
 def on_each_rank(folder):
     torch.manual_seed(0)
     results = {name: run(name, folder) for name, entry in REGISTRY.items() if not entry.local}
@@ -66,6 +78,7 @@ def on_each_rank(folder):
     results["local, stopping"] = run("local_adamw", folder, rounds, **stops)
     if CAN_RESUME:
         results["local, resumed"] = run("local_adamw", folder / "resumed", rounds, str(folder / "checkpoint-2"))
+        results["edited"] = run("local_adamw", folder / "resumed", rounds, edited(folder / "checkpoint-2"))
     return results
 
 
@@ -77,11 +90,12 @@ def test_two_processes(tmp_path):
             torch.testing.assert_close(result["final"], run(name, tmp_path)["final"], rtol=1e-3, atol=1e-4)
         elif name.startswith("local"):
             assert_identical(result["final"], first["local"]["final"])
+    assert not CAN_RESUME or first["edited"]["final"]["lm_head.weight"].mean() > 0.9
     assert first["nanoadam"]["sent"][-1] < 0.6 * first["dense"]["sent"][-1]
     assert [sent > first["dense"]["sent"][-1] / 4 for sent in first["local"]["sent"]] == [False, False, True, True]
 
     saved = load_file(tmp_path / "checkpoint-2" / "model.safetensors")
-    own = [rank["local"]["weights"][1] for rank in (first, second)]
+    own = [each["local"]["weights"][1] for each in (first, second)]
     assert not torch.equal(*own)
     torch.testing.assert_close(saved["lm_head.weight"], sum(own) / 2)
     model = models.llama()

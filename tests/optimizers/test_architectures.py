@@ -113,7 +113,7 @@ ADAM_SIZED = [name for name in REGISTRY if name not in ("sparse_mfac", "adahessi
 @pytest.mark.parametrize("name", ADAM_SIZED)
 @pytest.mark.parametrize("make", [convnext, resnet, mamba, unet, dit, whisper, wav2vec2])
 def test_every_tensor_moves_within_a_sane_factor(make, name):
-    options = {"k_init": DENSITY} if name == "nanoadam" else {}
+    options = {"k_init": DENSITY, "max_relative_step": 0} if name == "nanoadam" else {}
     options |= {"rank": RANK} if name in ("ldadamw", "dct_adamw", "apollo") else {}
     options |= {"backend": "torch"} if REGISTRY[name].takes("backend") else {}
     _, adamw = moves(make, lambda model: torch.optim.AdamW(model.parameters(), LR, weight_decay=0))

@@ -99,6 +99,39 @@ def test_a_row_with_its_first_gradient_takes_at_most_two_steps(backend, device):
     torch.testing.assert_close(param[4:10].detach(), torch.full_like(param[4:10], 0.98))
 
 
+@every_backend
+def test_a_rare_tokens_row_takes_at_most_32_steps(backend, device):
+    param = torch.ones(2, 8, device=device, requires_grad=True)
+    optimizer = ColumnAdafactor([("embed_tokens.weight", param)], 1e-4, betas=(0.9, 0.9999), backend=backend)
+    for step in range(2):
+        param.grad = torch.zeros_like(param)
+        param.grad[step] = 1
+        optimizer.step()
+        optimizer.state[param]["step"] = 5000  # so that the second row's update would be 63
+    torch.testing.assert_close(1 - param[1].detach().cpu(), torch.full((8,), 32e-4), rtol=1e-3, atol=0)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("sizes", "steps"),
+    [
+        ([1] * 16 + [1e-4] * 48, [1] * 16),
+        ([1] * 2 + [1e-5] * 62, [1] * 2),
+        ([1] * 16 + [1e-2] * 8 + [1e-5] * 40, [1] * 16),
+        ([30] + [1] * 15 + [1e-4] * 48, [1 / 30] + [1] * 15),
+        ([30] * 2 + [1] * 62, [1 / 30] * 2 + [1] * 62),
+    ],
+    ids=["most are faint", "two are live", "two levels of faint", "an outlier among the live", "only outliers"],
+)
+def test_the_median_is_that_of_the_live_columns(backend, device, sizes, steps):
+    param = torch.ones(6, 64, device=device, dtype=torch.float64, requires_grad=True)
+    order = torch.randperm(64, generator=torch.Generator().manual_seed(0))
+    param.grad = torch.tensor(sizes).to(param)[order].expand(6, -1).contiguous()
+    ColumnAdafactor([param], 0.01, density=1, backend=backend).step()
+    taken = (1 - param[0].detach().cpu())[order.argsort()] / 0.01
+    assert taken[: len(steps)].tolist() == pytest.approx(steps, rel=1e-3)
+
+
 @pytest.mark.parametrize("name", ["lm_head.weight", "embed_tokens.weight"])
 def test_a_rare_token_gets_its_true_probability(name):
     head, tokens = torch.zeros(2, 8, requires_grad=True), torch.tensor([1] + [0] * 49)

@@ -75,13 +75,13 @@ def test_a_column_is_an_input_feature(make, axis):
 
 def test_what_is_dense_and_its_rate():
     model = models.llama()
-    optimizer = create_optimizer("column_adam", model, 1e-3, density=0.25, exclude_layers="q_proj", log_every=1)
+    optimizer = create_optimizer("column_adam", model, 1e-4, density=0.25, exclude_layers="q_proj", log_every=1)
     before = {name: param.detach().clone() for name, param in model.named_parameters()}
     sum(param.sum() for param in model.parameters()).backward()
     optimizer.step()
     for name, param in model.named_parameters():
         is_dense = "norm" in name or "q_proj" in name
-        expected = 1e-3 * (1 if is_dense else optimizer.schema(density=0.25, lr=1).column_lr)
+        expected = 1e-4 * (1 if is_dense else 4)
         assert (before[name] - param).max().item() == pytest.approx(expected, rel=1e-3)
         assert (before[name] != param).all() == is_dense
     assert optimizer.stats()["density"] == optimizer.stats()["ever_updated_share"] == 0.25

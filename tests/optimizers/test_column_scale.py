@@ -104,7 +104,8 @@ def test_the_summary_says_where_the_cap_binds():
         (ColumnAdafactor, {"lr": 3e-3}, "at most 0.001"),
         (ColumnAdafactor, {"lr": 1e-3, "lr_scale": 20}, "Remove lr_scale"),
         (ColumnAdam, {"lr": 4e-5}, None),
-        (ColumnAdam, {"lr": 1e-4}, "Use column_adafactor, which caps that rate, or keep lr times lr_scale below 0.001"),
+        (ColumnAdam, {"lr": 1e-4}, None),
+        (ColumnAdam, {"lr": 1e-3, "lr_scale": 20}, "Remove lr_scale"),
     ],
 )
 def test_a_rate_that_is_too_high_gets_one_warning_at_set_up(kind, options, remedy, caplog):
@@ -132,9 +133,8 @@ def test_weights_that_are_loaded_later_are_judged_at_the_first_step(caplog):
     assert "too high" in caplog.text
 
 
-@pytest.mark.parametrize(("options", "warns"), [({}, True), ({"interval": 0}, False), ({"density": 1}, False)])
-def test_column_adam_warns_once_when_it_moves(options, warns, caplog):
-    optimizer = ColumnAdam([param := weights()], 1e-5, **{"interval": 2} | options)
-    for step in range(1, 7):
-        change_in_a_step(optimizer, param)
-        assert ["interval=0" in each for each in warnings(caplog)] == [True] * (warns and step > 2)
+@pytest.mark.parametrize(("lr", "rate"), [(1e-5, 2e-4), (1e-4, 1e-3), (5e-3, 5e-3)])
+def test_column_adam_has_the_cap_too_and_keeps_its_columns(lr, rate):
+    optimizer = ColumnAdam([param := weights()], lr)
+    assert [change_in_a_step(optimizer, param) for _ in range(120)] == pytest.approx([rate] * 120)
+    assert (param != 0.02).any(0).sum() == 8

@@ -3,7 +3,7 @@
 from typing import Any
 
 from memopt_core import REGISTRY, OptionError
-from memopt_core.binding import Entry, KernelOptions, OptionSpec, parse_options
+from memopt_core.binding import Entry, OptionSpec, parse_options
 
 _KEEP_BF16 = OptionSpec("keep_bf16", bool, False, (), "Keep bf16 weights under FSDP2", False, False, {})
 _SAVE = OptionSpec("save", str, "whole", ("whole", "changes"), "What Trainer's checkpoints hold", False, False, {})
@@ -41,9 +41,8 @@ def saves_changes(entry: Entry, optim_args: Any) -> bool:
 def options_from(entry: Entry, args: Any, given: dict[str, Any]) -> dict[str, Any]:
     """Return the options that Trainer's own settings imply, overridden by the `given` ones."""
     options = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
-    is_own_rate = entry.schema.spec("lr").default != KernelOptions.spec("lr").default
-    if is_own_rate and args.learning_rate == type(args).__dataclass_fields__["learning_rate"].default:
-        options["lr"] = entry.schema.spec("lr").default  # Trainer's own is meant for AdamW
+    if entry.own_rate and args.learning_rate == type(args).__dataclass_fields__["learning_rate"].default:
+        options["lr"] = entry.own_rate  # Trainer's own is meant for AdamW
     beta_fields = ("adam_beta1", "adam_beta2")
     for name, fields in (("betas", beta_fields), ("eps", ("adam_epsilon",))):
         changed = [field for field in fields if _changed(args, field)]

@@ -85,6 +85,7 @@ class LocalAdamW(_LocalMethod[LocalAdamWOptions]):
 
 @dataclass(frozen=True)
 class LocalSGDOptions(RoundOptions, KernelOptions):
+    lr: float = option(0.3, "Learning rate; AdamW's is far too low", at_least=0)
     momentum: float = option(0.0, "Momentum, as in torch's SGD", at_least=0, below=1)
     nesterov: bool = option(False, "Use Nesterov's form of the momentum")
 
