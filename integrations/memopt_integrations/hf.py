@@ -8,7 +8,7 @@ from typing import Any
 from memopt_core import OptionError
 from memopt_core.binding import LOADED_WITH, Original, Overrides, capabilities_of, unwrap
 from memopt_integrations._extras import needs_extra
-from memopt_integrations._hf import checkpoints, creation, quantised
+from memopt_integrations._hf import checkpoints, creation, generation, quantised
 from memopt_integrations._hf.accelerator import refuse_unsupported_mode
 from memopt_integrations._hf.arguments import chosen_entry
 from memopt_integrations._hf.run import TrainerRun, logging_stats
@@ -20,6 +20,8 @@ with needs_extra("hf"):
     from transformers import PreTrainedModel
     from transformers.trainer import Trainer
     from transformers.trainer_utils import get_last_checkpoint
+
+    from memopt_integrations._hf import trl_models
 
 __all__ = ["make_optimizer"]
 
@@ -53,6 +55,7 @@ def _note_checkpoint(trainer: Any, stack: ExitStack, resume: Any) -> None:
     if resume and resume is not True:
         creation.RESUMING_FROM[trainer] = Path(resume)
         stack.callback(creation.RESUMING_FROM.pop, trainer)
+        trl_models.use_saved_precision(trainer, Path(resume))
 
 
 def _train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -63,12 +66,20 @@ def _train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
             stack.enter_context(TrainerRun(trainer))
         if chosen_entry(trainer.args) or capabilities_of(unwrap(trainer.optimizer)):
             stack.enter_context(logging_stats(trainer))
+        trl_models.protect_references(trainer, stack)
         return original(trainer, *args, **kwargs)
+
+
+def _adapt(kind: Any) -> None:
+    trl_models.load_models_for(kind)
+    generation.send_dense_weights_for(kind)
+    for subclass in kind.__subclasses__():
+        _adapt(subclass)
 
 
 def _on_new_subclass(kind: Any, /, **options: Any) -> None:
     super(Trainer, kind).__init_subclass__(**options)
-    quantised.share_base_with_reference(kind)
+    _adapt(kind)
 
 
 def _note_where_models_come_from() -> None:
@@ -96,7 +107,7 @@ def _register() -> None:
     patches.add(Trainer, "create_optimizer", _create_optimizer).add(Trainer, "save_model", checkpoints.save_model)
     _note_where_models_come_from()
     patches.set(Trainer, "__init_subclass__", classmethod(_on_new_subclass))
-    quantised.share_base_with_reference(Trainer)
+    _adapt(Trainer)
     Trainer._memopt_registered = True
 
 

@@ -10,7 +10,13 @@ from torch.nn import functional
 from memopt_core._compat import class_name
 from memopt_core.base.files import ADAPTER_FILE
 
-PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX, ADAPTER_CONFIG = "base_model.model.", "adapter_config.json"
+VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only values that its `max_lora_rank` takes
+
+
+def vllm_advice(rank: int) -> str:
+    enough = next((each for each in VLLM_RANKS if each >= rank), None)
+    return f"vLLM serves it with --max-lora-rank {enough}." if enough else f"vLLM takes no rank above {VLLM_RANKS[-1]}."
 
 
 class AdapterWriter:
@@ -47,7 +53,7 @@ class AdapterWriter:
         """Write the files, given the layers that peft must wrap and those that the adapter holds whole."""
         self._save(folder / ADAPTER_FILE, {"format": "pt", **metadata})
         config = self.config | {"target_modules": wrapped, "modules_to_save": whole or None}
-        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
 
     def _keep(self, key: str, tensor: Tensor) -> None:
         self._tensors[key] = tensor.to("cpu", copy=True).contiguous()  # a copy, since safetensors refuses tied weights

@@ -16,20 +16,21 @@ from memopt_core.base.files import (
 )
 from memopt_core.base.names import Conversions, SavedTensors, names_by_tensor, tensors_of
 from memopt_core.base.origin import LOADED_WITH, Origin, Provenance
-from memopt_core.base.peft_format import AdapterWriter
+from memopt_core.base.peft_format import AdapterWriter, vllm_advice
 from memopt_core.base.record import BaseRecord, TensorRecord, base_folders, find_origins, is_base_folder, is_transposed
 from memopt_core.base.writing import can_take, overwrite, tie
 from memopt_core.binding.binding import Binding, take_compact_request
 from memopt_core.binding.changes import before_new_entries_change
 from memopt_core.binding.ddp import ddp_in, hidden_from_ddp
+from memopt_core.binding.reference import Shared, Sharing, changes_few_columns, frozen_copy
 from memopt_core.binding.summary import announce_summary
 from memopt_core.distributed.averaging import average_, rank, world_size
 from memopt_core.distributed.shards import whole_values
 from memopt_core.engine.roles import UNSHARDABLE, described_groups, model_groups, roles_in
-from memopt_core.kernels.reference.rounding import rounded
 from memopt_core.optimizers.columns.quantised.adapter import Adapter, adapted_models
+from memopt_core.optimizers.columns.quantised.dense import add_change_, fill_stochastically, with_dense_weights
 from memopt_core.optimizers.columns.quantised.loading import add_saved_overlays
-from memopt_core.optimizers.columns.quantised.overlay import frozen_copy, overlays_in
+from memopt_core.optimizers.columns.quantised.overlay import overlays_in
 from memopt_core.optimizers.columns.quantised.setup import refuse_beside_adapters
 from memopt_core.options import Betas, Fragments, Group, Indices, KernelOptions, OptionSpec, suggestion
 from memopt_core.options.text import parse_options, parse_value, split_options
@@ -63,9 +64,12 @@ __all__ = [
     "Overrides",
     "Provenance",
     "SavedTensors",
+    "Shared",
+    "Sharing",
     "TensorFile",
     "TensorRecord",
     "adapted_models",
+    "add_change_",
     "add_saved_overlays",
     "announce_summary",
     "average_",
@@ -73,10 +77,12 @@ __all__ = [
     "before_new_entries_change",
     "can_take",
     "capabilities_of",
+    "changes_few_columns",
     "checksum_of_rest",
     "ddp_in",
     "described_groups",
     "digest",
+    "fill_stochastically",
     "find_origins",
     "format_bytes",
     "frozen_copy",
@@ -99,7 +105,6 @@ __all__ = [
     "raw_bytes",
     "refuse_beside_adapters",
     "roles_in",
-    "rounded",
     "set_other_results_aside",
     "split_options",
     "suggestion",
@@ -107,7 +112,9 @@ __all__ = [
     "tensors_of",
     "tie",
     "unwrap",
+    "vllm_advice",
     "weight_files",
     "whole_values",
+    "with_dense_weights",
     "world_size",
 ]

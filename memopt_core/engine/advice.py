@@ -82,8 +82,7 @@ class GeneralAdvice(Part):
             self.owner.warn(
                 f"This model's weights were saved in bf16 but loaded in fp32, and take {format_bytes(size)} for "
                 f"{format_bytes(size // 2)}. memopt trains bf16 weights, with stochastic rounding. Load them with "
-                "dtype=torch.bfloat16: in TRL, model_init_kwargs={'dtype': 'bfloat16'}; in LLaMA-Factory, "
-                "pure_bf16: true."
+                "dtype=torch.bfloat16; in LLaMA-Factory, set pure_bf16: true."
             )
 
 

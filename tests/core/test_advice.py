@@ -35,7 +35,7 @@ def test_bf16_weights_that_were_loaded_in_fp32(warnings_of, name):
     options, model = {"lr": 1e-5, "rank": 4}, models.seeded(models.llama).bfloat16()
     assert warnings_of(model, name, **options) == []
     (warning,) = warnings_of(model.float(), name, **options)
-    assert "model_init_kwargs={'dtype': 'bfloat16'}" in warning
+    assert "dtype=torch.bfloat16" in warning
     assert warnings_of(models.llama().half().float(), name, **options) == []
 
 

@@ -209,9 +209,6 @@ def test_what_cannot_be_merged_or_resumed(tmp_path, base):
         deltas.merge(more_tokens, adapter, tmp_path / "merged")
     resumed = trained(settings(tmp_path, "rank=16", max_steps=7), load(base), str(adapter)).model
     assert {overlay.shape[1] for overlay in trainable(resumed).values()} == {8}
-    peft.get_peft_model(load(base), peft.LoraConfig()).save_pretrained(tmp_path / "lora")
-    with pytest.raises(CheckpointError, match="with peft"):
-        load_adapter(load(base), tmp_path / "lora")
     assert not (tmp_path / "merged").exists()
 
 
@@ -273,10 +270,9 @@ def test_dpo_takes_the_base_for_its_reference(tmp_path, base, quantiser, options
     separate.train()
     assert logged(trainer, "loss") == logged(separate, "loss")
     assert logged(trainer, "loss")[-1] < 0.68
-    own = set(trainer.ref_model.parameters()) - set(trainer.model.parameters())
-    assert sum(map(torch.numel, own)) == sum(
-        param.numel() for name, param in trainable(trainer.model).items() if "column_delta" not in name
-    )
+    shared = {param.data_ptr() for param in trainer.model.parameters()}
+    own = [param for param in trainer.ref_model.parameters() if param.data_ptr() not in shared]
+    assert {param.dim() for param in own} == {1}
     layers = [model.model.layers[0].mlp.up_proj for model in (trainer.model, trainer.ref_model)]
     assert quantiser != "int8" or layers[0].state.CB is layers[1].state.CB
 
@@ -348,10 +344,6 @@ def test_no_other_way_out_drops_the_changes(tmp_path, base):
         model.dequantize()
     with pytest.raises(OptionError, match="would leave out"):
         new_trainer(arguments(tmp_path, "adamw_torch"), peft.get_peft_model(model, peft.LoraConfig()))
-    create_optimizer(NAME, model := load(base))
-    model.save_pretrained(tmp_path / "plain")
-    with pytest.raises(OptionError, match="load_adapter"):
-        new_trainer(settings(tmp_path), load(tmp_path / "plain"))
 
 
 @pytest.mark.parametrize("make", [models.llama, distilbert])

@@ -11,6 +11,7 @@ from memopt_integrations._hf.accelerator import before_loading, bind, refuse_uns
 from memopt_integrations._hf.arguments import chosen_entry, given_options, saves_changes
 from memopt_integrations._hf.checkpoints import Checkpoints
 from memopt_integrations._hf.creation import RESUMING_FROM
+from memopt_integrations._hf.generation import check_server, follow_streaming
 from memopt_integrations._hf.quantised import prepare_model
 from memopt_integrations._hf.resuming import CheckpointConverter
 from memopt_integrations.hf_names import require
@@ -93,6 +94,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         refuse_unsupported_mode(trainer.accelerator, name, capabilities)
         if capabilities.second_order:
             _allow_second_derivatives(trainer.args, name)
+        check_server(trainer, self._overrides)
         self._overrides.add(trainer, "call_model_init", lambda build, *args: prepare_model(build(*args), trainer.args))
         only_changes = self._entry is not None and saves_changes(self._entry, trainer.args.optim_args)
         self._checkpoints = Checkpoints(trainer, self._overrides, only_changes)
@@ -152,6 +154,7 @@ class TrainerRun(TrainerCallback):  # type: ignore[misc]
         for module, name in _CHUNKED_LOSSES.items():
             if function := getattr(sys.modules.get(module), name, None):
                 binding.route_chunked_loss(function)
+        follow_streaming(trainer, binding)
         if binding.capabilities.local:
             _use_the_average(trainer, binding)
         return binding

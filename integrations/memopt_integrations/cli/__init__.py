@@ -75,6 +75,7 @@ def _add_estimate_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sequence-length", type=_count, help="in tokens; by default 512, or the model's limit")
     add("--gradient-checkpointing", action="store_true", help="recompute each layer's activations")
     add("--chunked-loss", action="store_true", help="never hold all logits, as in TRL's SFTTrainer")
+    add("--reference", action="store_true", help="count the reference model of DPO, KTO, or GRPO with a beta")
     halves = ["bfloat16", "float16"]
     add("--autocast", nargs="?", const=halves[0], type=_dtype, choices=halves, help="mixed precision, by default bf16")
     add("--device", choices=["cpu", "cuda"], help="whose kernels to assume; by default cuda, if this machine has it")

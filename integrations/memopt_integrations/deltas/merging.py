@@ -2,7 +2,6 @@
 
 import json
 import re
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,10 +17,11 @@ from memopt_core.binding import (
     DeltaError,
     Overrides,
     SavedTensors,
+    add_change_,
     checksum_of_rest,
+    fill_stochastically,
     is_transposed,
     names_by_tensor,
-    rounded,
     tensors_of,
     weight_files,
 )
@@ -33,8 +33,6 @@ from memopt_integrations.base.tensor_files import PathLike, staged
 from memopt_integrations.base.writing import LARGEST_SHARD, write_model
 from memopt_integrations.deltas.delta_file import Delta
 from memopt_integrations.deltas.forms import HALVES, fitted, marks_of, patch_
-
-_CHUNK = 1 << 17  # entries that are rounded at a time
 
 
 class _Base:
@@ -113,7 +111,14 @@ def write_changed(base: PathLike, delta: Delta, output: Path, trust_remote_code:
 
 def _trained_config(adapter: Adapter, base: Any) -> Any:
     """Return the trained model's configuration, which may have other labels or tokens, or be a part of the base's."""
-    settings = json.loads(adapter.config or "{}", object_hook=with_infinities)
+    if adapter.config is None:  # peft's does not say. Its tables show any added tokens
+        for name in (
+            name for name in adapter.whole if "embed" in name or name.endswith(("lm_head.weight", "wte.weight"))
+        ):
+            text = base.get_text_config()
+            text.vocab_size = max(text.vocab_size, adapter.whole[name][0])
+        return base
+    settings = json.loads(adapter.config, object_hook=with_infinities)
     for key in ("quantization_config", "use_cache"):  # training turns the second off
         settings.pop(key, None)
     own = getattr(getattr(transformers, settings.get("architectures", [""])[0], None), "config_class", None)
@@ -129,16 +134,6 @@ def _trained_config(adapter: Adapter, base: Any) -> Any:
     return config
 
 
-def _stochastically(exact: Callable[[slice], Tensor], output: Tensor, name: str) -> Tensor:
-    """Fill `output` with `exact(rows)`, rounded stochastically, since a change may be below bf16's resolution."""
-    per_row = max(1, output[:1].numel())
-    for start in range(0, len(output), count := max(1, _CHUNK // per_row)):
-        values = exact(rows := slice(start, start + count))
-        places = slice(start * per_row, start * per_row + values.numel())
-        output[rows] = rounded(values.flatten(), output.dtype, zlib.crc32(name.encode()), places).view(values.shape)
-    return output
-
-
 def _merged(adapter: Adapter, before: _Base, name: str) -> Tensor | None:
     layer, like, record = name.removesuffix(".weight"), before.tensors[name], adapter.record
     held = next((each for each in before.tied_with(name) if each in adapter.whole), None)
@@ -150,25 +145,17 @@ def _merged(adapter: Adapter, before: _Base, name: str) -> Tensor | None:
         values, dtype = adapter.read(held), like.dtype if tensor is None else tensor.dtype
         tensor = values.to(dtype)
         if values.is_floating_point() and values.dtype != dtype and values.dim():
-            _stochastically(values.__getitem__, tensor, name)
+            fill_stochastically(values.__getitem__, tensor, name)
     if tensor is not None and (table := next((each for each in before.tied_with(name) if each in adapter.rows), None)):
         rows, values = adapter.rows[table], adapter.read_rows(table)
-        tensor = pad(tensor, (0, 0, 0, max(0, rows[-1] + 1 - len(tensor))))
-        tensor[rows] = _stochastically(values.__getitem__, tensor[rows], name)
+        tensor = pad(tensor, (0, 0, 0, max(0, max(rows) + 1 - len(tensor))))
+        tensor[rows] = fill_stochastically(values.__getitem__, tensor[rows], name)
     if tensor is None or tensor.shape != like.shape:
         if tensor is None and any(re.search(each, name) for each in before.model._keys_to_ignore_on_load_missing or ()):
             return None
         raise adapter.refusal(f"{before.files.name} has no {name} of the trained model's shape")
     if layer in adapter.sides:
-        weight, (columns, change, earlier, _) = tensor.T if is_flipped else tensor, adapter.change(layer)
-
-        def exact(rows: slice) -> Tensor:
-            total = weight[rows].to(torch.promote_types(weight.dtype, torch.float32), copy=True)
-            if earlier is not None:
-                total += earlier[1][rows].to(total) @ earlier[0].to(total)
-            return total if change is None else total.index_add_(1, columns, change[rows].to(total))
-
-        _stochastically(exact, weight, name)
+        add_change_(tensor.T if is_flipped else tensor, adapter.change(layer), name)
     return tensor
 
 
@@ -195,11 +182,6 @@ def merge(base: PathLike, adapter: PathLike, output: PathLike, *, trust_remote_c
         )
         before = _Base(files, _trained_config(saved, config), files.read(largest).dtype, trust_remote_code)
         saved.check_fits(before.model)
-
-        def are_apart(names: list[str]) -> bool:
-            held = [saved.read(name) for name in names if len(names) > 1 and name in saved.whole]
-            return not all(torch.equal(held[0], each) for each in held)
-
-        before.tie_as_trained(saved.record, are_apart)
+        before.tie_as_trained(saved.record, saved.unties)
         before.write(lambda name: _merged(saved, before, name), Path(saved.folder), draft)
     return Path(output)

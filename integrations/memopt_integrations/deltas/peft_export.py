@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from memopt_core.binding import AdapterWriter, DeltaError, names_by_tensor, tensors_of, tie
+from memopt_core.binding import AdapterWriter, DeltaError, names_by_tensor, tensors_of, tie, vllm_advice
 from memopt_integrations.base.config import changed_settings, is_label, is_vocabulary_size, read_config
 from memopt_integrations.base.files import ModelFiles
 from memopt_integrations.base.model import holds_diffusers, meta_model
@@ -23,7 +23,6 @@ from memopt_integrations.deltas.peft_plan import Extent, Plan, Planner
 from memopt_integrations.deltas.peft_trace import OTHER_WAY, Trace
 from memopt_integrations.deltas.rebuilding import base_and_tuned
 
-_VLLM_DEFAULT, _VLLM_MOST = 16, 512  # its max_lora_rank
 _PICKING = "LoRA's one-hot factors, which only pick the columns. memopt's own format is smaller"
 _RESIZED = "resized tensors, which peft holds whole. memopt's own format is smaller"
 _TIED = "a whole copy of tied weights, to which merging would add the change twice. --no-merge leaves it out"
@@ -220,13 +219,11 @@ class _Export(AdapterWriter):
 def _serving_notes(plan: Plan, others: list[str]) -> list[str]:
     if plan.is_shira:
         return ["It is a SHiRA adapter, which only peft's PeftModel loads. --rank approximates it by LoRA."]
-    needs_flag = _VLLM_DEFAULT < plan.rank <= _VLLM_MOST
     notes = {
         f"{len(others)} tensors are no LoRA matrices, such as {min(others, default='')}. LoRA servers skip them or "
         "refuse the adapter, and so may Transformers' own load_adapter(): load it with peft's PeftModel. "
-        "For a server, train a language model with layers=linear.": others,
-        f"Its rank, {plan.rank}, is above vLLM's limit of {_VLLM_MOST}. Lower it with --rank.": plan.rank > _VLLM_MOST,
-        f"Its rank is {plan.rank}, so vLLM needs a --max-lora-rank of at least that.": needs_flag,
+        "For a server, use the whole model, or train a language model with layers=linear.": others,
+        f"Its rank is {plan.rank}, and {vllm_advice(plan.rank)}": plan.rank and not others,
     }
     return [note for note, applies in notes.items() if applies]
 

@@ -105,7 +105,9 @@ def _settings_by_dtype(sizer: Sizer, workload: Workload | None) -> list[list[Set
     # In fp16 gradients underflow, and a loss scaler refuses to work.
     found = [] if sizer.dtype == torch.float16 else [list(_settings(sizer, workload))]
     if sizer.dtype != torch.bfloat16:
-        halved = Sizer(torch.nn.Module.to(copy.deepcopy(sizer.model), torch.bfloat16), sizer.shards)
+        halved = Sizer(
+            torch.nn.Module.to(copy.deepcopy(sizer.model), torch.bfloat16), sizer.shards, sizer.has_reference
+        )
         found.append(list(_settings(halved, workload and replace(workload, autocast=None))))
     return found
 

@@ -144,6 +144,7 @@ def _title(sizer: Sizer, workload: Workload | None) -> list[str]:
     weights = sum(param.numel() for param in model.parameters())
     where = f"; for each of {sizer.shards} shards" if sizer.shards > 1 else ""
     lines = [f"{type(model).__name__}, {weights:,} weights in {sizer.dtype}{where}"]
+    lines += ["The weights include those of a reference model"] * sizer.has_reference
     if workload:
         length = "" if model.main_input_name == "pixel_values" else f" of {workload.sequence_length:,} tokens"
         lines.append(
@@ -164,7 +165,7 @@ def estimate(args: argparse.Namespace) -> str:
         model = meta_diffusion_model(folder, dtype)
     else:
         model = meta_model(args.model, dtype, args.trust_remote_code)
-    sizer, workload = Sizer(model, args.shards), _workload(model, args)
+    sizer, workload = Sizer(model, args.shards, args.reference), _workload(model, args)
     advice = None if args.memory is None else recommend(sizer, methods, workload, args.memory)
     names = ["adamw", *methods, *(name for name in (*QUANTISED, *PEERS) if not args.optim or name in args.optim)]
     names += [advice.name] if advice and advice.name else []

@@ -3,12 +3,12 @@
 import copy
 from contextlib import nullcontext
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
 from memopt_core import REGISTRY
-from memopt_core.binding import lookup
+from memopt_core.binding import changes_few_columns, lookup
 from memopt_core.binding.dry_run import dry_run
 from memopt_core.binding.sizes import Footprint, Plan, adamw_footprint, plan
 from memopt_integrations.estimate.fake_tensors import without_groups
@@ -35,8 +35,8 @@ def _bytes(module: nn.Module) -> int:
 class Sizer:
     """Sizes methods on one model. Those whose passes are alike share one trace."""
 
-    def __init__(self, model: nn.Module, shards: int) -> None:
-        self.model, self.shards = model, shards
+    def __init__(self, model: nn.Module, shards: int, has_reference: bool = False) -> None:
+        self.model, self.shards, self.has_reference = model, shards, has_reference
         self.dtype = next(model.parameters()).dtype
         self._plans: dict[str, Plan] = {}
         self._passes: dict[tuple[Workload, str, frozenset[tuple[str, float]]], int] = {}
@@ -66,9 +66,25 @@ class Sizer:
         )
         return model
 
+    def _reference_bytes(self, name: str, options: Options, held: Footprint) -> tuple[int, int]:
+        """Return what the reference of DPO or GRPO holds, and the matrix that it forms for a moment."""
+        if not self.has_reference or name in ("lora", "qlora", *QUANTISED):
+            return 0, 0
+        schema = name in REGISTRY and self.shards == 1 and REGISTRY[name].schema.validated(options)
+        if not (schema and changes_few_columns(schema)):
+            return held.weight_bytes, 0
+        params, columns = list(self.model.parameters()), cast(Any, schema).columns_among
+        kept = (
+            each.nbytes * columns(each.shape[-1]) // each.shape[-1] if each.dim() > 1 else each.nbytes
+            for each in params
+        )
+        return sum(kept), max(each.nbytes for each in params)
+
     def plan(self, name: str, options: Options) -> Plan:
         if (key := f"{name} {options}") not in self._plans:
-            self._plans[key] = self._plan(name, options)
+            held = (planned := self._plan(name, options)).footprint
+            weight_bytes = held.weight_bytes + self._reference_bytes(name, options, held)[0]
+            self._plans[key] = planned._replace(footprint=held._replace(weight_bytes=weight_bytes))
         return self._plans[key]
 
     def footprint(self, name: str, options: Options) -> Footprint:
@@ -114,6 +130,7 @@ class Sizer:
         if workload is None:
             return Row(held, None, self.plan(name, options).passing_bytes)
         peak = held.weight_bytes + held.state_bytes + self._pass_bytes(name, options, workload)
+        peak += self._reference_bytes(name, options, held)[1]
         peak += sum(buffer.nbytes for buffer in self.model.buffers())
         peak += Packing.for_row(name, self.model).passing_bytes(self.model) if bits_of(name) else 0
         if self.shards > 1 and not held.unsharded_because:

@@ -7,7 +7,7 @@ The changes of earlier stages follow. Any other tensor that is not the base's is
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memopt_core._logs import announce
 from memopt_core.base.files import ADAPTER_FILE, DeltaError, TensorFile, set_other_results_aside
 from memopt_core.base.names import names_by_tensor, tensors_of
-from memopt_core.base.peft_format import PEFT_PREFIX, AdapterWriter
+from memopt_core.base.peft_format import ADAPTER_CONFIG, PEFT_PREFIX, VLLM_RANKS, AdapterWriter, vllm_advice
 from memopt_core.base.record import (
     BaseRecord,
     TensorRecord,
@@ -28,6 +29,7 @@ from memopt_core.base.record import (
     records_in,
 )
 from memopt_core.base.writing import can_take
+from memopt_core.optimizers.columns.quantised import peft_lora
 from memopt_core.optimizers.columns.quantised.overlay import Change, changes_in_state_dict, overlays_in, whole_modules
 from memopt_core.optimizers.columns.quantised.probing import sides_of_layer
 from memopt_core.optimizers.columns.quantised.trainable import with_present_flags
@@ -114,6 +116,12 @@ def _write(model: nn.Module, folder: Path, values: Mapping[str, Tensor]) -> None
     if (generation := getattr(model, "generation_config", None)) is not None:  # training may change the end token
         generation.to_json_file(folder / "generation_config.json")
     set_other_results_aside(folder, "adapter")
+    if not folder.name.startswith("checkpoint-"):
+        others = [*changed, *(names[0] for names in tables)]
+        refusal = f"vLLM refuses it, since it holds more than LoRA's factors, such as {min(others, default='')}."
+        advice = refusal if others else vllm_advice(rank)
+        remedy = " To serve it, use `memopt merge`." * bool(others or rank > VLLM_RANKS[-1])
+        announce(f"Saved a LoRA adapter of rank {rank} in {folder}. {advice}{remedy}")
 
 
 def save_adapter(model: nn.Module, folder: Folder, state_dict: Mapping[str, Tensor] | None = None) -> None:
@@ -162,7 +170,7 @@ def save_as_adapter(model: nn.Module) -> None:
 
 
 class Adapter:
-    """A folder that `save_adapter` wrote. Its tensors are read one at a time."""
+    """A folder that `save_adapter` or peft wrote. Its tensors are read one at a time."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -171,11 +179,9 @@ class Adapter:
         except DeltaError as error:
             raise CheckpointError(f"{folder} has no readable {ADAPTER_FILE}: {error.__cause__}") from error
         metadata = self._file.metadata
-        if metadata.get(_MARK) not in _FORMATS:
-            raise CheckpointError(
-                f"The adapter in {folder} was not written by this memopt's training over a quantised base. "
-                "Load or merge it with peft."
-            )
+        if metadata.get(_MARK, _FORMATS[-1]) not in _FORMATS:
+            raise CheckpointError(f"A later memopt wrote the adapter in {folder}. Upgrade, or load it with peft.")
+        self.peft_config = None if _MARK in metadata else self._read_peft_config()
         self.config = metadata.get("config")  # the text of the trained model's config.json
         self.record = BaseRecord.from_json(metadata["record"]) if "record" in metadata else None
         self._sizes = json.loads(metadata.get("overlays", "{}"))
@@ -186,11 +192,38 @@ class Adapter:
         self.rows: dict[str, list[int]] = {}  # of each table of which only these are held
         for key in [key for key in self.whole if key.endswith(_ROWS)]:
             del self.whole[key]
-            self.rows[key.removesuffix(_ROWS) + "weight"] = json.loads(metadata["rows"])[key.removesuffix(f".{_ROWS}")]
+            self.rows[key.removesuffix(_ROWS) + "weight"] = self._rows_of(key.removesuffix(f".{_ROWS}"))
         self.sides: dict[str, tuple[int, int]] = {}  # of each layer with an overlay
         for name in [key.removesuffix(".lora_A.weight") for key in self.whole if key.endswith(".lora_A.weight")]:
             down, up = (self.whole.pop(f"{name}.lora_{side}.weight") for side in "AB")
             self.sides[name] = up[0], down[1]
+
+    def _read_peft_config(self) -> dict[str, Any]:
+        try:
+            config: dict[str, Any] = json.loads(Path(self.folder, ADAPTER_CONFIG).read_bytes())
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"{self.folder} has no readable {ADAPTER_CONFIG}: {error}") from error
+        self._refuse_if(peft_lora.obstacle_in(config))
+        return config
+
+    def _refuse_if(self, obstacle: str | None) -> None:
+        if obstacle:
+            raise CheckpointError(f"memopt cannot take the adapter in {self.folder}: {obstacle}. {peft_lora.REMEDY}")
+
+    def _rows_of(self, table: str) -> list[int]:
+        config = self.peft_config
+        rows = config["trainable_token_indices"] if config else json.loads(self._file.metadata["rows"])
+        return rows if isinstance(rows, list) else next(each for key, each in rows.items() if table.endswith(key))
+
+    def unties(self, names: Sequence[str]) -> bool:
+        """Return whether tensors that the base ties were trained apart, as peft's `modules_to_save` are."""
+        held = [self.read(name) for name in names if len(names) > 1 and name in self.whole]
+        copies = (
+            self.peft_config
+            and self.peft_config.get("modules_to_save")
+            and not self.peft_config.get("ensure_weight_tying")
+        )
+        return bool(copies and 0 < len(held) < len(names)) or not all(torch.equal(held[0], each) for each in held)
 
     def read(self, name: str) -> Tensor:
         return self._file.read(self._keys[name])
@@ -200,6 +233,8 @@ class Adapter:
 
     def change(self, layer: str) -> Change:
         down, up = (self.read(f"{layer}.lora_{side}.weight") for side in "AB")
+        if self.peft_config is not None:
+            return peft_lora.as_change(down, up, peft_lora.scale_of(self.peft_config, layer, len(down)))
         count, rank, seed = self._sizes.get(layer) or (int(down.count_nonzero()), 0, None)
         earlier = (down[count : count + rank].clone(), up[:, count : count + rank].contiguous()) if rank else None
         return Change(down[:count].nonzero()[:, 1].int(), up[:, :count], earlier, seed)
@@ -211,6 +246,9 @@ class Adapter:
     def check_fits(self, model: nn.Module) -> None:
         """Refuse a model of other names or shapes."""
         modules, tensors = dict(model.named_modules()), tensors_of(model)
+        if self.peft_config is not None:
+            wrapped = {*self.sides, *(name.partition(".lora_embedding_")[0] for name in self.whole)}
+            self._refuse_if(peft_lora.obstacle_among(model, map(modules.__getitem__, wrapped & modules.keys())))
         for name, sides in self.sides.items():
             if sides_of_layer(modules.get(name)) != sides:
                 raise self.refusal(f"the model has no linear layer {name} of {sides[0]} outputs and {sides[1]} inputs")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from memopt_core.base.names import tensors_of
+from memopt_core.base.names import names_by_tensor, tensors_of
 from memopt_core.base.record import before_overwriting, note_new_rows, records_in
 from memopt_core.base.writing import overwrite, tie
 from memopt_core.optimizers.columns.quantised.adapter import Adapter, Folder, save_as_adapter
@@ -17,7 +17,7 @@ from memopt_core.optimizers.columns.quantised.overlay import (
     set_overlays,
 )
 from memopt_core.optimizers.columns.quantised.probing import record_quantised_base
-from memopt_core.optimizers.columns.quantised.setup import in_place_by_default, quantised_layers
+from memopt_core.optimizers.columns.quantised.setup import in_place_by_default, quantised_layers, refuse_unsloth
 from memopt_core.optimizers.columns.quantised.trainable import (
     note_choices,
     set_flags,
@@ -39,12 +39,13 @@ def load_adapter(model: nn.Module, folder: Folder) -> None:
 
     Args:
         model: The base, loaded as it was for training. Any other is refused, and left as it was.
-        folder: What `save_adapter`, `save_pretrained` or a `Trainer` wrote.
+        folder: What `save_adapter`, `save_pretrained` or a `Trainer` wrote, or a LoRA adapter of peft's.
     """
     adapter = Adapter(folder)
     if (saved := adapter.record) is not None:  # a sentence-transformer saves the model inside it
         model = next((each for each in model.modules() if type(each).__name__ == saved.kind), model)
     adapter.check_fits(model)
+    refuse_unsloth(model)
     record_quantised_base(model)
     restored = {} if saved is None else saved.to_restore(model, adapter.whole, adapter.refusal)
     records, is_first = records_in(model), not overlays_in(model)
@@ -53,6 +54,9 @@ def load_adapter(model: nn.Module, folder: Folder) -> None:
     before_overwriting(model, adapter.whole.keys() | adapter.rows)
     if saved is not None:
         tie(model, saved.tensors.keys() | adapter.whole, saved.ties)
+    elif adapter.peft_config is not None:
+        tied = names_by_tensor(tensors_of(model)).values()
+        tie(model, tensors_of(model), [names for names in tied if not adapter.unties(names)])
     tensors = tensors_of(model)
     for name in (*restored, *adapter.whole):
         overwrite(model, tensors[name], restored[name] if name in restored else adapter.read(name))
@@ -60,7 +64,7 @@ def load_adapter(model: nn.Module, folder: Folder) -> None:
         record.rows, record.rest = [], None
     for name, rows in adapter.rows.items():
         table, former = tensors[name], records[name].base
-        if len(table) != (length := max(former.shape[0] if former else len(table), rows[-1] + 1)):
+        if len(table) != (length := max(former.shape[0] if former else len(table), max(rows) + 1)):
             overwrite(model, table, functional.pad(table, (0, 0, 0, length - len(table))))
         note_new_rows(records[name], table, rows)
         table[rows] = adapter.read_rows(name).to(table)

@@ -1,13 +1,11 @@
 """The overlay: a trainable tensor beside a quantised layer, whose product is added to that layer's output."""
 
-import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from memopt_core._compat import is_left_out_of_running_ddp, may_recompute
 from memopt_core.engine.roles import own_quantised_tensors
@@ -213,29 +211,3 @@ def changes_in_state_dict(saved: Mapping[str, Tensor]) -> dict[str, Change]:
 
     layers = (key.removesuffix(f".{CHILD}.columns") for key in saved if key.endswith(f".{CHILD}.columns"))
     return {name: change(f"{name}.{CHILD}.") for name in layers}
-
-
-class _SharingTensors(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if function is Tensor.__deepcopy__ else function(*args, **kwargs or {})
-
-
-def frozen_copy(model: nn.Module) -> nn.Module:
-    """Return a copy of the model that does not train, as DPO's reference. It shares every frozen tensor."""
-    memo: dict[int, Any] = {id(param): param for param in model.parameters()}
-    trained = [param for param in model.parameters() if param.requires_grad]
-    unchanged = {
-        id(overlay.weight)
-        for overlay in overlays_in(model).values()
-        if not (overlay.earlier_rank or overlay.weight.any())
-    }
-    for param in trained:
-        memo[id(param)] = nn.Parameter(param.detach()[:0] if id(param) in unchanged else param.detach().clone(), False)
-    for module in whole_modules(model).values():  # batch normalisation's statistics change too
-        memo |= {id(buffer): buffer.clone() for buffer in module.buffers()}
-    with _SharingTensors():
-        twin = copy.deepcopy(model, memo)
-    for name, overlay in overlays_in(twin).items():
-        if not overlay.weight.numel():
-            setattr(twin.get_submodule(name), CHILD, None)
-    return twin.eval()

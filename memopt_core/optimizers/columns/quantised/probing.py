@@ -77,16 +77,19 @@ def checked_rms(layer: nn.Module, name: str, dtype: torch.dtype) -> Tensor:
     return (squares / (_PROBES * math.prod(sides))).sqrt()
 
 
+@torch.enable_grad()
+def read_rows(layer: Any, rows: range, dtype: torch.dtype) -> Tensor:
+    """Read some of a layer's rows as gradients of its outputs, which no bias enters."""
+    ones = _like_inputs(layer, dtype).new_ones(len(rows), (sides_of_layer(layer) or (0, 0))[1], requires_grad=True)
+    return torch.autograd.grad(layer.forward(ones).diagonal(rows.start).sum(), ones)[0]
+
+
 def _probe(layer: Any, dtype: torch.dtype, settings: str) -> Probe | None:
-    """Read a layer's first rows as gradients of its outputs, which no bias enters."""
-    (outputs, inputs), like = sides_of_layer(layer) or (0, 0), _like_inputs(layer, dtype)
-    count, weight = min(outputs, SAMPLED_ROWS), getattr(layer, "weight", None)
-    if like.is_meta:
+    (outputs, _), weight = sides_of_layer(layer) or (0, 0), getattr(layer, "weight", None)
+    if _like_inputs(layer, dtype).is_meta:
         return None
     try:
-        with torch.enable_grad():
-            ones = like.new_ones(count, inputs, requires_grad=True)
-            (rows,) = torch.autograd.grad(layer.forward(ones).diagonal().sum(), ones)
+        rows = read_rows(layer, range(min(outputs, SAMPLED_ROWS)), dtype)
     except (RuntimeError, AssertionError):  # it is refused if it gets an overlay
         return None
     kinds = type(layer).__name__, type(weight).__name__, getattr(weight, "quant_type", ""), dtype, settings

@@ -13,6 +13,7 @@ from memopt_core.base.record import note_new_rows, records_in, shapes_in_base
 from memopt_core.engine.roles import HEAD_ROLES, in_frozen_blocks, quantised_tensors, roles_in, token_tables
 from memopt_core.optimizers.columns.layout import is_excluded
 from memopt_core.optimizers.columns.new_weights import check_new_tokens
+from memopt_core.optimizers.columns.quantised import peft_lora
 from memopt_core.optimizers.columns.quantised.adapter import save_as_adapter
 from memopt_core.optimizers.columns.quantised.overlay import (
     Change,
@@ -40,11 +41,31 @@ def refuse_beside_adapters(model: Any) -> None:
         raise OptionError("peft's files would leave out the columns that this model has trained. Merge them first.")
 
 
-def _refuse_frozen_adapters(model: nn.Module) -> None:
-    if not any(param.requires_grad for param in model.parameters()):
+def _refuse_to_disable() -> None:
+    raise OptionError("This model's adapter has become part of its base, and cannot be disabled.")
+
+
+def _take_over_frozen_adapter(model: Any) -> None:
+    """Make a frozen peft adapter part of the base. A `PeftModel` around the model goes on running and saving it."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if obstacle := peft_lora.obstacle_on(inner) if "peft_config" in vars(inner) else "it is on a part of the model":
+        raise OptionError(f"This model's frozen adapter cannot be trained on from: {obstacle}. {peft_lora.REMEDY}")
+    changes = peft_lora.remove_adapter(inner)
+    record_quantised_base(inner)
+    note_choices(inner, quantised_layers(inner))
+    set_overlays(inner, changes)
+    set_flags(inner, ())
+    save_as_adapter(inner)
+    if inner is not model:
+        vars(model).update(save_pretrained=inner.save_pretrained, disable_adapter=_refuse_to_disable)
+
+
+def refuse_unsloth(model: nn.Module) -> None:
+    patched = (type(each).forward.__module__.startswith("unsloth") for each in model.modules())
+    if hasattr(model, "save_pretrained_merged") or any(patched):
         raise OptionError(
-            "This model has a frozen peft adapter, and nothing to train. To go on from an adapter that memopt wrote, "
-            "load its base, and resume from the checkpoint or call memopt_core.load_adapter(model, folder)."
+            "Unsloth reads quantised weights without calling their layers, so it would generate and save without "
+            "what is trained here. Load the model with Transformers, in a script that does not import unsloth."
         )
 
 
@@ -157,7 +178,7 @@ def quantised_layers(model: nn.Module) -> set[nn.Module]:
 def prepare_quantised(
     model: nn.Module, options: Any, is_seeded: bool = False, quantised: Collection[nn.Module] = ()
 ) -> None:
-    """Give a quantised model its overlays. Any other model is left alone, and so is one with peft's adapters.
+    """Give a quantised model its overlays. Any other model is left alone, and so is one that trains peft's adapters.
 
     `is_seeded` says whether the user gave `seed`. `quantised` are further layers to treat as quantised, for sizing a
     model on the meta device.
@@ -165,10 +186,14 @@ def prepare_quantised(
     packed = quantised_tensors(model)
     if not (packed or quantised or overlays_in(model)):
         return
-    if "adapter" in roles_in(model).values():
+    if has_adapters := "adapter" in roles_in(model).values():
         refuse_beside_adapters(model)
-        _refuse_frozen_adapters(model)
-        return
+        if any(param.requires_grad for param in model.parameters()):
+            return
+    refuse_unsloth(model)
+    if has_adapters:
+        _take_over_frozen_adapter(model)
+        packed = quantised_tensors(model)
     _refuse_unreachable(packed, options.layers == "all")
     quantised = {*quantised, *quantised_layers(model)}
     if not (quantised or overlays_in(model)):
