@@ -56,6 +56,7 @@ class ScaleCaps(Part):
     def admit(self, members: Members) -> None:
         for group in self.owner.param_groups:
             group.setdefault(CONSTRUCTED_LR, group["lr"])  # a warm-up may write to `lr` and leave no other trace
+            group.setdefault(_CAPS, [None] * len(group["params"]))  # a sharded load fills in only the keys that exist
 
     def begin(self, members: Members) -> None:
         new = [

@@ -24,7 +24,7 @@ from memopt_core.stats.norms import pieces
 
 @dataclass(frozen=True)
 class SparseMFACOptions(KernelOptions):
-    lr: float = option(1e-3, "Learning rate; about `1 / m`", at_least=0)
+    lr: float = option(1e-4, "Learning rate; about `0.1 / m` for fine-tuning", at_least=0)
     damp: float = option(1e-6, "Added to the diagonal of the Fisher estimate", above=0, per_group=False)
     m: int = option(1024, "Gradients in the window", at_least=1, per_group=False, fixed=True)
     k_init: float = option(
