@@ -27,7 +27,7 @@ class _IdleKernels:
     """Kernels that do nothing: real ones only write into what they are given, and allocate nothing."""
 
     @staticmethod
-    def select_blocks(values: Tensor, layout: BlockLayout, largest: bool) -> BlockSelection:
+    def select_blocks(values: Tensor, layout: BlockLayout, *_: bool) -> BlockSelection:
         return BlockSelection(layout, values.new_empty(layout.count, dtype=torch.int16))
 
     def __getattr__(self, name: str) -> Callable[..., None]:

@@ -29,7 +29,7 @@ from families import FAMILIES, inputs_for, outputs, tiny
 
 pytestmark = pytest.mark.one_transformers
 
-USUAL = ["llama", "gpt2", "bert", "t5", "mixtral", "gemma3", "wav2vec2-conformer", "vit", "bart", "gpt_neox"]
+USUAL = ["llama", "gpt2", "bert", "t5", "mixtral", "gemma3", "whisper", "vit", "bart", "gpt_neox"]
 EDITS = ["new head", "freeze", "add tokens", "untie", "edit"]
 # Resized, these are refused: Mllama until the base is resized too, and T5Gemma2 by Transformers' own checks.
 NOT_RESIZED = ["mllama", "t5gemma2"]

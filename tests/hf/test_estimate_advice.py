@@ -27,8 +27,8 @@ LLAMA_3_8B = LLAMA_3_70B | {
 def commands_on_one_model_share_its_traces(monkeypatch):
     sizers = {}
 
-    def shared(model, shards):
-        return sizers.setdefault((repr(model.config), shards), Sizer(model, shards))
+    def shared(model, *settings):
+        return sizers.setdefault((repr(model.config), settings), Sizer(model, *settings))
 
     monkeypatch.setattr(estimate_command, "Sizer", shared)
 
@@ -38,7 +38,7 @@ def test_the_advice_fits_and_says_what_it_changed(memopt, tmp_path):  # noqa: F8
     text = memopt(*command, "--memory", "24GiB")
     assert "in 16.2 GiB before activations. Unlike the table, that is with compress_heads=true." in text
     assert text.endswith(
-        '(optim="nanoadam", optim_args="compress_heads=true", learning_rate=0.001, per_device_train_batch_size=1, '
+        '(optim="nanoadam", optim_args="compress_heads=true", learning_rate=2e-05, per_device_train_batch_size=1, '
         "gradient_checkpointing=True)\n"
     )
     assert "Only QLoRA fits" in memopt(*command, "--memory", "8GiB")

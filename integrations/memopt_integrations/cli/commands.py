@@ -27,14 +27,11 @@ def _list(args: Namespace) -> str:
     from memopt_core.binding import KernelOptions, lookup
 
     common = KernelOptions.specs()
-    sections = [
-        _section(
-            f"{entry.name}: {entry.purpose}",
-            (spec for spec in entry.schema.specs().values() if spec != common.get(spec.name)),
-        )
-        for entry in map(lookup, args.names or REGISTRY)
-    ]
-    return "\n\n".join([*sections, _section("Every method also takes:", common.values())])
+    entries = list(map(lookup, args.names or REGISTRY))
+    own = [[spec for spec in each.schema.specs().values() if spec != common.get(spec.name)] for each in entries]
+    shared = [spec for spec in common.values() if any(spec in each.schema.specs().values() for each in entries)]
+    sections = [_section(f"{each.name}: {each.purpose}", specs) for each, specs in zip(entries, own, strict=True)]
+    return "\n\n".join([*sections, _section("Every method also takes:", shared)])
 
 
 def _estimate(args: Namespace) -> str:

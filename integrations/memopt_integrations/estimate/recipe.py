@@ -15,9 +15,10 @@ from memopt_integrations.estimate.trace import Workload
 
 _ADAMW_RATE = 2e-5
 # Multiples of AdamW's learning rate, as in docs/choosing.md.
-_RATE_MULTIPLES = dict.fromkeys(("adamw", "stream_adafactor", "column_adafactor", "column_adam", "apollo"), 1)
+_RATE_MULTIPLES = dict.fromkeys(
+    ("adamw", "stream_adafactor", "column_adafactor", "column_adam", "nanoadam", "apollo"), 1
+)
 _RATE_MULTIPLES |= dict.fromkeys(("ldadamw", "dct_adamw", *QUANTISED), 3) | {"lora": 10, "qlora": 10}
-_NANOADAM_RATE_TIMES_DENSITY = 0.5
 _NF4 = 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype={}'
 
 
@@ -41,13 +42,6 @@ def options_text(options: Options) -> str:
     return ",".join(f"{option}={_option_text(value)}" for option, value in options.items())
 
 
-def _rate_multiple(choice: Choice) -> float | None:
-    if choice.name == "nanoadam":
-        density = choice.options.get("k_init", REGISTRY["nanoadam"].schema.spec("k_init").default)
-        return max(1.0, float(_NANOADAM_RATE_TIMES_DENSITY / density))
-    return _RATE_MULTIPLES.get(choice.name)
-
-
 def training_arguments(choice: Choice) -> dict[str, Any]:
     options = dict(choice.options)
     # `Trainer` has arguments of its own for these.
@@ -57,7 +51,7 @@ def training_arguments(choice: Choice) -> dict[str, Any]:
     is_sharded, is_bf16 = choice.sizer.shards > 1, choice.sizer.dtype == torch.bfloat16
     if options:
         arguments["optim_args"] = options_text(options)
-    if multiple := _rate_multiple(choice):
+    if multiple := _RATE_MULTIPLES.get(choice.name):
         rate = rate or float(f"{multiple * _ADAMW_RATE:.1g}")
     arguments |= own | ({"learning_rate": rate} if rate else {})
     if not choice.sizer.plan(choice.name, choice.options).scales:
@@ -134,7 +128,7 @@ def code(choice: Choice) -> list[str]:
         lines.append(f"# Launch it with torchrun --nproc-per-node {choice.sizer.shards}.")
     if choice.name == "adamw" and choice.sizer.dtype == torch.bfloat16:
         lines.append("# AdamW loses small updates to bf16's rounding. stream_adafactor keeps them.")
-    if (multiple := _rate_multiple(choice)) is None:
+    if (multiple := _RATE_MULTIPLES.get(choice.name)) is None:
         lines.append(f"# Set learning_rate: {choice.name} needs another one than AdamW.")
     else:
         times = "" if multiple == 1 else f"{multiple:.0f} times "
