@@ -366,7 +366,7 @@ def is_left_out_of_running_ddp(param: Tensor) -> bool:
     ddp: Any = nn.parallel.DistributedDataParallel._get_active_ddp_module()
     if ddp is None or any(each is param for each in ddp._module_parameters):
         return False
-    return any(each is param for each in ddp.module.parameters())
+    return any(each is param and name not in ddp.parameters_to_ignore for name, each in ddp.module.named_parameters())
 
 
 def runs_on_without_some_ranks(ddp: Any) -> bool:

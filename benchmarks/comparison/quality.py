@@ -79,7 +79,7 @@ class Study:
         return None if trial is None else self._over_seeds(Outcome(trial), self.seeds)
 
     def by_name(self, method: str) -> Outcome:
-        """At AdamW's rate, or at the method's own default if it has one."""
+        """One seed at AdamW's rate, or at the method's own default if it has one."""
         plain = self.plain_adamw()
         trial = plain._replace(method=method, lr=METHODS[method].own_rate or plain.lr)
-        return self._over_seeds(Outcome(trial), self.seeds)
+        return self._over_seeds(Outcome(trial), 1)

@@ -1,6 +1,7 @@
 """A printed recipe, run as it stands, stays within the figure that is printed beside it."""
 
 import contextlib
+import gc
 import io
 import runpy
 import weakref
@@ -36,6 +37,7 @@ class LiveMemory(TorchDispatchMode, transformers.TrainerCallback):
         self.peak, self.storages = 0, weakref.WeakSet(param.untyped_storage() for param in model.parameters())
 
     def on_train_begin(self, *_, **__):
+        gc.collect()  # the estimate's own traces
         self.peak = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):

@@ -77,7 +77,7 @@ def test_a_base_from_the_hub_is_found(place, is_seen, base, tmp_path, monkeypatc
 
     for tokens in (0, 3):
         (model := tuned(start(tokens))).save_pretrained(adapter := tmp_path / f"adapter{tokens}")
-        assert bool(held_whole(adapter)) == bool(tokens)
+        assert bool(tokens) == ("trainable_token_indices" in (adapter / "adapter_config.json").read_text())
         assert torch.equal(logits(with_adapter(start(0), adapter)), logits(model))
     where = f", revision {revision}" + f", subfolder {inner}" * bool(inner) if is_seen or place != "cache_dir" else ""
     with pytest.raises(CheckpointError, match=f"trained on someone/model{where}:"):

@@ -170,13 +170,15 @@ def test_everything_that_trains_is_saved_and_merged(tmp_path, kind):
     base, adapter = saved_base(tmp_path / "base", make, **sizes), tmp_path / "adapter"
     model = peft.prepare_model_for_kbit_training(start(base), use_gradient_checkpointing=False)
     data = [row | {"labels": row["input_ids"][0] % 3} if kind == "new head" else row for row in models.dataset()]
+    if kind == "added tokens":
+        data = [row | {"input_ids": [models.VOCABULARY, *row["input_ids"][1:]]} for row in data]
     trainer = Trainer(model, settings(tmp_path, options), train_dataset=data, processing_class=tokenizer())
     before = trainable(model)
     trainer.train()
     assert not [name for name, param in trainable(model).items() if torch.equal(param, before[name])]
     others = {name for name in before if "column_delta" not in name}
     assert len(before) - len(others) == (8 if make is models.gpt2 else 14)
-    assert bool(others) == (options == "layers=all" or kind == "new head")
+    assert bool(others) == (options == "layers=all" or kind in ("new head", "added tokens"))
     trainer.save_model(adapter)
     config = json.loads((adapter / "adapter_config.json").read_text())
     assert config["r"] == config["lora_alpha"]
