@@ -16,7 +16,7 @@ VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only values that its 
 
 def vllm_advice(rank: int) -> str:
     enough = next((each for each in VLLM_RANKS if each >= rank), None)
-    return f"vLLM serves it with --max-lora-rank {enough}." if enough else f"vLLM takes no rank above {VLLM_RANKS[-1]}."
+    return f"vLLM needs --max-lora-rank {enough}." if enough else f"vLLM takes no rank above {VLLM_RANKS[-1]}."
 
 
 class AdapterWriter:

@@ -16,7 +16,7 @@ from memopt_core.base.files import (
 )
 from memopt_core.base.names import Conversions, SavedTensors, names_by_tensor, tensors_of
 from memopt_core.base.origin import LOADED_WITH, Origin, Provenance
-from memopt_core.base.peft_format import AdapterWriter, vllm_advice
+from memopt_core.base.peft_format import VLLM_RANKS, AdapterWriter, vllm_advice
 from memopt_core.base.record import BaseRecord, TensorRecord, base_folders, find_origins, is_base_folder, is_transposed
 from memopt_core.base.writing import can_take, overwrite, tie
 from memopt_core.binding.binding import Binding, take_compact_request
@@ -44,6 +44,7 @@ __all__ = [
     "LOADED_WITH",
     "PREFIX",
     "UNSHARDABLE",
+    "VLLM_RANKS",
     "WEIGHTS",
     "Adapter",
     "AdapterWriter",

@@ -94,13 +94,13 @@ def test_a_wider_change_is_truncated_by_its_svd(make, name, options, tmp_path):
     assert "no LoRA matrices" not in text
 
 
-@pytest.mark.parametrize(("columns", "note"), [(16, None), (17, "--max-lora-rank"), (513, "above vLLM's limit")])
+@pytest.mark.parametrize(("columns", "note"), [(17, "--max-lora-rank 32."), (513, "no rank above 512")])
 def test_it_says_what_a_server_will_not_take(columns, note, tmp_path):
     base = models.llama(hidden_size=1100, num_hidden_layers=1)
     (tuned := copy.deepcopy(base)).model.layers[0].self_attn.q_proj.weight.data[:, :columns] += 1
     tuned.model.norm.weight.data += 1
     text = str(export_peft(*saved(tmp_path, base, tuned), tmp_path / "adapter"))
-    assert note in text if note else "vLLM" not in text
+    assert note in text
     assert "1 tensors are no LoRA matrices, such as model.norm.weight" in text
 
 

@@ -171,8 +171,8 @@ def test_experts_that_are_saved_under_other_names_come_back(tmp_path, loads):
     if loads == "to resume":
         args = arguments(tmp_path, "column_adam", **settings)
         expected, found = trained(args, mixtral()).model, trained(args, mixtral(), tmp_path / "checkpoint-1").model
-    else:  # at this learning rate, the second step is worse
-        best = {"eval_strategy": "steps", "load_best_model_at_end": True}
+    else:  # the first step's higher loss counts as the best
+        best = {"eval_strategy": "steps", "load_best_model_at_end": True, "greater_is_better": True}
         found = trained(
             arguments(tmp_path, "column_adam", **settings, **best), mixtral(), eval_dataset=models.dataset()
         )

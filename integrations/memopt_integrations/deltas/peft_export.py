@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from memopt_core.binding import AdapterWriter, DeltaError, names_by_tensor, tensors_of, tie, vllm_advice
+from memopt_core.binding import VLLM_RANKS, AdapterWriter, DeltaError, names_by_tensor, tensors_of, tie, vllm_advice
 from memopt_integrations.base.config import changed_settings, is_label, is_vocabulary_size, read_config
 from memopt_integrations.base.files import ModelFiles
 from memopt_integrations.base.model import holds_diffusers, meta_model
@@ -223,7 +223,8 @@ def _serving_notes(plan: Plan, others: list[str]) -> list[str]:
         f"{len(others)} tensors are no LoRA matrices, such as {min(others, default='')}. LoRA servers skip them or "
         "refuse the adapter, and so may Transformers' own load_adapter(): load it with peft's PeftModel. "
         "For a server, use the whole model, or train a language model with layers=linear.": others,
-        f"Its rank is {plan.rank}, and {vllm_advice(plan.rank)}": plan.rank and not others,
+        f"Its rank is {plan.rank}, and {vllm_advice(plan.rank)}": plan.rank,
+        "Lower it with --rank.": plan.rank > VLLM_RANKS[-1],
     }
     return [note for note, applies in notes.items() if applies]
 
