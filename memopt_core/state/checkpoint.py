@@ -15,14 +15,16 @@ from memopt_core.options import Group, OptionError, Options
 from memopt_core.state.buffers import State
 
 FORMAT_VERSION = 3
-# For each earlier format and method: what an option meant there, where a checkpoint lacks it or holds None.
-# Format 3 holds every option, resolved, so changing a default never changes a resumed run.
-_IMPLIED_OPTIONS: dict[tuple[int, str], Group] = {
-    (1, "nanoadam"): {"decay_selected_only": False},
-    (2, "nanoadam"): {"decay_selected_only": False},
-    (2, "column_adafactor"): {"density": 0.05, "layers": "all", "faint_ratio": 0.0},
-    **{(version, "column_adam"): {"max_relative_step": 1e30} for version in (1, 2, 3)},
+# For each format and method: what an option meant there, where a checkpoint lacks it or holds None.
+# Format 3 holds every option of its time, resolved, so changing a default never changes a resumed run.
+_ADDED_OPTIONS: dict[str, Group] = {
+    "nanoadam": {"decay_selected_only": False, "max_relative_step": 0.0, "skip_zeros": False},
+    "column_adam": {"max_relative_step": 1e30, "new_tokens": ()},
+    "column_adafactor": {"faint_ratio": 0.0, "new_tokens": ()},
+    "stream_adafactor": {"faint_ratio": 0.0, "new_tokens": ()},
 }
+_IMPLIED_OPTIONS = {(version, name): added for version in (1, 2, 3) for name, added in _ADDED_OPTIONS.items()}
+_IMPLIED_OPTIONS[2, "column_adafactor"] = _ADDED_OPTIONS["column_adafactor"] | {"density": 0.05, "layers": "all"}
 
 _SCHEDULED = {"lr", "betas", "total_steps", "warmup_steps"}
 

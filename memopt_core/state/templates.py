@@ -107,9 +107,13 @@ def fit_for_checkpointer(state_dict: dict[str, Any], members: Iterable[Member[An
     if (loading := _compat.full_state_being_loaded()) is None:
         return
     full, only_on_first_rank = loading
-    message, members = [_outlines_in_order(full)], list(members)
+    members = list(members)
+    message: list[Any] = [_outlines_in_order(full), [list(group) for group in full.get("param_groups", ())]]
     if only_on_first_rank:
         dist.broadcast_object_list(message, src=0, device=sending_device(members[0].param))
+    for number, (group, saved) in enumerate(zip(state_dict["param_groups"], message[1], strict=False)):
+        # The load keeps whatever the checkpoint lacks, and `upgraded` must supply a newer option.
+        state_dict["param_groups"][number] = {name: value for name, value in group.items() if name in saved}
     for member, outline in zip(members, message[0], strict=False):  # the load refuses other groups
         # Now, because the load may not get as far as our checks: int16 cannot be sent, for one.
         if (ranks := marked_ranks(outline)) is not None or (outline and outline.keys() == member.state.keys()):
