@@ -26,10 +26,10 @@ MODEL, JUDGE = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-fine
 STEPS, SCORED_STEPS, BETA = 24, 8, 0.04
 # Each with its label, and the learning rate at which its search starts.
 METHODS = {
-    "adamw_torch": ("AdamW", 1e-4),
+    "adamw_torch": ("AdamW", 3e-4),
     "lora": ("LoRA, rank 16", 1e-3),
-    "column_adafactor": ("ColumnAdafactor", 1e-4),
-    "stream_adafactor": ("StreamAdafactor", 1e-4),
+    "column_adafactor": ("ColumnAdafactor", 3e-4),
+    "stream_adafactor": ("StreamAdafactor", 3e-4),
 }
 
 
@@ -63,8 +63,12 @@ def scores(data: Path, method: str, lr: float, seed: int) -> dict[str, float]:
 
     (trainer := _trainer(data, method, lr, seed, positive)).train()
     logs = [entry for entry in trainer.state.log_history if "kl" in entry]
-    found = {key: statistics.mean(entry[key] for entry in logs[-SCORED_STEPS:]) for key in ("reward", "kl")}
-    return {key: round(value, 4) for key, value in (found | {"first_reward": logs[0]["reward"]}).items()}
+    rewards, divergences = ([entry[key] for entry in logs] for key in ("reward", "kl"))
+    return {
+        "first_reward": round(rewards[0], 4),
+        "reward": round(statistics.mean(rewards[-SCORED_STEPS:]), 4),
+        "kl": round(statistics.median(divergences[-SCORED_STEPS:]), 4),  # one rare token can make TRL's estimate huge
+    }
 
 
 def _length(completions: list[str], **_: Any) -> list[float]:

@@ -41,4 +41,6 @@ def cut(model: Any, splits: Splits) -> nn.Module:
     model.resize_token_embeddings(len(splits.vocabulary), mean_resizing=False)
     for table, rows in zip(tables(), kept, strict=True):
         table.copy_(rows)
+    for module in model.modules():  # or the tables, which resemble none in its files, would train whole as new ones
+        vars(module).pop("name_or_path", None)
     return model

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from memopt_core import OptionError
-from memopt_core.binding import LOADED_WITH, Original, Overrides, capabilities_of, unwrap
+from memopt_core.binding import LOADED_WITH, Original, Overrides, capabilities_of, note_freezing, unwrap
 from memopt_integrations._extras import needs_extra
 from memopt_integrations._hf import checkpoints, creation, generation, quantised
 from memopt_integrations._hf.accelerator import refuse_unsupported_mode
@@ -83,16 +83,14 @@ def _on_new_subclass(kind: Any, /, **options: Any) -> None:
 
 
 def _note_where_models_come_from() -> None:
-    """A model does not keep its `cache_dir` or `subfolder`, which the record of its base needs."""
+    """A model keeps neither its `cache_dir` and `subfolder`, nor which quantised layers are frozen."""
     load = vars(PreTrainedModel)["from_pretrained"].__func__
 
     @wraps(load)
     def from_pretrained(kind: Any, *args: Any, **kwargs: Any) -> Any:
-        loaded, place = (
-            load(kind, *args, **kwargs),
-            {key: str(kwargs.get(key) or "") for key in ("cache_dir", "subfolder")},
-        )
-        setattr(loaded[0] if isinstance(loaded, tuple) else loaded, LOADED_WITH, place)
+        model = loaded[0] if isinstance(loaded := load(kind, *args, **kwargs), tuple) else loaded
+        setattr(model, LOADED_WITH, {key: str(kwargs.get(key) or "") for key in ("cache_dir", "subfolder")})
+        note_freezing(model)
         return loaded
 
     Overrides().set(PreTrainedModel, "from_pretrained", classmethod(from_pretrained))

@@ -20,10 +20,10 @@ from memopt_core.distributed.shards import local, whole_values
 from memopt_core.engine.roles import HEAD_ROLES, roles_in
 
 LOADED_WITH = "memopt_loaded_with"  # on a model: the `cache_dir` and `subfolder`, if an integration saw them
+LOADED = "_is_hf_initialized"  # Transformers' mark on a tensor that it has loaded
 SAMPLED_ROWS = 32
 
 _SAMPLED_COLUMNS = 4096
-_LOADED = "_is_hf_initialized"
 
 
 class Origin(NamedTuple):
@@ -143,12 +143,12 @@ def _vocabulary_sizes(model: Any) -> tuple[int | None, int | None]:
 
 def _by_marks(model: nn.Module, tensors: Mapping[Tensor, list[str]]) -> dict[str, Provenance]:
     """Trace the tensors without their files. If Transformers has marked none, only heads can be told from the rest."""
-    has_marks, (tokens, former) = any(hasattr(tensor, _LOADED) for tensor in tensors), _vocabulary_sizes(model)
+    has_marks, (tokens, former) = any(hasattr(tensor, LOADED) for tensor in tensors), _vocabulary_sizes(model)
     heads, found = {name for name, role in roles_in(model).items() if role in HEAD_ROLES}, {}
     for tensor, (name, *_) in tensors.items():
         if _name_of(model) and tokens != former and tokens in tensor.shape[:2]:
             found[name] = Provenance(None if former is None or len(tensor) != tokens else (former, *tensor.shape[1:]))
-        elif not hasattr(tensor, _LOADED) and has_marks and isinstance(tensor, nn.Parameter):
+        elif not hasattr(tensor, LOADED) and has_marks and isinstance(tensor, nn.Parameter):
             found[name] = Provenance(None, is_new=bool(_name_of(model)) and has_values(tensor))
         else:
             found[name] = Provenance(None if name in heads and not has_marks else tuple(tensor.shape))
@@ -169,8 +169,8 @@ def _trace(model: nn.Module, quantised: Mapping[str, Tensor]) -> tuple[Origin, d
         if found.keys().isdisjoint(
             names
         ):  # a mark says that it was loaded all the same, in a way that we cannot follow
-            is_new = not hasattr(tensor, _LOADED) and has_values(tensor) and isinstance(tensor, nn.Parameter)
-            found[names[0]] = Provenance(tuple(tensor.shape) if hasattr(tensor, _LOADED) else None, is_new=is_new)
+            is_new = not hasattr(tensor, LOADED) and has_values(tensor) and isinstance(tensor, nn.Parameter)
+            found[names[0]] = Provenance(tuple(tensor.shape) if hasattr(tensor, LOADED) else None, is_new=is_new)
     return match.origin, found
 
 
@@ -185,6 +185,15 @@ def trace(model: nn.Module, quantised: Mapping[str, Tensor]) -> tuple[dict[str, 
         own = {name.removeprefix(prefix): rows for name, rows in quantised.items() if name.startswith(prefix)}
         origins[prefix], traced = _trace(part, own)
         found |= {prefix + name: each for name, each in traced.items()}
+    pretrained = (
+        *parts,
+        *(f"{name}." for name, each in model.named_modules() if hasattr(each, "pretrained_cfg")),
+    )  # timm's
+    for name, tensor in tensors.items() if parts else ():  # the user's own layers around them
+        if not name.replace("_orig_mod.", "").startswith(pretrained) and isinstance(tensor, nn.Parameter):
+            found[name] = Provenance(
+                None, is_new=has_values(tensor) and not any(tensor is tensors[key] for key in found)
+            )
     # A new layer's bias may look like the base's, since both may be zero.
     layers = {name.rpartition(".")[0] for name, each in found.items() if each.is_new and tensors[name].dim() > 1}
     biases = {name: Provenance(None, is_new=True) for layer in layers if (name := f"{layer}.bias") in tensors}

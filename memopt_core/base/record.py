@@ -122,6 +122,9 @@ def record_base(model: nn.Module, layers: Iterable[str], probe: Callable[[str], 
         return
     found = find_origins(model, {path: each for path, each in probes.items() if each is not None})
     records = {name: _of_tensor(tensor, found[name]) for name, tensor in tensors.items()}
+    for name, record in records.items():
+        if known and record.base:  # a resized head is a new module, with the flag that set-up gave the old one
+            record.trains = tensors[name].requires_grad
     for path, each in probes.items():
         name, layer = f"{path}.weight", model.get_submodule(path)
         records[name] = TensorRecord() if each is None else _of_layer(layer, each, found.get(name, Provenance(None)))
@@ -168,11 +171,11 @@ def note_new_rows(record: TensorRecord, table: Tensor, rows: Iterable[int]) -> N
 
 
 def changed_tensors(model: nn.Module, values: Mapping[str, Tensor]) -> set[str]:
-    """Return the names of the plain tensors that train, or whose `values` the base would not supply."""
+    """Return the names of the plain tensors whose `values` the base would not supply."""
     records, changed = records_in(model), set[str]()
-    for tensor, names in names_by_tensor(plain_tensors(model)).items():
+    for names in names_by_tensor(plain_tensors(model)).values():
         bases = [base for name in names if (base := records.get(name, TensorRecord()).base)]
-        if tensor.requires_grad or not bases or not all(base.describes(values[names[0]]) for base in bases):
+        if not bases or not all(base.describes(values[names[0]]) for base in bases):
             changed.update(names if not values[names[0]].is_meta else ())
     return changed
 

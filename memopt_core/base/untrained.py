@@ -1,12 +1,12 @@
 """Which weights have never been trained: those that the base lacks, and zeros for a new input or layer."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from memopt_core.base.origin import has_values
+from memopt_core.base.origin import has_values, pretrained_parts
 from memopt_core.base.record import shapes_in_base
 from memopt_core.distributed.shards import whole_values
 from memopt_core.engine.roles import input_axes
@@ -14,6 +14,7 @@ from memopt_core.engine.roles import input_axes
 _MOST_RUNS = 2  # of zero lines. Pruning scatters them
 _MANY_MATRICES = 8
 _SAMPLED_LINES = 4
+_NEAR_ZERO = 1e-3  # no trained matrix has only smaller entries
 
 
 class Untrained(NamedTuple):
@@ -34,31 +35,41 @@ def _zero_lines(values: Tensor, axis: int) -> list[int]:
     return zeros if runs <= _MOST_RUNS else []
 
 
-def _untrained(values: Tensor, former: Sequence[int], axis: int, is_table: bool) -> Untrained:
-    """A table's zero rows are padding, unless they were added."""
+def _untrained(values: Tensor, former: Sequence[int], axis: int, padding: Container[int]) -> Untrained:
+    """Zero rows that are in `padding` are meant to be so."""
     if values.dim() < 2:
         return Untrained([], [], tuple(former) != values.shape)
     if not values.numel() or not has_values(values):
         return Untrained([], [])
+    if all(bool(torch.linalg.vector_norm(part, torch.inf) < _NEAR_ZERO) for part in (values[0], values)):
+        return Untrained([], [], True)
     across = values.dim() - axis - 1 if values.dim() == 2 else int(not axis)
     columns = sorted({*_zero_lines(values, axis), *range(former[axis], values.shape[axis])})
-    rows = sorted({*(() if is_table else _zero_lines(values, across)), *range(former[across], values.shape[across])})
-    return Untrained(columns, rows, len(columns) == values.shape[axis])
+    zero_rows = (row for row in _zero_lines(values, across) if row not in padding)
+    rows = sorted({*zero_rows, *range(former[across], values.shape[across])})
+    return Untrained(columns, rows)
 
 
 @torch.no_grad()
 def untrained_weights(model: nn.Module, params: Collection[Tensor]) -> dict[Tensor, Untrained]:
     """Return what is untrained in these parameters, if anything. Under FSDP2, every rank must call this."""
     shapes, axes = shapes_in_base(model), input_axes(model)
-    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
+    pretrained = {param for part in pretrained_parts(model).values() for param in part.parameters()}
+    padding = {  # a pretrained table may be padded to a round size. Its files tell which rows were added
+        table.weight: range(len(table.weight)) if table.weight in pretrained else [table.padding_idx]
+        for table in model.modules()
+        if isinstance(table, nn.Embedding | nn.EmbeddingBag)
+    }
     found = {}
     for param in model.parameters():
         former = shapes.get(param, param.shape)
         values = whole_values(param) if param.dim() > 1 and former is not None else param
         found[param] = (
-            Untrained([], [], True) if former is None else _untrained(values, former, axes[param], param in tables)
+            Untrained([], [], True)
+            if former is None
+            else _untrained(values, former, axes[param], padding.get(param, ()))
         )
     zeros = [each.is_whole and param not in shapes for param, each in found.items() if param.dim() > 1]
-    if len(zeros) >= _MANY_MATRICES and 2 * sum(zeros) > len(zeros):  # memory that awaits its weights
+    if len(zeros) >= _MANY_MATRICES and all(zeros):  # memory that awaits its weights
         return {}
     return {param: each for param, each in found.items() if param in params and any(each)}

@@ -22,7 +22,7 @@ from memopt_core.base.writing import can_take, overwrite, tie
 from memopt_core.binding.binding import Binding, take_compact_request
 from memopt_core.binding.changes import before_new_entries_change
 from memopt_core.binding.ddp import ddp_in, hidden_from_ddp
-from memopt_core.binding.reference import Shared, Sharing, changes_few_columns, frozen_copy
+from memopt_core.binding.reference import SHARING, Shared, Sharing, changes_few_columns, frozen_copy
 from memopt_core.binding.summary import announce_summary
 from memopt_core.distributed.averaging import average_, rank, world_size
 from memopt_core.distributed.shards import whole_values
@@ -32,6 +32,7 @@ from memopt_core.optimizers.columns.quantised.dense import add_change_, fill_sto
 from memopt_core.optimizers.columns.quantised.loading import add_saved_overlays
 from memopt_core.optimizers.columns.quantised.overlay import overlays_in
 from memopt_core.optimizers.columns.quantised.setup import refuse_beside_adapters
+from memopt_core.optimizers.columns.quantised.trainable import note_freezing
 from memopt_core.options import Betas, Fragments, Group, Indices, KernelOptions, OptionSpec, suggestion
 from memopt_core.options.text import parse_options, parse_value, split_options
 from memopt_core.registry import Capabilities, Entry, capabilities_of, lookup
@@ -43,6 +44,7 @@ __all__ = [
     "CHANGES_FILE",
     "LOADED_WITH",
     "PREFIX",
+    "SHARING",
     "UNSHARDABLE",
     "VLLM_RANKS",
     "WEIGHTS",
@@ -95,6 +97,7 @@ __all__ = [
     "lookup",
     "model_groups",
     "names_by_tensor",
+    "note_freezing",
     "on_new_stats",
     "open_tensors",
     "overlays_in",

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from memopt_core._compat import ignored_by_ddp, never_compiled, runs_on_without_some_ranks
 from memopt_core.distributed.averaging import share_first_ranks
 from memopt_core.gradients.store import Replicas
+from memopt_core.optimizers.columns.layout import NEW
 from memopt_core.optimizers.columns.quantised.overlay import overlays_in
 from memopt_core.options import OptionError
 from memopt_core.registry import capabilities_of
@@ -120,7 +121,11 @@ def adopt_ddp(ddp: DistributedDataParallel, optimizer: Any) -> None:
         return
     if not leaves_alone(ddp, hidden := taken_parameters(optimizer)):
         raise OptionError("The model was wrapped in DDP before compact gradients were set up. Use wrap_ddp().")
-    share_first_ranks("seed", [optimizer.defaults, *optimizer.param_groups], ddp.process_group, ddp.device)
+    own = [group["compressed"] for group in optimizer.param_groups]
+    for key in ("seed", NEW, "compressed"):  # only the first rank need have loaded the weights
+        share_first_ranks(key, [optimizer.defaults, *optimizer.param_groups], ddp.process_group, ddp.device)
+    if own != [group["compressed"] for group in optimizer.param_groups]:
+        optimizer.store.restart()
     for buffer in (buffer for overlay in overlays_in(ddp).values() for buffer in overlay.buffers()):
         torch.distributed.broadcast(buffer, group=ddp.process_group, group_src=0)  # DDP may have been told not to
     ignored = _ignored_by(ddp)

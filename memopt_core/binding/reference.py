@@ -1,6 +1,7 @@
 """The reference of preference tuning and RL: a frozen copy of a model, which holds only what training changes."""
 
 import copy
+import gc
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ from memopt_core.binding.changes import before_new_entries_change
 from memopt_core.optimizers.columns.quantised.overlay import CHILD, overlays_in, whole_modules
 from memopt_core.optimizers.columns.selection import ColumnOptions
 from memopt_core.options import Options
+
+SHARING = "memopt_sharing"  # the attribute of a reference that shares matrices
 
 _CHECK_EVERY = 64  # forward passes in a run
 _WIDE = 4096
@@ -72,8 +75,8 @@ class _FirstValues(nn.Module):
             whole, self._whole = self._whole, None
             self._whole = None if self.is_intact() else whole
 
-    def keep(self, marks: Tensor) -> None:
-        """Keep the first values of the marked entries: as rows and columns if they are few, and otherwise all."""
+    def keep(self, marks: Tensor, is_in_use: bool) -> None:
+        """Keep the marked entries' first values: as lines if they are few, or else all, on the host unless in use."""
         if self._is_apart:
             return
         source, rest = self._shared[0] if self._whole is None else self._whole, marks.clone()
@@ -88,8 +91,9 @@ class _FirstValues(nn.Module):
         self.take_back()
         is_most = 2 * sum(values.numel() for *_, values in self._lines) > source.numel()
         if self._whole is not None or is_most or rest.any():
-            first = self(self._shared[0])
-            self._whole, self._lines, self._is_apart = first.clone() if first is self._shared[0] else first, [], True
+            first = self(now := self._shared[0])
+            self._whole = first.to(now.device if is_in_use else "cpu", copy=first is now)
+            self._lines, self._is_apart = [], True
 
 
 class _SharingTensors(TorchFunctionMode):
@@ -106,6 +110,8 @@ class Sharing:
 
     @staticmethod
     def with_model(model: nn.Module) -> list["Sharing"]:
+        if _ALIVE:
+            gc.collect()  # a trainer that its script has dropped lives on in cycles
         return [each for each in _ALIVE if not each._first.keys().isdisjoint(model.parameters())]
 
     @never_compiled
@@ -131,12 +137,12 @@ class Sharing:
                 first.take_back()
 
     @contextmanager
-    def following(self, optimizer: Any) -> Iterator[None]:
-        """Keep the first values of whatever this optimizer changes."""
+    def following(self, optimizer: Any, is_in_use: bool) -> Iterator[None]:
+        """Keep the first values of whatever this optimizer changes, in a run that uses this reference or not."""
 
         def keep(param: Tensor, marks: Tensor) -> None:
             if param in self._first:
-                self._first[param].keep(marks)
+                self._first[param].keep(marks, is_in_use)
 
         for param, first in self._first.items():
             first.share(param)
@@ -149,6 +155,14 @@ class Sharing:
                 for param in (each for group in optimizer.param_groups for each in group["params"]):
                     keep(param, torch.tensor(True)) if param.requires_grad else None
             yield
+
+
+def _under_own_names(model: nn.Module, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+    for key in [key for key in state if key.startswith(prefix) and key.endswith(".original")]:
+        path, _, name = key.removesuffix(".original").rpartition(".parametrizations.")
+        if isinstance(model.get_submodule(key.removeprefix(prefix).removesuffix("original") + "0"), _FirstValues):
+            state[f"{path}.{name}"] = getattr(model.get_submodule(path.removeprefix(prefix)), name).detach()
+            del state[key]
 
 
 def frozen_copy(model: nn.Module, shared: Shared) -> nn.Module:
@@ -180,5 +194,7 @@ def frozen_copy(model: nn.Module, shared: Shared) -> nn.Module:
             if param in first:
                 parametrize.register_parametrization(twin.get_submodule(path), name, first[param], unsafe=True)
     if first:
-        twin.register_forward_pre_hook(Sharing(first))
+        twin.register_forward_pre_hook(sharing := Sharing(first))
+        twin.register_state_dict_post_hook(_under_own_names)
+        vars(twin)[SHARING] = sharing
     return twin.eval()

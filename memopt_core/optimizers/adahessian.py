@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
 from memopt_core.engine.adam import adam_step
@@ -16,9 +15,11 @@ from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.gradients.probed import ProbedStore
 from memopt_core.kernels.interface import Curvature
 from memopt_core.kernels.reference.rounding import bounded
-from memopt_core.options import AdamOptions, option
+from memopt_core.options import AdamOptions, Group, option
 from memopt_core.state import Buffer, Declaration, Scalar, flat
 from memopt_core.state.member import Member
+
+_FLOOR = 10.0
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,17 @@ class AdaHessianOptions(AdamOptions):
     block_length: int = option(1, "Consecutive entries of a matrix that share one curvature", at_least=1, fixed=True)
     hessian_power: float = option(1.0, "Exponent of the curvature; 0 gives momentum SGD", at_least=0, at_most=1)
     hessian_interval: int = option(1, "Steps between estimates of the curvature", at_least=1)
+    min_curvature: float | None = option(
+        None,
+        f"Keeps the curvature above this multiple of the gradient; None is 0, or {_FLOOR:g} with an interval",
+        by_name=_FLOOR,
+        at_least=0,
+    )
+
+    @classmethod
+    def resolved(cls, group: Group) -> Group:
+        floor = group["min_curvature"]
+        return group | {"min_curvature": _FLOOR * (group["hessian_interval"] > 1) if floor is None else floor}
 
 
 HessianMember = Member[AdaHessianOptions]
@@ -41,19 +53,14 @@ def _estimates_next(member: HessianMember) -> bool:
     return member.steps_taken % member.options.hessian_interval == 0
 
 
-def _stand_in_for_unmeasured(member: HessianMember, estimate: Tensor | None) -> None:
-    """Take the gradient for the curvature where none has been found, as in a row that no estimate has reached.
-
-    The step would otherwise be `lr / eps` times the gradient.
-    """
-    moment, length = member.state["exp_avg_sq"], _run_length(member)
-
-    def largest_of_runs(values: Tensor) -> Tensor:
-        return functional.pad(values.abs(), (0, -len(values) % length)).view(-1, length).amax(1)
-
-    is_unknown = moment == 0 if estimate is None else (moment == 0) & (largest_of_runs(estimate) == 0)
+def _raise_to_floor(member: HessianMember) -> None:
+    """Bound the step by `lr / min_curvature`, where an estimate has found little curvature or has missed a rare row."""
+    if not (floor := AdaHessianOptions.resolved(member.group)["min_curvature"]):
+        return
+    moment, length, sizes = member.state["exp_avg_sq"], _run_length(member), flat(member.grad).abs()
+    largest = functional.pad(sizes, (0, -len(sizes) % length)).view(-1, length).amax(1).to(moment)
     weight = 1 - member.options.betas[1] ** member.state["estimates"]
-    moment.copy_((bounded(largest_of_runs(flat(member.grad)).to(moment)).square() * weight).where(is_unknown, moment))
+    moment.clamp_(min=bounded(largest * floor).square() * weight)
 
 
 class AdaHessian(MemoptOptimizer[AdaHessianOptions]):
@@ -82,7 +89,7 @@ class AdaHessian(MemoptOptimizer[AdaHessianOptions]):
             if (state["step"] - 1) % options.hessian_interval == 0:
                 estimate = self.store.estimate_of(member.param).view(-1)
                 state["estimates"] += 1
-            _stand_in_for_unmeasured(member, estimate)
+            _raise_to_floor(member)
             curvature = Curvature(
                 state["exp_avg_sq"], estimate, _run_length(member), state["estimates"], options.hessian_power
             )

@@ -19,6 +19,7 @@ FORMAT_VERSION = 3
 # Format 3 holds every option of its time, resolved, so changing a default never changes a resumed run.
 _ADDED_OPTIONS: dict[str, Group] = {
     "nanoadam": {"decay_selected_only": False, "max_relative_step": 0.0, "skip_zeros": False},
+    "adahessian": {"min_curvature": 0.0},
     "column_adam": {"max_relative_step": 1e30, "new_tokens": ()},
     "column_adafactor": {"faint_ratio": 0.0, "new_tokens": ()},
     "stream_adafactor": {"faint_ratio": 0.0, "new_tokens": ()},

@@ -68,6 +68,7 @@ def with_changing_paths(name):
     """Each rank and micro-batch has its own draw of whether it reaches the norm, and whether the matrix."""
     model = models.seeded(lambda: torch.nn.ModuleList([torch.nn.Linear(64, 64, bias=False), torch.nn.LayerNorm(64)]))
     model.forward = lambda inputs, path: sum(model[index](inputs) for index in ((0,), (1,), (0, 1))[path])
+    model[0].weight.data[:, : 8 * rank()] = 0  # as if only the first rank had loaded these
     optimizer = create_optimizer(name, model, **accumulating(name, 2))
     wrapped = wrap_ddp(model, optimizer, find_unused_parameters=True)
     for step, paths in enumerate(torch.randint(3, (12, 2), generator=torch.Generator().manual_seed(rank()))):

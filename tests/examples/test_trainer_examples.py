@@ -67,7 +67,7 @@ def test_classify_learns(model_folder, tmp_path):
         "--lr",
         0.01,
     ]
-    options += ["--optim-args", "k_init=0.5"]
+    options += ["--optim-args", "density=0.5", "--lr", 0.01]
     output = run_script(
         ROOT / "examples" / "classify.py", "rows.jsonl", "--model", model_folder, *options, cwd=tmp_path
     )

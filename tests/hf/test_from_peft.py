@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import models
 from memopt_core import CheckpointError, OptionError, create_optimizer, load_adapter
+from memopt_core.binding import overlays_in
 from memopt_integrations import deltas
 from quantised import WIDE, load, logits, saved_base
 from rl import rl_trainer
@@ -25,6 +26,7 @@ CONFIGS = {
         "alpha_pattern": {"layers.1.self_attn.q_proj": 3},
     },
     "a head of its own": {"modules_to_save": ["lm_head", "model.norm"]},
+    "an embedding of its own": {"modules_to_save": ["embed_tokens"]},
     "tied tables": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     "some rows": {"trainable_token_indices": [9, 4]},
 }
@@ -58,7 +60,7 @@ def start(way, base, folder):
 @pytest.mark.filterwarnings("ignore:.*(tie|tied|tying)")
 @pytest.mark.parametrize(
     ("config", "way"),
-    [*((name, way) for name in CONFIGS for way in ("load_adapter", "PeftModel")), ("plain", "native")],
+    [*((name, way) for name in CONFIGS for way in ("load_adapter", "PeftModel")), ("a head of its own", "native")],
 )
 def test_one_adapter_holds_both_stages(config, way, base, tmp_path):
     expected = with_peft(base, first := tmp_path / "first", lora(**CONFIGS[config]))
@@ -70,6 +72,10 @@ def test_one_adapter_holds_both_stages(config, way, base, tmp_path):
     model.save_pretrained(both := tmp_path / "both")
     for again in (start("load_adapter", base, both), start("PeftModel", base, both)):
         torch.testing.assert_close(logits(again), logits(model))
+    assert sum(len(overlay.columns) > 0 for overlay in overlays_in(model).values()) == 14
+    merged = AutoModelForCausalLM.from_pretrained(deltas.merge(base, both, tmp_path / "merged"))
+    load_adapter(unquantised := AutoModelForCausalLM.from_pretrained(base), both)
+    torch.testing.assert_close(logits(merged), logits(unquantised))
 
 
 @pytest.mark.filterwarnings("ignore:.*(tie|tied|tying)")

@@ -245,3 +245,23 @@ def test_a_sentence_transformer_resumes_and_merges_with_its_other_modules(tmp_pa
     )
     assert_identical(merged[2].state_dict(), model[2].state_dict())
     assert abs(merged.encode(texts) - model.encode(texts)).max() < 0.05
+
+
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_the_users_own_layers_around_a_model_train_whole(is_quantised, base):
+    inner = load(base) if is_quantised else AutoModelForCausalLM.from_pretrained(base)
+    own = torch.nn.Sequential(torch.nn.LayerNorm(67), torch.nn.Conv1d(8, 40, 1), torch.nn.Linear(67, 3))
+    before, optimizer = trainable(own), create_optimizer(NAME, torch.nn.ModuleList([inner, own]))
+    own(inner(**models.batch(0)).logits).sin().sum().backward()
+    optimizer.step()
+    assert all((param != before[name]).all() for name, param in own.named_parameters())
+
+
+def test_quantised_layers_without_biases_stay_frozen_in_each_stage(base):
+    (model := load(base)).model.layers[0].mlp.requires_grad_(False)
+    model.model.layers[1].mlp.up_proj.weight.requires_grad = False
+    for _ in range(2):
+        assert [name[13:] for name in overlays_in(tuned(model)) if "mlp" in name] == [
+            "1.mlp.gate_proj",
+            "1.mlp.down_proj",
+        ]

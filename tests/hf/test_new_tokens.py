@@ -94,3 +94,8 @@ def test_trls_chunked_loss_gives_the_rows_their_gradient(tmp_path):
         return tables(model)
 
     torch.testing.assert_close(run("compact_grads=true"), run("compact_grads=false"))
+
+
+def test_tokens_that_are_added_for_a_second_stage_are_learnt(tmp_path):
+    taught(model := load(saved_base(tmp_path)), 60)
+    assert taught(grown(model), models.VOCABULARY, steps=60) > 0.8

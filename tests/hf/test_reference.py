@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from accelerate import dispatch_model
 from transformers import AutoModelForCausalLM
 
 import models
@@ -174,3 +175,13 @@ def test_trl_loads_bf16_weights_as_they_are_and_resumes_an_fp32_run_in_fp32(tmp_
     assert (run().dtype, run("adamw_torch").dtype) == (torch.bfloat16, torch.float32)
     in_fp32 = run(model_init_kwargs={"dtype": "float32"})
     assert_identical(run(resume=tmp_path / "a" / "checkpoint-1").state_dict(), in_fp32.state_dict())
+
+
+def test_it_is_a_model_of_its_own_under_device_hooks_and_when_saved(tmp_path):
+    model = dispatch_model(llama(tie_word_embeddings=True), {"": "cpu"}, force_hooks=True)
+    sft_trainer(tmp_path, "column_adafactor", None, model, max_steps=1).train()
+    first, trainer = logits(model), rl_trainer("DPO", tmp_path, model)
+    trainer.train()
+    assert_keeps(trainer, first)
+    trainer.ref_model.save_pretrained(tmp_path / "reference")
+    assert torch.equal(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "reference")), first)

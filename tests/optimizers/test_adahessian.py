@@ -65,7 +65,9 @@ def test_one_batch_three_micro_batches_and_two_ranks_agree(tmp_path):
 def test_block_averages_power_and_interval(backend, device, shape, run, power):
     expected, curvature = randn(*shape).double().flatten(), randn(*shape, seed=1).double().flatten()
     param = expected.view(shape).to(device, copy=True).requires_grad_()
-    optimizer = AdaHessian([param], 0.01, block_length=4, hessian_power=power, hessian_interval=2, backend=backend)
+    optimizer = AdaHessian(
+        [param], 0.01, block_length=4, hessian_power=power, hessian_interval=2, min_curvature=0, backend=backend
+    )
     first = second = 0
     for step in range(1, 5):
         optimizer.backward((curvature.to(device) * param.flatten() ** 4).sum() / 12)

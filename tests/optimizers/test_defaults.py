@@ -1,5 +1,7 @@
 """A method that is chosen by name, with no options, learns what AdamW would."""
 
+from functools import partial
+
 import peft
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import models
-from memopt_core import REGISTRY, NanoAdam, OptionError, create_optimizer
+from memopt_core import REGISTRY, AdaHessian, NanoAdam, OptionError, create_optimizer
 from memopt_core.gradients.virtual import has_virtual_gradient
 from quantised import load, saved_base
 from support import assert_identical, randn, through_disk
@@ -122,16 +124,45 @@ def test_a_quantised_model_is_refused_unless_it_has_adapters(name, tmp_path):
     assert create_optimizer(name, peft.get_peft_model(model, peft.LoraConfig(r=2))).method == name
 
 
-@pytest.mark.parametrize("interval", [1, 4])
-def test_adahessian_learns_and_a_rare_row_stays_bounded(interval):
-    model = models.seeded(lambda: nn.Sequential(nn.Embedding(500, 16), nn.Linear(16, 8)))
-    optimizer, losses = create_optimizer("adahessian", model, block_length=16, hessian_interval=interval), []
+@pytest.mark.parametrize(("kind", "interval"), [("name", 1), ("name", 4), ("class", 4)])
+def test_adahessian_learns_and_no_weight_runs_away(kind, interval):
+    model = models.seeded(lambda: nn.Sequential(nn.Embedding(200, 32), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 8)))
+    build = (
+        partial(create_optimizer, "adahessian", model) if kind == "name" else partial(AdaHessian, model.parameters())
+    )
+    losses = []
 
     def loss(step):
-        tokens = torch.multinomial(1 / torch.arange(1.0, 501), 32, replacement=True)
+        tokens = torch.multinomial(1 / torch.arange(1.0, 201), 16, replacement=True)
         losses.append(nn.functional.cross_entropy(model(tokens), tokens % 8))
         return losses[-1]
 
-    train(optimizer, loss, range(20))
-    assert model[0].weight.abs().max() < 10
-    assert losses[-1] < 0.85 * losses[0]
+    train(build(hessian_interval=interval), loss, range(150))
+    assert max(param.abs().max() for param in model.parameters()) < 5
+    assert sum(losses[-10:]) < 0.7 * sum(losses[:10])
+
+
+def _table_with_zero_rows():
+    table = nn.Embedding(40, 160)
+    table.weight.data[-4:] = 0
+    return table, table.weight[-4:], lambda: table(torch.arange(40))
+
+
+def _layers_of_std(count, std):
+    layers = nn.ModuleList(nn.Linear(160, 4) for _ in range(count + 1))
+    for layer in layers[1:]:
+        nn.init.normal_(layer.weight, std=std)
+    return layers, layers[1].weight, lambda: sum(layer(randn(8, 160)) for layer in layers)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [_table_with_zero_rows, partial(_layers_of_std, 8, 0), partial(_layers_of_std, 1, 1e-5)],
+    ids=["table", "many", "nearly"],
+)
+@pytest.mark.parametrize("name", ["nanoadam", *COLUMNS])
+def test_other_kinds_of_zeros_train_whole(name, make):
+    model, part, outputs = models.seeded(make)
+    before = part.detach().clone()
+    train(build(name, model, 1e-3), lambda _: (outputs() - 1).square().mean(), range(1))
+    assert (part.detach() != before).all()

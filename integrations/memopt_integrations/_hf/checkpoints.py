@@ -5,7 +5,6 @@ loading, Trainer skips the weights that Transformers saves under other names, su
 """
 
 import copy
-import json
 import sys
 from functools import partial
 from pathlib import Path
@@ -20,17 +19,14 @@ from memopt_core.binding import (
     Original,
     Overrides,
     SavedTensors,
-    adapted_models,
     base_folders,
     before_new_entries_change,
     capabilities_of,
     is_base_folder,
     logger,
-    open_tensors,
     overlays_in,
     set_other_results_aside,
     unwrap,
-    weight_files,
 )
 from memopt_integrations._extras import needs_extra
 from memopt_integrations._hf.arguments import chosen_entry
@@ -57,19 +53,6 @@ def _restore(model: Any, folder: str, names: set[str]) -> None:
         )
     for name in names:
         model.get_parameter(name).copy_(saved.read(name))
-
-
-def _load_adapters(model: Any, folder: Path) -> None:
-    """A sentence-transformer saves each of its modules in a folder of its own, such as a dense layer after pooling."""
-    listing = folder / "modules.json"
-    is_listed = listing.is_file() and model not in adapted_models(model)
-    for entry in json.loads(listing.read_bytes()) if is_listed else [{"name": "", "path": ""}]:
-        module, place = model.get_submodule(entry["name"]), folder / entry["path"]
-        if overlays_in(module):
-            load_adapter(next(iter(adapted_models(module)), module), place)
-        elif module.state_dict():
-            files = map(open_tensors, weight_files(place))
-            module.load_state_dict({key: file.read(key) for file in files for key in file.shapes})
 
 
 def _refuse_base_among_results(model: Any, output: Path) -> None:
@@ -148,7 +131,7 @@ class Checkpoints:
                 warn(load_result)
 
         if overlays_in(model := self._trainer.model) and hasattr(model, "save_pretrained"):
-            _load_adapters(model, Path(folder))
+            load_adapter(model, folder)
         elif holds_changes(folder):
             try:
                 self._tracker().load(Delta(Path(folder, CHANGES_FILE)))

@@ -5,14 +5,17 @@ import sys
 import weakref
 from contextlib import ExitStack
 from functools import partial
+from inspect import isfunction
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.hooks import add_hook_to_module
 from transformers import AutoConfig, TrainerCallback
 
 from memopt_core import MemoptOptimizer
 from memopt_core.binding import (
+    SHARING,
     Original,
     Overrides,
     Shared,
@@ -77,10 +80,12 @@ def _reference(trainer: Any, load: Original) -> Any:
         if param.is_floating_point() and type(param) is torch.nn.Parameter:
             torch.distributed.broadcast(param.data, 0)  # as DDP will. Added tokens may start differently on each rank
     reference = frozen_copy(model, _what_to_share(trainer))
-    if not hasattr(reference, "_hf_hook"):  # an earlier Trainer's `forward` would go on calling the trained model
-        for name in ("forward", "_original_forward", "_is_accelerate_prepared"):
-            vars(reference).pop(name, None)
-    return reference
+    # What an earlier Trainer or a device map has wrapped, such as `forward` and `to`, would reach the trained model.
+    wrapped = [name for name, each in vars(reference).items() if isfunction(each) and hasattr(type(reference), name)]
+    for name in (*wrapped, "forward", "_old_forward", "_original_forward", "_is_accelerate_prepared"):
+        vars(reference).pop(name, None)
+    hook = vars(reference).pop("_hf_hook", None)
+    return reference if hook is None else add_hook_to_module(reference, hook)
 
 
 def _build(module: Any, original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -115,7 +120,8 @@ class _Follower(TrainerCallback):  # type: ignore[misc]
             return original(*args, **kwargs)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._stack.enter_context(self._sharing.following(unwrap(self._trainer.optimizer)))
+        is_own = getattr(getattr(self._trainer, "ref_model", None), SHARING, None) is self._sharing
+        self._stack.enter_context(self._sharing.following(unwrap(self._trainer.optimizer), is_own))
 
 
 def protect_references(trainer: Any, stack: ExitStack) -> None:

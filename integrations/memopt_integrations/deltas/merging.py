@@ -49,6 +49,10 @@ class _Base:
         with Overrides().set(config, "model_type", config.model_type if is_part else own.model_type):
             self._saved = SavedTensors(files.folder, self.model, conversions_of(self.model))
         self._ties: dict[str, Sequence[str]] = {}
+        tied = getattr(self.model, "_tied_weights_keys", None)
+        self._sources = (
+            tied if isinstance(tied, dict) and getattr(own.get_text_config(), "tie_word_embeddings", False) else {}
+        )
 
     def tie_as_trained(self, record: BaseRecord | None, are_apart: Callable[[list[str]], bool]) -> None:
         """Without a record, the configuration's ties hold, except between tensors that were saved apart."""
@@ -59,7 +63,11 @@ class _Base:
         return self._ties.get(name, [name])
 
     def source(self, name: str) -> str | None:
-        return next((each for each in (name, *self.tied_with(name)) if each in self._saved.shapes), None)
+        """Return a tensor's name in the files, which may tie a head that was untied for training."""
+        return next(
+            (each for each in (name, *self.tied_with(name), self._sources.get(name)) if each in self._saved.shapes),
+            None,
+        )
 
     def read(self, name: str) -> Tensor | None:
         """Return a copy, since a mapped tensor would keep the pages around it in memory."""

@@ -1,12 +1,16 @@
 """Putting a saved adapter, or the overlays in a `state_dict`, on a base."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from memopt_core.base.files import ADAPTER_FILE, open_tensors, weight_files
 from memopt_core.base.names import names_by_tensor, tensors_of
+from memopt_core.base.origin import pretrained_parts
 from memopt_core.base.record import before_overwriting, note_new_rows, records_in
 from memopt_core.base.writing import overwrite, tie
 from memopt_core.optimizers.columns.quantised.adapter import Adapter, Folder, save_as_adapter
@@ -41,8 +45,21 @@ def load_adapter(model: nn.Module, folder: Folder) -> None:
         model: The base, loaded as it was for training. Any other is refused, and left as it was.
         folder: What `save_adapter`, `save_pretrained` or a `Trainer` wrote, or a LoRA adapter of peft's.
     """
-    adapter = Adapter(folder)
-    if (saved := adapter.record) is not None:  # a sentence-transformer saves the model inside it
+    listing = Path(folder, "modules.json")
+    if not listing.is_file() or hasattr(type(model), "base_model_prefix"):
+        _load(model, Adapter(folder))
+        return
+    for entry in json.loads(listing.read_bytes()):  # a sentence-transformer's modules, such as a dense layer
+        module, place = model.get_submodule(entry["name"]), Path(folder, entry["path"])
+        if (place / ADAPTER_FILE).is_file():
+            _load(next(iter(pretrained_parts(module).values()), module), Adapter(place))
+        elif module.state_dict():
+            files = map(open_tensors, weight_files(place))
+            module.load_state_dict({key: file.read(key) for file in files for key in file.shapes})
+
+
+def _load(model: nn.Module, adapter: Adapter) -> None:
+    if (saved := adapter.record) is not None:  # the model may be inside a wrapper
         model = next((each for each in model.modules() if type(each).__name__ == saved.kind), model)
     adapter.check_fits(model)
     refuse_unsloth(model)
@@ -71,6 +88,8 @@ def load_adapter(model: nn.Module, folder: Folder) -> None:
     if saved is None:
         wanted = in_place_by_default(model) | {name for name, each in records.items() if each.trains}
         wanted |= {f"{name}.weight" for name in adapter.sides}
+        for name in adapter.sides if adapter.peft_config is None else ():  # format 1 trained all its overlays
+            records[f"{name}.weight"].choice = None
     else:
         wanted = {name for name, each in saved.tensors.items() if each.trains} | (
             in_place_by_default(model) - saved.tensors.keys()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memopt_core.base.origin import LOADED
 from memopt_core.optimizers.columns.quantised.overlay import Change
 
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # the others rewrite the base
@@ -71,6 +72,8 @@ def remove_adapter(model: Any) -> dict[str, Change]:
             changes[name], inner = as_change(*factors, module.scaling[adapter]), module.get_base_layer()
         else:
             inner = module.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+            for param in inner.parameters():  # it came from the adapter, not from the base
+                vars(param).pop(LOADED, None)
         model.set_submodule(name, inner)
     for attribute in ("peft_config", "_hf_peft_config_loaded"):
         vars(model).pop(attribute, None)

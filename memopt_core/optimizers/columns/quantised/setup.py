@@ -50,7 +50,7 @@ def _take_over_frozen_adapter(model: Any) -> None:
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     if obstacle := peft_lora.obstacle_on(inner) if "peft_config" in vars(inner) else "it is on a part of the model":
         raise OptionError(f"This model's frozen adapter cannot be trained on from: {obstacle}. {peft_lora.REMEDY}")
-    changes = peft_lora.remove_adapter(inner)
+    changes = peft_lora.remove_adapter(inner.requires_grad_(False))
     record_quantised_base(inner)
     note_choices(inner, quantised_layers(inner))
     set_overlays(inner, changes)
@@ -105,7 +105,8 @@ def _layers_to_change(model: nn.Module, quantised: Collection[nn.Module], option
         weight, key = getattr(layer, "weight", None), f"{name}.weight"
         is_linear = type(layer) is nn.Linear or class_name(layer) == "Conv1D"
         if layer in quantised:
-            is_wanted = (name in overlays or layer not in left_out) and (layer not in heads or options.layers == "all")
+            is_frozen = layer in left_out or records[key].choice is False
+            is_wanted = (name in overlays or not is_frozen) and (layer not in heads or options.layers == "all")
         elif is_wanted := is_linear and key in records:
             is_whole = weight in tied or roles.get(key) in ("vocabulary_head", *HEAD_ROLES) or records[key].is_new
             is_whole = is_whole or is_excluded(key, options.exclude_layers)
@@ -188,7 +189,8 @@ def prepare_quantised(
         return
     if has_adapters := "adapter" in roles_in(model).values():
         refuse_beside_adapters(model)
-        if any(param.requires_grad for param in model.parameters()):
+        # `from_pretrained` leaves the modules that a frozen adapter holds whole trainable.
+        if any(each.requires_grad for name, each in model.named_parameters() if ".modules_to_save." not in name):
             return
     refuse_unsloth(model)
     if has_adapters:

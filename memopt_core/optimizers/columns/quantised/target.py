@@ -44,6 +44,7 @@ class OverlayTarget(Part):
         self._overlays: dict[Tensor, Overlay] = {}
         self._model: weakref.ref[nn.Module] | None = None
         self._frozen_weights = 0
+        self._saved_flags: list[tuple[Member[Any], bool]] = []
         self._has_stepped = self._has_updated = False
 
     def _members(self) -> list[Member[Any]]:
@@ -74,7 +75,8 @@ class OverlayTarget(Part):
                 break
 
     def check_loaded(self, members: Members) -> None:
-        unfrozen = [member for member, trains in _flags_to_restore(members) if trains]
+        self._saved_flags = _flags_to_restore(members)  # by `restart()`, the state that shows them is not yet in place
+        unfrozen = [member for member, trains in self._saved_flags if trains]
         if unfrozen and world_size(self.owner.process_group) > 1:
             raise CheckpointError(
                 f"This checkpoint's run trained {unfrozen[0].label}, which is frozen here, so DDP would leave it out. "
@@ -83,7 +85,8 @@ class OverlayTarget(Part):
 
     def restart(self) -> None:
         self._has_stepped = self._has_updated = False
-        if flags := _flags_to_restore(list(self.owner.members())):
+        flags, self._saved_flags = self._saved_flags, []
+        if flags:
             self.owner.warn(f"Resuming with what the checkpoint's run trained. That differs for {flags[0][0].label}.")
         for member, trains in flags:
             member.param.requires_grad_(trains)

@@ -6,11 +6,29 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from memopt_core._overrides import Overrides
 from memopt_core.base.names import names_by_tensor
 from memopt_core.base.origin import pretrained_parts
 from memopt_core.base.record import TensorRecord, plain_tensors, records_in
 from memopt_core.engine.roles import in_frozen_blocks
 from memopt_core.optimizers.columns.quantised.overlay import overlays_in
+
+_ASKED = "_memopt_asked_to_freeze"  # on a quantised weight
+
+
+def _set_flag(weight: Tensor, requires_grad: bool = True) -> Tensor:
+    Tensor.requires_grad_(weight, requires_grad)
+    setattr(weight, _ASKED, not requires_grad)
+    return weight
+
+
+def note_freezing(model: nn.Module) -> None:
+    """Make bitsandbytes' weights, which never require a gradient, remember from now on that they were frozen."""
+    for weight in (each for each in model.parameters() if type(each).__module__.startswith("bitsandbytes")):
+        if "requires_grad_" not in vars(kind := type(weight)):
+            flag = property(Tensor.requires_grad.__get__, _set_flag)  # type: ignore[arg-type, attr-defined]
+            Overrides().set(kind, "requires_grad_", _set_flag).set(kind, "requires_grad", flag)
+        setattr(weight, _ASKED, False)
 
 
 def plain_parameters(model: nn.Module) -> dict[str, Tensor]:
@@ -61,6 +79,10 @@ def note_choices(model: nn.Module, quantised: Collection[nn.Module]) -> None:
         untouched = False if is_blanket else record.trains is not False
         if param.requires_grad != untouched:
             record.choice = param.requires_grad
+    layers = {f"{name}.weight": layer for name, layer in model.named_modules() if layer in quantised}
+    frozen = [name for name, layer in layers.items() if getattr(getattr(layer, "weight", None), _ASKED, False)]
+    for name in frozen if len(frozen) < len(layers) and not overlays_in(model) else ():
+        records[name].choice = False
 
 
 def set_flags(model: nn.Module, wanted: Collection[str]) -> None:
