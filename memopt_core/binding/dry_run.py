@@ -13,6 +13,7 @@ from memopt_core.binding.sizes import trial_optimizer, will_be_compact
 from memopt_core.gradients.routing import experts, layers
 from memopt_core.gradients.routing.chunked import routed_backward
 from memopt_core.kernels.layout import BlockLayout, BlockSelection
+from memopt_core.optimizers.columns import selection
 from memopt_core.state.member import Member
 
 _TOKENS, _WORDS = 4096, 32768  # in a tile of TRL's logits
@@ -30,8 +31,16 @@ class _IdleKernels:
     def select_blocks(values: Tensor, layout: BlockLayout, *_: bool) -> BlockSelection:
         return BlockSelection(layout, values.new_empty(layout.count, dtype=torch.int16))
 
+    @staticmethod
+    def read_sum(matrix: Any, rows: slice, columns: slice) -> Tensor:
+        return torch.empty(matrix[1][rows, columns].shape)
+
     def __getattr__(self, name: str) -> Callable[..., None]:
         return _idle
+
+
+def _any_columns(member: Member[Any], number: int) -> Tensor:
+    return torch.empty(selection.count_of(member), dtype=torch.int32)
 
 
 def _routed(route: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,6 +62,7 @@ def dry_run(name: str, model: nn.Module, **options: Any) -> Iterator[Callable[[T
     with Overrides().set(Member, "kernels", _IdleKernels()) as overrides:
         overrides.on_removal(optimizer.remove_hooks)
         overrides.set(optimizer, "update_early", _idle)  # it would allocate the state, which is counted apart
+        overrides.set(selection, "columns_of_round", _any_columns)  # drawing them would take a quarter of the time
         if will_be_compact(store := optimizer.store, 1, requested):
             # A fake tensor cannot carry the mark that routes a layer's product, so every product is offered.
             overrides.set(layers, "_mark_input", _idle)

@@ -7,6 +7,7 @@ from typing import Any
 from memopt_core._logs import announce
 from memopt_core.distributed.shards import local
 from memopt_core.engine.optimizer import MemoptOptimizer
+from memopt_core.gradients.selected import SelectedStore
 from memopt_core.registry import REGISTRY
 from memopt_core.state.member import Member
 from memopt_core.stats.recording import format_bytes
@@ -43,14 +44,23 @@ def _hint(optimizer: MemoptOptimizer[Any], largest: Member[Any]) -> str:
     return f"{hint}."
 
 
+def _trained(optimizer: MemoptOptimizer[Any], member: Member[Any]) -> int:
+    """Return how many of a tensor's weights a step changes, judging by this rank's."""
+    if not (isinstance(store := optimizer.store, SelectedStore) and member.compressed and member.weights.numel()):
+        return member.param.numel()
+    return min(member.param.numel(), store.selector.count(member) * member.param.numel() // member.weights.numel())
+
+
 def summarize(optimizer: MemoptOptimizer[Any]) -> str:
-    weights = {True: 0, False: 0}
-    for member in optimizer.members():
-        weights[member.compressed] += member.param.numel() * member.param.requires_grad
+    weights, trained = {True: 0, False: 0}, 0
+    for member in (each for each in optimizer.members() if each.param.requires_grad):
+        weights[member.compressed] += member.param.numel()
+        trained += _trained(optimizer, member) * member.compressed
+    among = f", of {weights[True]:,}," * (trained < weights[True])
     sizes = optimizer.declared_state_bytes()
     word = REGISTRY[optimizer.method].compressed_word if optimizer.method in REGISTRY else "compressed"
     line = (
-        f"{optimizer.method}: {weights[True]:,} {word} and "
+        f"{optimizer.method}: {trained:,} {word}{among} and "
         f"{weights[False]:,} dense weights; state {format_bytes(sum(sizes.values()))} "
         f"(AdamW: {format_bytes(adamw_state_bytes(optimizer))})."
     )

@@ -201,12 +201,12 @@ class Int8Store(SelectedStore[Columns]):
 
     @property
     def limits(self) -> Limits:
-        return super().limits._replace(sharding=None if self._selector.spans_shards else NOT_UNDER_FSDP)
+        return super().limits._replace(sharding=None if self.selector.spans_shards else NOT_UNDER_FSDP)
 
     def declared_gradient_bytes(self, member: Member[Any]) -> int:
         if not self.watches(member):
             return super().declared_gradient_bytes(member)
-        count, width = self._selector.count(member), self._selector.row_length(member)
+        count, width = self.selector.count(member), self.selector.row_length(member)
         return count + count // width * runs_in(width) * torch.float32.itemsize
 
     def _new_entries(self, param: Tensor) -> Entries:

@@ -156,7 +156,7 @@ class ReleasingStore(SelectedStore[Columns]):
     @property
     def limits(self) -> Limits:
         scaling = f"{_CAUSE}; turn that off (in Trainer, clipping is off at max_grad_norm=0), or {_REMEDY}"
-        sharding = None if self._selector.spans_shards else NOT_UNDER_FSDP
+        sharding = None if self.selector.spans_shards else NOT_UNDER_FSDP
         return Limits(scaling, f"{_CAUSE}; set it to 1, or {_REMEDY}", sharding, True, bool(self._watched))
 
     def watches(self, member: Member[Any]) -> bool:
@@ -166,7 +166,7 @@ class ReleasingStore(SelectedStore[Columns]):
     def _watch(self, member: Member[Any]) -> None:
         super()._watch(member)
         param, whole = member.param, member.unsharded() if member.shard else member
-        self._entries_of[param] = self._selector.count(whole) if self.narrows(param) else param.numel()
+        self._entries_of[param] = self.selector.count(whole) if self.narrows(param) else param.numel()
         thin = self._entries_of[param] * _THIN_BATCH_SHARE
         self._batch_parts[param] = thin if member.role == "delta" else min(thin, param.numel() * _BATCH_SHARE)
 

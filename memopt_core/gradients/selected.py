@@ -78,7 +78,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
 
     def __init__(self, owner: Owner, selector: Selector[SelectionT]) -> None:
         super().__init__(owner)
-        self._selector, self._hooks, self._layer_hooks = selector, HookSet(), HookSet()
+        self.selector, self._hooks, self._layer_hooks = selector, HookSet(), HookSet()
         self.chooses_ahead = selector.chooses_ahead
         self._watched: dict[Tensor, str] = {}  # with their labels
         self._narrowed: set[Tensor] = set()
@@ -102,15 +102,15 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         return any(is_sharded(param) for group in self.owner.param_groups for param in group["params"])
 
     def compact_obstacle(self, will_shard: bool = False) -> str | None:
-        of_shards = _WITHIN_SHARDS if not self._selector.spans_shards and (will_shard or self._has_shards()) else None
-        return next(filter(None, map(self._selector.compact_obstacle, self.owner.param_groups)), of_shards)
+        of_shards = _WITHIN_SHARDS if not self.selector.spans_shards and (will_shard or self._has_shards()) else None
+        return next(filter(None, map(self.selector.compact_obstacle, self.owner.param_groups)), of_shards)
 
     def _refuse_obstacle(self) -> None:
         if obstacle := self.compact_obstacle():
             raise OptionError(f"compact_grads=True cannot be right here: {obstacle}. Set compact_grads=False.")
 
     def _narrows(self, member: Member[Any]) -> bool:
-        return is_narrowed(member) and not self._selector.selects_all(member)
+        return is_narrowed(member) and not self.selector.selects_all(member)
 
     def watches(self, member: Member[Any]) -> bool:
         """Whether this store takes the member's gradient, while it is on."""
@@ -156,7 +156,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         if self._watched and self._is_sharded:
             self._gathered = GatheredStore(self, model, self._watched)
         if members := {member.param: member for member in self.owner.members() if self.routes(member.param)}:
-            route_layers(model, members, self._selector, self._layer_hooks)
+            route_layers(model, members, self.selector, self._layer_hooks)
             route_experts(model, members, self._layer_hooks)
 
     def _attach_again(self) -> None:
@@ -233,7 +233,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
     def formed_bytes(self, member: Member[Any], is_compact: bool) -> int:
         """Return the size of a gradient as the backward pass makes it."""
         if is_compact and self._narrows(member):
-            return self._selector.count(member) * compute_dtype(member.param.dtype).itemsize
+            return self.selector.count(member) * compute_dtype(member.param.dtype).itemsize
         return member.weights.nbytes
 
     def declared_compact_bytes(self, member: Member[Any]) -> int:
@@ -292,7 +292,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
     def _lasting_selection(self, param: Tensor) -> SelectionT | None:
         """Return the latest selection, if it still holds."""
         known = self._upcoming.get(param) or self._previous.get(param)
-        if known is None or not self._selector.lasts(known, self.owner.state.get(param, {})):
+        if known is None or not self.selector.lasts(known, self.owner.state.get(param, {})):
             return None
         return known if known.fits(param) and known.is_intact() else None
 
@@ -303,7 +303,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
             self._refuse_unsynchronised()
         if (selection := self._lasting_selection(param)) is None:
             member = self.owner.checked_member(param)
-            selection = self._selector.choose(member, member.steps_taken + 1)
+            selection = self.selector.choose(member, member.steps_taken + 1)
         if self.chooses_ahead:
             self._upcoming[param] = selection
         return selection
@@ -410,8 +410,8 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         """Return the gradient and the selection for the running step."""
         if (entries := held_by(member.param)) is not None:
             return entries.for_step()
-        known = self._lasting_selection(member.param) or self._selector.choose(member, member.steps_taken)
-        if self._selector.lasts(known, member.state):
+        known = self._lasting_selection(member.param) or self.selector.choose(member, member.steps_taken)
+        if self.selector.lasts(known, member.state):
             self._upcoming[member.param] = known
         return SelectedGradient(member.grad, known, is_compact=False)
 
@@ -423,7 +423,7 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
             return entries.values
         if not self._narrows(member):
             return member.grad
-        selection = self._selector.choose(self.owner.checked_member(member.param), member.steps_taken + 1)
+        selection = self.selector.choose(self.owner.checked_member(member.param), member.steps_taken + 1)
         values = member.grad.new_zeros(selection.count, dtype=compute_dtype(member.grad.dtype))
         selection.gather_add(values, member.grad)
         return values

@@ -90,7 +90,7 @@ def test_names_lists_and_the_group_switch():
 
 def test_the_summary_hints_at_a_dense_head():
     assert summarize(create_optimizer("nanoadam", models.llama(vocab_size=1000))) == (
-        "nanoadam: 20,352 sparse and 16,080 dense weights; state 128.1 KiB (AdamW: 284.6 KiB). "
+        "nanoadam: 209 sparse, of 20,352, and 16,080 dense weights; state 128.1 KiB (AdamW: 284.6 KiB). "
         "Kept dense: lm_head.weight, vectors. "
         "Dense layers hold most of the state, above all lm_head.weight: compress_heads=true would shrink that."
     )

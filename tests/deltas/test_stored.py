@@ -59,6 +59,8 @@ def test_an_adapter_over_4_bits_loads_merges_and_resumes(tmp_path):
     assert checksum(load_file(tmp_path / "merged" / "model.safetensors")) == then["merged"]
     resumed = train(load(BASE), tmp_path, "column_adafactor", resume=checkpoint)
     assert_moved_alike(resumed, trainable(loaded), then["later"])
+    with_rows = train(load(BASE), tmp_path, "column_adafactor", "new_tokens=3", resume=checkpoint)
+    assert trainable(with_rows).keys() == trainable(resumed).keys()
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -6,10 +6,8 @@ Each seed draws one case. `scripts/test.sh families` draws one for every family 
 import copy
 import os
 import random
-import sys
 import zlib
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,14 +16,12 @@ from torch import nn
 
 import memopt_integrations.hf  # noqa: F401
 import quantised
+from families import FAMILIES, inputs_for, outputs, tiny
 from memopt_core import CheckpointError, OptionError, create_optimizer, load_adapter
 from memopt_core.binding import overlays_in
 from memopt_integrations import deltas
 from support import assert_identical
 from trainers import arguments
-
-sys.path.append(str(Path(__file__).parent.parent / "deltas"))
-from families import FAMILIES, inputs_for, outputs, tiny
 
 pytestmark = pytest.mark.one_transformers
 

@@ -13,6 +13,7 @@ from memopt_core import REGISTRY
 from memopt_core.binding import parse_options
 from memopt_integrations.base.model import meta_model
 from memopt_integrations.estimate import command as estimate_command
+from memopt_integrations.estimate.peers import Packing
 from memopt_integrations.estimate.recipe import Choice, code
 from memopt_integrations.estimate.rows import Sizer
 from memopt_integrations.estimate.trace import Workload
@@ -39,7 +40,7 @@ def test_the_advice_fits_and_says_what_it_changed(memopt, tmp_path):  # noqa: F8
     assert "in 16.2 GiB before activations. Unlike the table, that is with compress_heads=true." in text
     assert text.endswith(
         '(optim="nanoadam", optim_args="compress_heads=true", learning_rate=2e-05, per_device_train_batch_size=1, '
-        "gradient_checkpointing=True)\n"
+        f"{'gradient' if transformers.__version__ < '5' else 'activation'}_checkpointing=True)\n"
     )
     assert "Only QLoRA fits" in memopt(*command, "--memory", "8GiB")
     assert "Nothing fits" in memopt(*command, "--memory", "4GiB")
@@ -86,10 +87,7 @@ def test_the_pasted_code_trains(name, options, accumulation, tmp_path, monkeypat
 def test_nothing_is_recommended_that_would_not_train(memopt, tmp_path):  # noqa: F811
     command = "estimate", folder_with(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 2}), "--json", "--optim", "ldadamw"
     rows = memopt(*command, "--dtype", "fp16", "--memory", "80GiB")
-    assert (rows["adamw"]["recommended_dtype"], rows["adamw"]["recommended"]["optim"]) == (
-        "bfloat16",
-        "adamw_torch_fused",
-    )
+    assert rows["ldadamw"]["recommended_dtype"] == "bfloat16"
     command += "--optim-args", "error_storage=grad,compress_heads=true", "--memory", "7GiB"
     assert memopt(*command)["ldadamw"]["recommended"]["max_grad_norm"] == 0
 
@@ -123,8 +121,8 @@ def test_the_best_quality_that_fits_is_recommended(memopt, tmp_path):  # noqa: F
         ((name, row),) = ((name, row) for name, row in rows.items() if "recommended" in row)
         return name, row["recommended"].get("optim_args")
 
-    assert advised("80GiB") == ("adamw", None)
-    assert advised("40GiB") == ("column_adafactor", "density=1")
+    assert advised("160GiB", "--dtype=fp32") == ("adamw", None)
+    assert advised("80GiB") == advised("40GiB") == ("column_adafactor", "density=1")
     assert advised("32GiB") == ("column_adafactor", "density=1,grad_storage=int8")
     assert advised("24GiB") == ("column_adafactor", "density=1,grad_storage=release")
     assert "estimate again with --optim-args grad_storage=int8." in memopt(*command, "24GiB")
@@ -141,9 +139,9 @@ def test_the_best_quality_that_fits_is_recommended(memopt, tmp_path):  # noqa: F
 @pytest.mark.one_transformers
 def test_the_longest_sequence_fits_and_the_next_does_not(memopt, tmp_path):  # noqa: F811
     folder = folder_with(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 1, "max_position_embeddings": 2**17})
-    command = "estimate", folder, "--optim=adamw", "--json", "--device=cuda", "--memory=24GiB", "--sequence-length"
-    longest = memopt(*command, 128)["adamw"]["longest_sequence"]
-    sizer = Sizer(meta_model(str(folder), None, False), 1)
+    command = "estimate", folder, "--optim=adamw", "--json", "--device=cuda", "--memory=24GiB", "--dtype=fp32"
+    longest = memopt(*command, "--sequence-length", 128)["adamw"]["longest_sequence"]
+    sizer = Sizer(meta_model(str(folder), torch.float32, False), 1)
     peaks = [
         sizer.row("adamw", {}, Workload(1, length, device="cuda")).peak_bytes for length in (longest, longest + 128)
     ]
@@ -199,3 +197,23 @@ def test_a_quantised_base_is_recommended_where_bf16_does_not_fit(memopt, tmp_pat
     assert (advised["optim"], advised["learning_rate"]) == ("column_adafactor", 6e-5)
     for size in ("peak_bytes", "total_bytes"):
         assert rows["column_adafactor_4bit"][size] < rows["qlora"][size]
+
+
+def test_a_recipe_for_a_gpu_has_bf16_and_the_accumulation_that_was_given(memopt, tmp_path):  # noqa: F811
+    models.llama(max_position_embeddings=16).bfloat16().save_pretrained(tmp_path)
+    flags = "--optim=stream_adafactor", "--memory=1GiB", "--device=cuda", "--chunked-loss", "--accumulation=4", "--json"
+    advised = memopt("estimate", tmp_path, *flags)["stream_adafactor"]["recommended"]
+    assert (advised["bf16"], advised["gradient_accumulation_steps"]) == (True, 4)
+
+
+@pytest.mark.one_transformers
+@pytest.mark.parametrize("family", ["falcon", "t5", "bert", "gpt2", "whisper", "mixtral", "gemma3"])
+def test_the_quantised_layers_are_those_of_a_loaded_model(family, tmp_path):
+    from families import tiny
+    from quantised import load
+
+    (saved := tiny(family)).save_pretrained(tmp_path)
+    model = meta_model(str(tmp_path), None, False)
+    counted = set(Packing(4).layers(model))
+    loaded = {name for name, each in load(tmp_path, kind=type(saved)).named_modules() if hasattr(each, "quant_storage")}
+    assert {name for name, each in model.named_modules() if each in counted} == loaded

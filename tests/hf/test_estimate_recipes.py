@@ -87,7 +87,7 @@ def measured_over_printed(folder, name, options, workload, accumulation=1, shard
 )
 def test_on_one_device(name, options, accumulation, tmp_path):
     save_model(tmp_path)
-    assert 0.7 < measured_over_printed(tmp_path, name, options, Workload(2, LENGTH, True), accumulation) < 1.05
+    assert 0.9 < measured_over_printed(tmp_path, name, options, Workload(2, LENGTH, True), accumulation) < 1.05
 
 
 @pytest.mark.parametrize("name", [pytest.param("adamw", marks=pytest.mark.exhaustive), "column_adafactor"])

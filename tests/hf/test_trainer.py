@@ -52,7 +52,7 @@ def test_model_init_and_one_summary_line(tmp_path, caplog):
     trainer = Trainer(args=arguments(tmp_path), model_init=lambda: models.gpt2(), train_dataset=models.dataset())
     trainer.train()
     (line,) = [record.message for record in caplog.records if record.name == "memopt"]
-    assert line.startswith("nanoadam: 7,728 sparse and 448 dense weights; state 4.5 KiB (AdamW: 63.9 KiB).")
+    assert line.startswith("nanoadam: 83 sparse, of 7,728, and 448 dense weights; state 4.5 KiB (AdamW: 63.9 KiB).")
 
 
 def test_compact_gradients_are_the_default_and_change_nothing(tmp_path):

@@ -73,6 +73,7 @@ def _add_estimate_arguments(parser: argparse.ArgumentParser) -> None:
     add("--optim-args", "--optim_args", action="append", default=[], help="such as 'rank=8,k_init=0.02'")
     add("--batch-size", type=_count, help="for each device and pass; this flag or the next five add activations")
     add("--sequence-length", type=_count, help="in tokens; by default 512, or the model's limit")
+    add("--accumulation", type=_count, help="backward passes in a step; by default 1")
     add("--gradient-checkpointing", action="store_true", help="recompute each layer's activations")
     add("--chunked-loss", action="store_true", help="never hold all logits, as in TRL's SFTTrainer")
     add("--reference", action="store_true", help="count the reference model of DPO, KTO, or GRPO with a beta")

@@ -79,8 +79,9 @@ def _by_weights_trained(methods: dict[str, Options]) -> list[Candidate]:
 
 
 def _unquantised(sizer: Sizer, methods: dict[str, Options], is_traced: bool) -> Iterator[Candidate]:
-    """Yield AdamW, and then those of these methods that take less memory: first all that train every weight."""
-    yield "adamw", {}
+    """Yield AdamW on fp32 weights, and then the methods that take less memory: first all that train every weight."""
+    if sizer.dtype.itemsize > 2:  # AdamW rounds to nearest, and in half precision loses most updates
+        yield "adamw", {}
     adamw = sizer.footprint("adamw", {}).total_bytes
     for name, given in _by_weights_trained(methods):
         yield from (
@@ -88,34 +89,36 @@ def _unquantised(sizer: Sizer, methods: dict[str, Options], is_traced: bool) -> 
         )
 
 
-def _settings(sizer: Sizer, workload: Workload | None) -> Iterator[Setting]:
+def _settings(asked: Setting) -> Iterator[Setting]:
     """Yield settings from those asked for to the leanest. Each keeps the changes before it."""
+    sizer, workload, passes = asked
     model: Any = sizer.model
-    yield Setting(sizer, workload)
+    yield asked
     if workload and not workload.checkpointing and model.supports_gradient_checkpointing:
-        yield Setting(sizer, workload := replace(workload, checkpointing=True))
+        yield Setting(sizer, workload := replace(workload, checkpointing=True), passes)
     if workload:
         size = workload.batch_size
         while size > 1:
             size = next(smaller for smaller in range(size // 2, 0, -1) if workload.batch_size % smaller == 0)
-            yield Setting(sizer, replace(workload, batch_size=size), workload.batch_size // size)
+            split = replace(workload, batch_size=size, accumulates=True)
+            yield Setting(sizer, split, passes * workload.batch_size // size)
 
 
-def _settings_by_dtype(sizer: Sizer, workload: Workload | None) -> list[list[Setting]]:
+def _settings_by_dtype(asked: Setting) -> list[list[Setting]]:
+    sizer, workload, passes = asked
     # In fp16 gradients underflow, and a loss scaler refuses to work.
-    found = [] if sizer.dtype == torch.float16 else [list(_settings(sizer, workload))]
+    found = [] if sizer.dtype == torch.float16 else [list(_settings(asked))]
     if sizer.dtype != torch.bfloat16:
-        halved = Sizer(
-            torch.nn.Module.to(copy.deepcopy(sizer.model), torch.bfloat16), sizer.shards, sizer.has_reference
-        )
-        found.append(list(_settings(halved, workload and replace(workload, autocast=None))))
+        model = torch.nn.Module.to(copy.deepcopy(sizer.model), torch.bfloat16)
+        workload = workload and replace(workload, autocast=torch.bfloat16 if workload.device == "cuda" else None)
+        found.append(list(_settings(Setting(Sizer(model, sizer.shards, sizer.has_reference), workload, passes))))
     return found
 
 
 def needed_bytes(choice: Choice) -> int:
     """Return the figure that is printed beside this choice's recipe."""
-    row = choice.sizer.row(choice.name, choice.options, choice.workload)
-    return row.needed_bytes + (row.footprint.grad_bytes if choice.accumulation > 1 else 0)
+    workload = choice.workload and replace(choice.workload, accumulates=choice.accumulation > 1)
+    return choice.sizer.row(choice.name, choice.options, workload).needed_bytes
 
 
 def _is_possible(choice: Choice, room: float) -> bool:
@@ -129,14 +132,13 @@ def _is_possible(choice: Choice, room: float) -> bool:
 def _least_change(candidate: Candidate, settings: Sequence[Setting], room: float) -> Choice | None:
     name, options = candidate
     choices = [choice for setting in settings if _is_possible(choice := Choice(name, options, *setting), room)]
-    if not choices or choices[-1].sizer.row(*candidate, choices[-1].workload).needed_bytes > room:  # the leanest
+    if not choices or min(map(needed_bytes, choices[-2:])) > room:  # accumulating may cost more than it saves
         return None
     return next((each for each in choices if needed_bytes(each) <= room), None)
 
 
 def _best(candidates: Iterable[Candidate], by_dtype: list[list[Setting]], room: float) -> Choice | None:
     for candidate in candidates:
-        # Casting the weights to bf16 costs AdamW more than any other choice would, since it rounds to nearest.
         for settings in by_dtype[:1] if candidate[0] == "adamw" else by_dtype:
             if choice := _least_change(candidate, settings, room):
                 return choice
@@ -173,8 +175,8 @@ def _changes(choice: Choice, asked: Setting, given: Options) -> list[str]:
         changes.append("weights in bfloat16")
     if choice.workload and asked.workload and choice.workload.checkpointing != asked.workload.checkpointing:
         changes.append("gradient checkpointing")
-    if choice.accumulation > 1:
-        changes.append(f"the batch split into {choice.accumulation} passes")
+    if choice.accumulation > asked.accumulation:
+        changes.append(f"the batch split into {choice.accumulation // asked.accumulation} passes")
     return changes
 
 
@@ -190,11 +192,12 @@ def _advice(opening: str, choice: Choice, changes: list[str], room: float) -> Ad
     return Advice(choice.name, training_arguments(choice), text, choice.sizer.dtype, needed, longest)
 
 
-def recommend(sizer: Sizer, methods: dict[str, Options], workload: Workload | None, memory: int) -> Advice:
+def recommend(asked: Setting, methods: dict[str, Options], memory: int) -> Advice:
+    sizer, workload, _ = asked
     saved = Packing.of_checkpoint(sizer.model)
     if saved and saved.bits not in (4, 8):
         return Advice(None, {}, f"Cannot size this {saved.library} checkpoint. Give the one that it was made from.")
-    by_dtype = _settings_by_dtype(sizer, workload)
+    by_dtype = _settings_by_dtype(asked)
     # 4 bits come first. 8 are slower, so they are for a checkpoint that has them, or if nothing else was asked for.
     over_base = [(row, given_options(methods, row)) for row in QUANTISED if methods.keys() & {row, method_of(row)}]
     tiers: list[tuple[list[Candidate], str]] = [
@@ -208,7 +211,7 @@ def recommend(sizer: Sizer, methods: dict[str, Options], workload: Workload | No
         candidates = [each for each in candidates if saved is None or saved.is_trained_by(each[0])]
         for room, warning in ((_USABLE * memory, ""), (memory, ", with under a tenth to spare")):
             if choice := _best(candidates, by_dtype, room):
-                changes = _changes(choice, Setting(sizer, workload), given_options(methods, choice.name))
+                changes = _changes(choice, asked, given_options(methods, choice.name))
                 return _advice(opening.format(choice.name) + warning, choice, changes, room)
     if saved and not any(saved.is_trained_by(row) for row in ("qlora", *dict(over_base))):
         return Advice(None, {}, "No method shown trains this quantised checkpoint. Leave out --optim.")

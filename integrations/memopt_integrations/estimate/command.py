@@ -11,7 +11,7 @@ import torch
 from memopt_core import REGISTRY, OptionError
 from memopt_core.binding import format_bytes, lookup, parse_value, split_options, suggestion
 from memopt_integrations.base.model import holds_diffusers, is_diffusion_model, meta_diffusion_model, meta_model
-from memopt_integrations.estimate.advice import Advice, given_options, recommend
+from memopt_integrations.estimate.advice import Advice, Setting, given_options, recommend
 from memopt_integrations.estimate.peers import PEERS, QUANTISED, Packing, bits_of, method_of
 from memopt_integrations.estimate.rows import Options, Row, Sizer
 from memopt_integrations.estimate.trace import Workload, positions_of
@@ -44,7 +44,7 @@ def _checked_length(model: Any, length: int | None) -> int:
 
 
 def _workload(model: Any, args: argparse.Namespace) -> Workload | None:
-    sizes = args.batch_size, args.sequence_length
+    sizes = args.batch_size, args.sequence_length, args.accumulation
     if not any((*sizes, args.gradient_checkpointing, args.chunked_loss, args.autocast, args.device)):
         return None
     if is_diffusion_model(model):
@@ -53,13 +53,16 @@ def _workload(model: Any, args: argparse.Namespace) -> Workload | None:
         raise OptionError(f"--chunked-loss is for causal language models, which {type(model).__name__} is not.")
     if args.gradient_checkpointing and not model.supports_gradient_checkpointing:
         raise OptionError(f"{type(model).__name__} has no gradient checkpointing. Leave out that flag.")
+    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    usual = torch.bfloat16 if device == "cuda" and model.dtype == torch.bfloat16 else None  # as with `bf16=True`
     return Workload(
         args.batch_size or 1,
         _checked_length(model, args.sequence_length),
         args.gradient_checkpointing,
-        args.autocast and getattr(torch, args.autocast),
-        args.device or ("cuda" if torch.cuda.is_available() else "cpu"),
+        getattr(torch, args.autocast) if args.autocast else usual,
+        device,
         args.chunked_loss,
+        (args.accumulation or 1) > 1,
     )
 
 
@@ -105,9 +108,8 @@ def _notes(sizer: Sizer, workload: Workload | None, rows: dict[str, Row]) -> lis
         if sizer.shards > 1:
             notes.append("So do the layers that FSDP2 has gathered at the time.")
     else:
-        notes.append(
-            "The peak has activations, logits and temporaries. With accumulation, add the gradients once more."
-        )
+        flag = "" if workload.accumulates else " If you accumulate gradients, give --accumulation."
+        notes.append(f"The peak has activations, logits and temporaries.{flag}")
         if not workload.chunked_loss and type(sizer.model).__name__.endswith("ForCausalLM"):
             notes.append("TRL's SFTTrainer never holds all logits. For that, add --chunked-loss.")
         if workload.chunked_loss:
@@ -150,6 +152,7 @@ def _title(sizer: Sizer, workload: Workload | None) -> list[str]:
         lines.append(
             f"Batch size {workload.batch_size}{length}, on {workload.device}"
             + (", with gradient checkpointing" if workload.checkpointing else "")
+            + (", with accumulation" if workload.accumulates else "")
             + (", with a chunked loss" if workload.chunked_loss else "")
             + (f", under autocast to {workload.autocast}" if workload.autocast else "")
         )
@@ -166,7 +169,8 @@ def estimate(args: argparse.Namespace) -> str:
     else:
         model = meta_model(args.model, dtype, args.trust_remote_code)
     sizer, workload = Sizer(model, args.shards, args.reference), _workload(model, args)
-    advice = None if args.memory is None else recommend(sizer, methods, workload, args.memory)
+    asked = Setting(sizer, workload, args.accumulation or 1)
+    advice = None if args.memory is None else recommend(asked, methods, args.memory)
     names = ["adamw", *methods, *(name for name in (*QUANTISED, *PEERS) if not args.optim or name in args.optim)]
     names += [advice.name] if advice and advice.name else []
     rows = {name: sizer.row(name, given_options(methods, name), workload) for name in names}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import HfQuantizer, quantizers_utils
 
 from memopt_core import REGISTRY
 from memopt_core.binding.sizes import Footprint, adamw_footprint
@@ -45,6 +46,10 @@ def _linear_layers(model: Any) -> dict[str, Any]:
     }
 
 
+def _converts_in_transformers_4(name: str, left: list[str]) -> bool:
+    return not any(f".{part}." in f".{name}." for part in left)
+
+
 class Packing(NamedTuple):
     """How a base's linear layers are quantised."""
 
@@ -72,8 +77,13 @@ class Packing(NamedTuple):
         return saved if saved and saved.bits == bits_of(row) else cls(bits_of(row))
 
     def layers(self, model: Any) -> list[Any]:
-        named = _linear_layers(model).items()
-        return [layer for name, layer in named if not any(f".{part}." in f".{name}." for part in self.skipped)]
+        """Return the layers that Transformers quantises. It passes over subclasses of `nn.Linear`, such as Falcon's."""
+        if is_diffusion_model(model):
+            return list(_linear_layers(model).values())
+        left = HfQuantizer.get_modules_to_not_convert(model, list(self.skipped) or None, model._keep_in_fp32_modules)
+        converts = getattr(quantizers_utils, "should_convert_module", _converts_in_transformers_4)
+        named = (pair for pair in model.named_modules() if type(pair[1]) is nn.Linear or isinstance(pair[1], Conv1D))
+        return [layer for name, layer in named if converts(name, left)]
 
     def _bytes(self, layer: Any) -> int:
         count: int = layer.weight.numel()

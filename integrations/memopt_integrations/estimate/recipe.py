@@ -19,6 +19,10 @@ _RATE_MULTIPLES = dict.fromkeys(
     ("adamw", "stream_adafactor", "column_adafactor", "column_adam", "nanoadam", "apollo"), 1
 )
 _RATE_MULTIPLES |= dict.fromkeys(("ldadamw", "dct_adamw", *QUANTISED), 3) | {"lora": 10, "qlora": 10}
+_RENAMED = "activation_checkpointing"  # by Transformers 5, which warns of the old name
+_CHECKPOINTING = (
+    _RENAMED if _RENAMED in transformers.TrainingArguments.__dataclass_fields__ else "gradient_checkpointing"
+)
 _NF4 = 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype={}'
 
 
@@ -63,18 +67,18 @@ def training_arguments(choice: Choice) -> dict[str, Any]:
         if choice.accumulation > 1 and is_sharded:  # or every rank would hold whole gradients
             arguments["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
         if workload.checkpointing:
-            arguments["gradient_checkpointing"] = True
+            arguments[_CHECKPOINTING] = True
         if workload.autocast and (method in REGISTRY or not (is_sharded and is_bf16)):
             arguments["bf16" if workload.autocast == torch.bfloat16 else "fp16"] = True
             arguments |= {"use_cpu": True} if workload.device == "cpu" else {}  # or it would refuse them
         elif workload.chunked_loss:
             arguments["bf16"] = False  # TRL's default is the reverse
         if workload.chunked_loss:
-            arguments |= {"max_length": workload.sequence_length, "gradient_checkpointing": workload.checkpointing}
+            arguments |= {"max_length": workload.sequence_length, _CHECKPOINTING: workload.checkpointing}
     else:  # the activations are unknown, and Trainer's default of 8 sequences would often not fit
         arguments["per_device_train_batch_size"] = 1
         if getattr(choice.sizer.model, "supports_gradient_checkpointing", False):
-            arguments["gradient_checkpointing"] = True
+            arguments[_CHECKPOINTING] = True
     return arguments | ({"fsdp": True, "fsdp_config": {"version": 2}} if is_sharded else {})
 
 
@@ -99,8 +103,6 @@ def _lora_line(model: nn.Module) -> str:
 def _diffusion_code(choice: Choice) -> list[str]:
     model: Any = choice.sizer.model
     options = {"lr": training_arguments(choice).get("learning_rate", _ADAMW_RATE)} | choice.options
-    if choice.name in REGISTRY and REGISTRY[choice.name].capabilities.compact:
-        options.setdefault("compact_grads", True)
     listed, folder = ", ".join(f"{key}={value!r}" for key, value in options.items()), model.config["_name_or_path"]
     creation = f'memopt_core.create_optimizer("{choice.name}", model' if choice.name in REGISTRY else None
     loading = f"{json.dumps(folder)}, torch_dtype={choice.sizer.dtype}"
@@ -126,8 +128,6 @@ def code(choice: Choice) -> list[str]:
     lines += [_loading_line(model, is_quantised), *([_lora_line(model)] if is_lora else [])]
     if choice.sizer.shards > 1:
         lines.append(f"# Launch it with torchrun --nproc-per-node {choice.sizer.shards}.")
-    if choice.name == "adamw" and choice.sizer.dtype == torch.bfloat16:
-        lines.append("# AdamW loses small updates to bf16's rounding. stream_adafactor keeps them.")
     if (multiple := _RATE_MULTIPLES.get(choice.name)) is None:
         lines.append(f"# Set learning_rate: {choice.name} needs another one than AdamW.")
     else:

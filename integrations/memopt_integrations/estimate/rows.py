@@ -113,6 +113,8 @@ class Sizer:
         method: Method
         shares: dict[str, float] = {}
         can = REGISTRY[name].capabilities if name in REGISTRY else None
+        if workload.accumulates and method_of(name) in REGISTRY and lookup(method_of(name)).capabilities.streams:
+            options = options | {"accumulation_steps": 2}
         if name in ("lora", "qlora"):
             kind, method = "lora", with_lora
         elif name in QUANTISED or (can and (can.second_order or (can.compact and self.shards == 1))):

@@ -35,6 +35,7 @@ class Workload:
     autocast: torch.dtype | None = None
     device: str = "cpu"
     chunked_loss: bool = False
+    accumulates: bool = False  # whether the pass begins with an earlier one's gradients
 
 
 def positions_of(model: Any) -> int | None:
@@ -133,7 +134,8 @@ def _traced(model: nn.Module, workload: Workload, method: Method, shares: Mappin
         if name in shares and param.requires_grad:
             param.register_post_accumulate_grad_hook(lambda each, share=shares[name]: mode.count_only(share, each.grad))
     with method(fake) as backward, like_cuda() if workload.device == "cuda" else nullcontext(), mode:
-        backward(loss_of(fake, workload))
+        for _ in range(1 + workload.accumulates):
+            backward(loss_of(fake, workload))
     return mode
 
 
