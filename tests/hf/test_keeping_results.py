@@ -15,6 +15,7 @@ from memopt_core import CheckpointError, OptionError, create_optimizer, load_ada
 from memopt_core.binding import LOADED_WITH, overlays_in
 from memopt_integrations import deltas
 from quantised import QUANTISERS, WIDE, load, logits, saved_base, trainable
+from rl import rl_trainer
 from support import assert_identical
 from trainers import arguments, tokenizer, trained
 
@@ -265,3 +266,9 @@ def test_quantised_layers_without_biases_stay_frozen_in_each_stage(base):
             "1.mlp.gate_proj",
             "1.mlp.down_proj",
         ]
+
+
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_grpos_reference_is_the_tuned_model_under_any_trl(is_quantised, base, tmp_path):
+    expected = logits(model := tuned(load(base) if is_quantised else AutoModelForCausalLM.from_pretrained(base)))
+    assert torch.equal(logits(rl_trainer("GRPO", tmp_path / "run", model).ref_model), expected)

@@ -192,7 +192,10 @@ def test_everything_that_trains_is_saved_and_merged(tmp_path, kind):
 
     main(["merge", str(base), str(adapter), "-o", str(tmp_path / "merged")])
     merged = type(model).from_pretrained(tmp_path / "merged")
-    unquantised = type(model).from_pretrained(base, config=merged.config, ignore_mismatched_sizes=True)
+    unquantised = type(model).from_pretrained(
+        base, num_labels=merged.config.num_labels, pad_token_id=merged.config.pad_token_id
+    )
+    unquantised.resize_token_embeddings(merged.config.vocab_size)
     assert_same_logits(merged, peft.PeftModel.from_pretrained(unquantised, adapter))
     assert (tmp_path / "merged" / "tokenizer.json").exists()
 

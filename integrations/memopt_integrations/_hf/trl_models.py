@@ -100,14 +100,25 @@ def _build(module: Any, original: Original, trainer: Any, *args: Any, **kwargs: 
         from_disk = partial(load_model, *args, **kwargs)
         return _reference(trainer, from_disk) if is_ours and module.__name__ in _WITH_REFERENCE else from_disk()
 
-    with Overrides().add(module, "create_model_from_path", load):
-        original(*bound.args, **bound.kwargs)
+    if hasattr(module, "create_model_from_path"):
+        with Overrides().add(module, "create_model_from_path", load):
+            original(*bound.args, **bound.kwargs)
+        return
+    original(*bound.args, **bound.kwargs)
+    is_ours = entry or capabilities_of(unwrap(trainer.optimizer))
+    if is_ours and given.get("ref_model") is None and trainer.ref_model is not None and not trainer.is_fsdp_enabled:
+        loaded = trainer.ref_model  # by an older TRL, which we cannot stop
+        reference = trainer.accelerator.prepare_model(_reference(trainer, lambda: loaded), evaluation_mode=True)
+        for holder in (trainer, *trainer.callback_handler.callbacks):
+            if getattr(holder, "ref_model", None) is loaded:
+                holder.ref_model = reference
 
 
 def load_models_for(kind: type[Any]) -> None:
     """Take over the loading of models in this subclass of Trainer, if it is one of TRL's."""
     module = sys.modules.get(kind.__module__)
-    if kind.__module__.startswith("trl.") and hasattr(module, "create_model_from_path"):
+    loads_by_name = kind.__module__.startswith("trl.") and hasattr(module, "create_model_from_path")
+    if loads_by_name or (kind.__module__ in _WITH_REFERENCE and kind.__name__ in ("GRPOTrainer", "RLOOTrainer")):
         Overrides().add(kind, "__init__", partial(_build, module))
 
 
