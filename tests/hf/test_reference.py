@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import models
 from memopt_core.distributed.averaging import rank
 from memopt_integrations.hf import make_optimizer
-from quantised import WIDE, logits, saved_base
+from quantised import WIDE, load, logits, saved_base
 from rl import KINDS, rl_trainer
 from support import assert_identical
 from trainers import arguments, logged, sft_trainer, tokenizer, trained
@@ -152,10 +152,17 @@ def on_each_rank(folder):
     first = logits(model)
     trainer.train()
     assert_keeps(trainer, first)
-    return first, model.state_dict(), own_share(trainer)
+    before, over_4_bits = (
+        logits(quantised := load(folder / "base")),
+        rl_trainer("DPO", folder, quantised, ddp_backend="gloo"),
+    )
+    over_4_bits.train()
+    assert_keeps(over_4_bits, before)
+    return first, model.state_dict(), logits(quantised), own_share(trainer)
 
 
 def test_under_ddp(tmp_path):
+    saved_base(tmp_path / "base")
     first, second = results_of(on_each_rank, 2, tmp_path)
     assert_identical(first, second)
     assert first[-1] < 0.1
