@@ -79,9 +79,8 @@ def _two_steps(data: Path, method: str) -> None:
     _trainer(data, method, 1e-6, 0, _length, max_steps=2).train()
 
 
-def _mean(rows: list[dict[str, Any]], key: str) -> str:
-    values = [row[key] for row in rows]
-    return f"{statistics.mean(values):.2f} ± {(max(values) - min(values)) / 2:.2f}"
+def _by_seed(rows: list[dict[str, Any]], key: str) -> str:
+    return "; ".join(f"{row[key]:,.{2 if row[key] < 10 else 0}f}" for row in rows)
 
 
 def table_row(records: Records, data: Path, method: str) -> str:
@@ -103,7 +102,7 @@ def table_row(records: Records, data: Path, method: str) -> str:
             bytes=peak_bytes(partial(_two_steps, data, method), "cuda" if torch.cuda.is_available() else "cpu"),
         )
     peak = records.find(peak_of=method)["bytes"] / 2**20
-    return f"| {METHODS[method][0]} | {lr:g} | {_mean(rows, 'reward')} | {_mean(rows, 'kl')} | {peak:,.0f} |"
+    return f"| {METHODS[method][0]} | {lr:g} | {_by_seed(rows, 'reward')} | {_by_seed(rows, 'kl')} | {peak:,.0f} |"
 
 
 def main() -> None:

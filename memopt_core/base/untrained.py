@@ -35,7 +35,7 @@ def _zero_lines(values: Tensor, axis: int) -> list[int]:
     return zeros if runs <= _MOST_RUNS else []
 
 
-def _untrained(values: Tensor, former: Sequence[int], axis: int, padding: Container[int]) -> Untrained:
+def _untrained(values: Tensor, former: Sequence[int], axis: int, padding: Container[object]) -> Untrained:
     """Zero rows that are in `padding` are meant to be so."""
     if values.dim() < 2:
         return Untrained([], [], tuple(former) != values.shape)

@@ -105,6 +105,15 @@ def _link(ddp: DistributedDataParallel, link: _Link) -> None:
     vars(ddp)["memopt_links"] = [*others, link]
 
 
+def _share_choices(optimizer: Any, process_group: Any, device: torch.device) -> None:
+    """Give every rank the first one's seed and new weights. Only that rank need have loaded the model."""
+    own = [group["compressed"] for group in optimizer.param_groups]
+    for key in ("seed", NEW, "compressed"):
+        share_first_ranks(key, [optimizer.defaults, *optimizer.param_groups], process_group, device)
+    if own != [group["compressed"] for group in optimizer.param_groups]:
+        optimizer.store.restart()
+
+
 def adopt_ddp(ddp: DistributedDataParallel, optimizer: Any) -> None:
     """Finish the set-up, once the model is wrapped. Every rank must call it."""
     capabilities = capabilities_of(optimizer)
@@ -121,11 +130,7 @@ def adopt_ddp(ddp: DistributedDataParallel, optimizer: Any) -> None:
         return
     if not leaves_alone(ddp, hidden := taken_parameters(optimizer)):
         raise OptionError("The model was wrapped in DDP before compact gradients were set up. Use wrap_ddp().")
-    own = [group["compressed"] for group in optimizer.param_groups]
-    for key in ("seed", NEW, "compressed"):  # only the first rank need have loaded the weights
-        share_first_ranks(key, [optimizer.defaults, *optimizer.param_groups], ddp.process_group, ddp.device)
-    if own != [group["compressed"] for group in optimizer.param_groups]:
-        optimizer.store.restart()
+    _share_choices(optimizer, ddp.process_group, ddp.device)
     for buffer in (buffer for overlay in overlays_in(ddp).values() for buffer in overlay.buffers()):
         torch.distributed.broadcast(buffer, group=ddp.process_group, group_src=0)  # DDP may have been told not to
     ignored = _ignored_by(ddp)
@@ -145,6 +150,9 @@ def wrap_ddp(model: nn.Module, optimizer: torch.optim.Optimizer, **ddp_options: 
     """
     if getattr(store := getattr(optimizer, "store", None), "is_compact_by_default", False):
         store.use_compact_grads(model)  # type: ignore[union-attr]
+    if (capabilities := capabilities_of(optimizer)) and capabilities.compact:  # they decide what DDP is to hold
+        group = ddp_options.get("process_group") or torch.distributed.group.WORLD
+        _share_choices(optimizer, group, next(model.parameters()).device)
     with hidden_from_ddp(model, taken_parameters(optimizer)):
         ddp = DistributedDataParallel(model, **ddp_options)
     adopt_ddp(ddp, optimizer)

@@ -206,7 +206,7 @@ def test_list_shows_each_default_as_optim_args_takes_it(name, memopt):
 
 def test_a_reference_counts_as_what_it_holds(memopt, tmp_path):
     models.llama(hidden_size=160, intermediate_size=320).save_pretrained(tmp_path)
-    alone, beside = (json.loads(memopt("estimate", tmp_path, "--json", *flags)) for flags in ([], ["--reference"]))
+    alone, beside = (memopt("estimate", tmp_path, "--json", *flags) for flags in ([], ["--reference"]))
     growth = {name: beside[name]["weight_bytes"] / alone[name]["weight_bytes"] for name in alone}
     assert growth["column_adafactor"] == pytest.approx(1.05, abs=0.005)
     assert [growth[name] for name in ("adamw", "stream_adafactor", "lora", "column_adafactor_4bit")] == [2, 2, 1, 1]

@@ -63,8 +63,8 @@ def test_a_trainer_with_its_own_way_to_vllm_is_refused(base, tmp_path):
 
 def changed(model, size, **options):
     create_optimizer(NAME, model, **options)
-    for overlay in overlays_in(model).values():
-        overlay.weight.data.normal_(std=size)
+    for param in (each for each in model.parameters() if each.requires_grad and "new_tokens" not in options):
+        param.data += size * torch.randn_like(param)
     return model
 
 

@@ -361,6 +361,6 @@ def test_replicas_stay_equal_without_ddps_buckets(tmp_path):
         dense = found["dense"][0]
         torch.testing.assert_close(found["release"][0], dense, rtol=1e-4, atol=1e-4, msg=name)
         assert 0 < distance(found["int8"][0], dense) < 0.1 * distance(dense, llama().state_dict()), name
-        assert (found["dense"][1] > 0) == name.startswith("column_adafactor")
+        assert (found["dense"][1] > 0) == (name in ("column_adafactor", "column_adafactor, not routed"))
         assert 0 < found["int8"][1] <= found["release"][1]
         assert "wrap_ddp" in found["unwrapped"]
