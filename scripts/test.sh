@@ -37,7 +37,7 @@ done
 
 python -m pytest "${in_parallel[@]}" -m "$tier" -k "not torchao"
 (
-    PYTHONPATH=$venv/torchao python -m pytest -q -m "$tier" -k torchao tests/hf/test_quantised.py
+    PYTHONPATH=$venv/torchao python -m pytest -q -m "$tier" -k torchao tests/hf/test_{quantised,generation}.py
     PYTHONPATH=$venv/timm python -m pytest -q -m "$tier" tests/test_timm.py
 ) &
 with_others=$!

@@ -64,7 +64,7 @@ class Study:
         return self._over_seeds(Outcome(Trial(self.task, method, 0, None)), 1)
 
     def tuned(self, method: str) -> Outcome:
-        if method in UNTUNED:
+        if method in UNTUNED and not PLANS[self.task].has_new_weights:
             return self.renamed(method)
         baseline = self.baseline()
         start = baseline._replace(method=method, lr=search.nearest(baseline.lr * METHODS[method].multiple))

@@ -31,7 +31,7 @@ _LINEAR_ONLY = ["adamw_linear", "column_adafactor_linear"]
 _PEERS = ["adafactor", "galore"]
 _FEW = ["adamw", "column_adafactor", "column_adam", "nanoadam"]
 _STREAMS = ["stream_adafactor", "stream_adafactor_bf16"]
-UNTUNED = _STREAMS  # these run only at AdamW's rate
+UNTUNED = _STREAMS  # these run only at AdamW's rate, unless the task needs two rates
 
 PLANS = {
     **dict.fromkeys(("translation_8", "translation_32"), Plan(3e-4, ["adamw", *_STREAMS])),
@@ -44,7 +44,7 @@ PLANS = {
         1e-3, [*_COLUMNS, "column_adam", "column_adafactor_linear", "nanoadam", *_LOW_RANK, *_ADAPTERS, *_PEERS]
     ),
     "english": Plan(3e-4, [*SWEPT_METHODS, *_LINEAR_ONLY, "lora_1", "lora_fixed", "paca"]),
-    "banking77": Plan(1e-3, [*_FEW, "lora_equal"], has_new_weights=True),
+    "banking77": Plan(1e-3, [*_FEW, "stream_adafactor", "lora_equal"], has_new_weights=True),
     "scratch": Plan(
         1e-3,
         [

@@ -10,15 +10,15 @@ from memopt_core.base.names import tensors_of
 from memopt_core.distributed.shards import is_sharded, write_whole_values
 
 
-def _text_config(model: nn.Module) -> Any:
+def text_config(model: nn.Module) -> Any:
     config: Any = getattr(model, "config", None)
-    return config.get_text_config() if hasattr(config, "get_text_config") else None
+    return config.gettext_config() if hasattr(config, "gettext_config") else None
 
 
 def can_take(model: nn.Module, tensor: Tensor, shape: Sequence[int]) -> bool:
     """Return whether a tensor has this shape, or would have it with another number of tokens."""
     differing = [own for own, other in zip(tensor.shape, shape, strict=False) if own != other]
-    is_resizable = differing == [getattr(_text_config(model), "vocab_size", None)] and not is_sharded(tensor)
+    is_resizable = differing == [getattr(text_config(model), "vocab_size", None)] and not is_sharded(tensor)
     return tensor.dim() == len(shape) and (not differing or is_resizable)
 
 
@@ -33,7 +33,7 @@ def overwrite(model: nn.Module, tensor: Tensor, values: Tensor) -> None:
     for module in model.modules():
         if isinstance(module, nn.Embedding | nn.Linear) and module.weight is tensor:
             setattr(module, "num_embeddings" if isinstance(module, nn.Embedding) else "out_features", tokens)
-    for holder in (_text_config(model), model):  # the loss reads one or the other
+    for holder in (text_config(model), model):  # the loss reads one or the other
         if hasattr(holder, "vocab_size"):
             holder.vocab_size = tokens
 

@@ -25,9 +25,9 @@ from memopt_core.binding.ddp import ddp_in, hidden_from_ddp
 from memopt_core.binding.reference import SHARING, Shared, Sharing, changes_few_columns, frozen_copy
 from memopt_core.binding.summary import announce_summary
 from memopt_core.distributed.averaging import average_, rank, world_size
-from memopt_core.distributed.shards import whole_values
+from memopt_core.distributed.shards import is_sharded, whole_values
 from memopt_core.engine.roles import UNSHARDABLE, described_groups, model_groups, roles_in
-from memopt_core.optimizers.columns.quantised.adapter import Adapter, adapted_models
+from memopt_core.optimizers.columns.quantised.adapter import Adapter
 from memopt_core.optimizers.columns.quantised.dense import add_change_, fill_stochastically, with_dense_weights
 from memopt_core.optimizers.columns.quantised.loading import add_saved_overlays
 from memopt_core.optimizers.columns.quantised.overlay import overlays_in
@@ -71,7 +71,6 @@ __all__ = [
     "Sharing",
     "TensorFile",
     "TensorRecord",
-    "adapted_models",
     "add_change_",
     "add_saved_overlays",
     "announce_summary",
@@ -91,6 +90,7 @@ __all__ = [
     "frozen_copy",
     "hidden_from_ddp",
     "is_base_folder",
+    "is_sharded",
     "is_transposed",
     "listed_in",
     "logger",

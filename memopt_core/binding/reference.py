@@ -167,7 +167,7 @@ def _under_own_names(model: nn.Module, state: dict[str, Tensor], prefix: str, _:
 
 def frozen_copy(model: nn.Module, shared: Shared) -> nn.Module:
     """Return a copy of the model that does not train. It shares the quantised weights, and the `shared` matrices."""
-    overlays = {param: each for each in overlays_in(model).values() for param in each.parameters()}
+    overlays = {param for each in overlays_in(model).values() for param in each.parameters()}
     derived = {
         p for each in model.modules() if isinstance(each, parametrize.ParametrizationList) for p in each.parameters()
     }

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from memopt_core.distributed.shards import local
 from memopt_core.engine.groups import peak_rate
-from memopt_core.engine.roles import in_frozen_blocks, quantised_tensors, roles_in
+from memopt_core.engine.roles import in_frozen_blocks, quantised_tensors, roles_in, was_frozen
 from memopt_core.options import OptionError
 from memopt_core.state.member import Member, Members, Owner, Part
 from memopt_core.stats.recording import format_bytes
@@ -36,8 +36,8 @@ def _upcast_bytes(model: nn.Module) -> int:
 
 
 def _refuse_untrainable(model: nn.Module, method: str) -> None:
-    """Refuse quantised matrices that have neither overlays nor adapters, unless the user has frozen their blocks."""
-    if not (packed := quantised_tensors(model)) or {"adapter", "delta"}.intersection(roles_in(model).values()):
+    """Refuse quantised matrices that have neither overlays nor adapters, unless the user meant them to stay."""
+    if not (packed := quantised_tensors(model)) or {"adapter", "delta"} & set((roles := roles_in(model)).values()):
         return
     plain: dict[Tensor, bool] = {
         param: param.requires_grad for param in model.parameters() if param.is_floating_point() and param.dim() < 2
@@ -47,7 +47,11 @@ def _refuse_untrainable(model: nn.Module, method: str) -> None:
         for module in model.modules()
         if isinstance(module, nn.Embedding) and module not in packed.values()
     }
-    left_out = in_frozen_blocks(model, set(packed.values()), plain)
+    left_out = in_frozen_blocks(model, layers := set(packed.values()), plain) | set(filter(was_frozen, layers))
+    if any(each.requires_grad and each.dim() > 1 and roles[name] == "other" for name, each in model.named_parameters()):
+        # A layer that the user has quantised by hand, beside others that train, shows no sign of freezing.
+        loaded = (each for each in model.modules() if hasattr(type(each), "base_model_prefix"))
+        left_out |= layers.difference(*(part.modules() for part in loaded))
     if names := [name for name, layer in packed.items() if layer not in left_out]:
         raise OptionError(
             f"{len(names)} of this model's matrices are quantised, such as {names[0]}, and {method} cannot train them "

@@ -26,6 +26,8 @@ _PROJECTOR_NAME = re.compile(r"projector|(^|\.)(connector|visual_projection|text
 _EMBEDDING_NAME = re.compile(r"embed|(^|[._])(wte|wpe|emb|shared)\.weight$|^(wte|wpe|emb)\b")
 UNSHARDABLE = "FSDP2 would shard quantised weights apart from their scales; use DDP or device_map, or load it in bf16"
 
+FROZEN_MARK = "_memopt_asked_to_freeze"  # on a quantised weight
+
 _PACKED_BUFFERS = ("qweight", "weight_packed")
 
 
@@ -231,6 +233,11 @@ def quantised_tensors(model: nn.Module) -> dict[str, nn.Module]:
     """Return the full name of each quantised tensor, with the module that owns it."""
     modules = model.named_modules()
     return {f"{path}.{name}".lstrip("."): module for path, module in modules for name in own_quantised_tensors(module)}
+
+
+def was_frozen(layer: nn.Module) -> bool:
+    """Whether this quantised layer is known to have been frozen on purpose."""
+    return getattr(getattr(layer, "weight", None), FROZEN_MARK, False)
 
 
 def in_frozen_blocks(model: nn.Module, quantised: Collection[nn.Module], trains: Mapping[Any, bool]) -> set[nn.Module]:

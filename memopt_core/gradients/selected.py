@@ -206,13 +206,12 @@ class SelectedStore(GradientStore, GradientOwner, Generic[SelectionT]):
         if self.is_compact_by_default and (self._has_shards() or world_size(self.owner.process_group) == 1):
             self.use_compact_grads(model)
 
-    def drop_preference(self) -> bool:
-        """Undo `prefer_compact_grads`, and return whether there was anything to undo."""
+    def drop_preference(self) -> None:
+        """Undo `prefer_compact_grads`."""
         was_preferred, self.is_compact_by_default = self.is_compact_by_default, False
         if was_preferred and self._is_compact:
             self._set_compact(False)
             self.restart()
-        return was_preferred
 
     def remove_hooks(self) -> None:
         """Leave gradients to autograd from now on. Call it between steps."""

@@ -16,7 +16,7 @@ from memopt_core.engine.advice import MAX_RELATIVE_STEP, FragmentAdvice
 from memopt_core.engine.method import Parts
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.engine.roles import is_large_head, is_token_table
-from memopt_core.engine.scale import ScaleCaps, cap_of
+from memopt_core.engine.scale import ScaleCaps, cap_of, root_mean_squares
 from memopt_core.gradients.block_entries import BlockEntries
 from memopt_core.gradients.selected import SelectedStore
 from memopt_core.gradients.selection import SelectedGradient, Selector
@@ -25,7 +25,7 @@ from memopt_core.kernels.jobs import AdamJob, ConfinedSelection
 from memopt_core.kernels.layout import CHUNK_ENTRIES, MAX_BLOCK_SIZE, BlockLayout, BlockSelection
 from memopt_core.options import AdamOptions, Betas, Fragments, Group, OptionError, option
 from memopt_core.state import Buffer, Declaration, Scalar, State, flat
-from memopt_core.state.member import Member, Part, Role
+from memopt_core.state.member import Member, Members, Part, Role
 from memopt_core.stats.norms import corrected_moments, total_norm, total_norm_in_turn
 from memopt_core.stats.recording import Observer, Record
 
@@ -137,6 +137,9 @@ class SelectionFigures(Observer):
 
 NanoMember = Member[NanoAdamOptions]
 _MASKS = WeakTensorKeyDictionary()  # what gives each pruned parameter's mask
+_STARVED = "starved"  # a list beside each group's parameters
+_PATIENCE = 10  # steps; at first, a zero-initialised layer further on may hold a gradient back
+_LEAST_LIVE = 0.05  # the share of a selection that must have had a gradient by then
 
 
 def _layout(member: NanoMember) -> BlockLayout:
@@ -186,19 +189,34 @@ class _Zeros(Part):
         if new:
             self.owner.store.restart()  # type: ignore[attr-defined]
 
+    def admit(self, members: Members) -> None:
+        for group in self.owner.param_groups:
+            group.setdefault(_STARVED, [False] * len(group["params"]))
+
+    def end(self, members: Members) -> None:
+        """Find the tensors whose smallest weights a mask hides. This waits for the device, in one step only."""
+        due = [
+            each for each in members if each.steps_taken == _PATIENCE and each.compressed and each.options.skip_zeros
+        ]
+        due = [each for each in due if each.param.numel() and not is_token_table(each.role)]
+        for member, root in root_mean_squares(due, lambda each: each.state["exp_avg_sq"].count_nonzero().float()):
+            flags = member.group.setdefault(_STARVED, [False] * len(member.group["params"]))
+            flags[member.place] = float(root) ** 2 < _LEAST_LIVE * member.state["density"]
+
 
 class _ByMagnitude(Selector[BlockEntries]):
     def choose(self, member: NanoMember, step: int) -> BlockEntries:
         options, kernels = member.options, member.kernels
-        if member.state.get("selected_at") and not options.selects_at(step):
+        is_starved = _STARVED in member.group and member.group[_STARVED][member.place]
+        is_due = options.selects_at(step) or (is_starved and step == _PATIENCE + 1)
+        if member.state.get("selected_at") and not is_due:
             return BlockEntries(kernels, _held(member), member.weights.shape)
         ranked = member.weights if options.mask_criterion == "weights" else member.grad
         if options.skip_zeros and member.param in _MASKS and member.shard is None:
             ranked = ranked.detach() * _MASKS[member.param]()
         layout = BlockLayout(ranked.numel(), _layout(member).block_size, options.density_at(step))
-        blocks = kernels.select_blocks(
-            flat(ranked), layout, options.largest, options.skip_zeros and not options.largest
-        )
+        largest = options.largest or is_starved
+        blocks = kernels.select_blocks(flat(ranked), layout, largest, options.skip_zeros and not largest)
         return BlockEntries(kernels, blocks, ranked.shape, is_new=True)
 
     def count(self, member: NanoMember) -> int:

@@ -111,8 +111,7 @@ def test_a_quantised_layer_beside_trainable_ones():
     def make():
         quantised = bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4", compute_dtype=torch.float32).to("cpu")
         assert quantised.weight.dtype == torch.uint8
-        block = nn.Sequential(quantised, nn.LayerNorm(64)).requires_grad_(False)
-        return nn.Sequential(nn.Linear(9, 64), block, nn.Linear(64, 9))
+        return nn.Sequential(nn.Linear(9, 64), quantised.requires_grad_(False), nn.Linear(64, 9))
 
     assert_compact_equals_dense(make, lambda model, seed: model(randn(4, 9, seed=seed)).square().mean())
 

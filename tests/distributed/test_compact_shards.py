@@ -19,6 +19,7 @@ from memopt_core import ColumnAdam, create_optimizer
 from memopt_core.distributed.averaging import rank, world_size
 from memopt_core.distributed.shards import is_sharded, local
 from memopt_core.gradients.entries import CompactGradient
+from memopt_core.gradients.owners import parameter_at
 from support import GPU, randn
 from traffic import bytes_sent
 from workers import refusal, shared_results_of
@@ -248,6 +249,16 @@ def lifetime():
     return results
 
 
+def finds_a_gathered_weight_by_its_memory():
+    """As the compiled operators must, which may be handed an alias."""
+    model, found = fully_shard(models.seeded(nn.Linear, 8, 8)), []
+    optimizer = create_optimizer("column_adam", model)
+    model.register_forward_pre_hook(lambda layer, _: found.append(parameter_at(layer.weight.detach()) is layer.weight))
+    model(torch.ones(8)).sum().backward()
+    optimizer.step()
+    return found
+
+
 def on_each_rank(folder):
     speed_up_the_interpreter()
     return {
@@ -257,6 +268,7 @@ def on_each_rank(folder):
         "language models": {name: language_model(*arguments) for name, arguments in LANGUAGE_MODELS.items()},
         "costs": [costs(compact) for compact in (True, False)],
         "lifetime": lifetime(),
+        "alias": finds_a_gathered_weight_by_its_memory(),
     }
 
 
@@ -307,3 +319,7 @@ def test_refusals_and_leaving(results):
         assert found[ending][:2] == (True, False)
         assert torch.equal(found[ending][2], torch.ones(8, 8))
     torch.testing.assert_close(found["own division"], (torch.tensor(0.75),) * 2)
+
+
+def test_an_alias_of_a_gathered_weight_leads_to_it(results):
+    assert results["alias"] == [True]

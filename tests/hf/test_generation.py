@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import models
 from memopt_core import OptionError, create_optimizer, load_adapter
 from memopt_core.binding import overlays_in, with_dense_weights
-from quantised import load, logits, saved_base
+from quantised import WIDE, load, logits, saved_base
 from rl import rl_trainer
 from trainers import logged, sft_trainer
 from vllm_stand_in import StandIn, serving
@@ -81,6 +81,16 @@ def test_the_asynchronous_trainer_sends_the_trained_model_of_two_stages(make, qu
     changed(changed(model, 0.03), 0.03, seed=1)
     server.load_weights(async_grpo_trainer._iter_vllm_named_params(model))
     assert (logits(server.model) - logits(model)).norm() < 0.05 * (first - logits(model)).norm()
+
+
+def test_a_layer_that_the_checkpoint_names_otherwise_is_sent_as_trained(server, tmp_path):
+    config = transformers.GPTNeoXConfig(vocab_size=64, num_hidden_layers=1, num_attention_heads=2, **WIDE)
+    model = load(saved_base(tmp_path / "neox", lambda **_: transformers.GPTNeoXForCausalLM(config)), skip=["dense"])
+    trainer = with_server(server, "GRPO", tmp_path, changed(model, 0.03, layers="all"))
+    sent, head = dict(trainer.vllm_generation._iter_named_params()), model.get_output_embeddings()
+    assert "lm_head" in overlays_in(model)
+    torch.testing.assert_close(sent["embed_out.weight"], head(torch.eye(64)).T.detach())
+    assert not any("column_delta" in name for name in sent)
 
 
 def test_a_change_below_bf16s_resolution_reaches_the_server_on_average(base):

@@ -223,12 +223,12 @@ def test_a_sentence_transformer_resumes_and_merges_with_its_other_modules(tmp_pa
     )
     texts = [f"{start} {start + 1} 7" for start in range(3, 19)]
 
-    def train(output, resume=None):
+    def in_4_bits():
         nf4 = {"quantization_config": transformers.BitsAndBytesConfig(**QUANTISERS["nf4"]), "device_map": "cpu"}
-        model, kind = (
-            library.SentenceTransformer(str(base), model_kwargs=nf4),
-            library.SentenceTransformerTrainingArguments,
-        )
+        return library.SentenceTransformer(str(base), model_kwargs=nf4)
+
+    def train(output, resume=None):
+        model, kind = in_4_bits(), library.SentenceTransformerTrainingArguments
         args = arguments(
             tmp_path / output, NAME, kind=kind, max_steps=4, save_strategy="steps", save_steps=2, learning_rate=1e-2
         )
@@ -246,6 +246,13 @@ def test_a_sentence_transformer_resumes_and_merges_with_its_other_modules(tmp_pa
     )
     assert_identical(merged[2].state_dict(), model[2].state_dict())
     assert abs(merged.encode(texts) - model.encode(texts)).max() < 0.05
+
+    load_adapter(loaded := in_4_bits(), tmp_path / "run" / "checkpoint-4")
+    assert abs(loaded.encode(texts) - model.encode(texts)).max() < 1e-5
+    (other := in_4_bits())[2] = modules.Dense(64, 4)
+    with pytest.raises(CheckpointError, match=r"has no linear.weight of the shape \(4, 64\)"):
+        load_adapter(other, tmp_path / "run" / "checkpoint-4")
+    assert not overlays_in(other)
 
 
 @pytest.mark.parametrize("is_quantised", [False, True])

@@ -12,6 +12,8 @@ from types import SimpleNamespace
 
 import torch
 
+VERSION = "0.32.0"  # later ones send the weights through vLLM's own classes
+
 
 class StandIn:
     def __init__(self, model):
@@ -72,7 +74,7 @@ def serving(model, monkeypatch):
         log_message = staticmethod(lambda *_: None)
 
     for module in (vllm_client, vllm_generation):
-        monkeypatch.setattr(module, "is_vllm_available", lambda *_, **__: True)
+        monkeypatch.setattr(module, "is_vllm_available", lambda min_version="0": min_version <= VERSION)
     monkeypatch.setattr(
         vllm_client, "NCCLWeightTransferEngine", SimpleNamespace(trainer_send_weights=stand_in.send), False
     )

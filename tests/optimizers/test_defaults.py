@@ -10,6 +10,8 @@ from torch.nn.utils import prune
 
 import models
 from memopt_core import REGISTRY, AdaHessian, NanoAdam, OptionError, create_optimizer
+from memopt_core.binding import note_freezing
+from memopt_core.engine.roles import quantised_tensors
 from memopt_core.gradients.virtual import has_virtual_gradient
 from quantised import load, saved_base
 from support import assert_identical, randn, through_disk
@@ -30,7 +32,11 @@ def train(optimizer, loss, steps):
         optimizer.zero_grad()
 
 
-def share_learnt(name, lr, edit=lambda layer: None, **options):
+def unpruned(layer):
+    pass
+
+
+def share_learnt(name, lr, edit=unpruned, **options):
     """The inputs are redundant, so that a few weights are enough for this task."""
     layer, mix, wanted = models.seeded(nn.Linear, 512, 32, bias=False), randn(4, 512) / 2, randn(4, 32, seed=1) / 2
     after_step = edit(layer)
@@ -56,10 +62,31 @@ def pruned_by_torch(layer):
     prune.l1_unstructured(layer, "weight", 0.5)
 
 
-@pytest.mark.parametrize("edit", [lambda layer: None, pruned_by_hand, pruned_by_torch], ids=["whole", "hand", "torch"])
+def masked_by_a_hook(layer):
+    layer.weight.register_hook((layer.weight.abs() >= layer.weight.abs().median()).mul)
+
+
+@pytest.mark.parametrize("edit", [unpruned, pruned_by_hand, pruned_by_torch, masked_by_a_hook])
 @pytest.mark.parametrize("name", ["nanoadam", *COLUMNS])
 def test_at_adamws_rate(name, edit):
     assert share_learnt(name, 2e-5, edit) > 0.4 * share_learnt("adamw", 2e-5, edit) > 0.1
+
+
+@pytest.mark.parametrize("stop", [5, 10, 11])
+def test_nanoadam_resumes_exactly_beside_a_mask(stop):
+    def run(stop):
+        masked_by_a_hook(layer := models.seeded(nn.Linear, 320, 24))
+        state = None
+        for steps in (range(stop), range(stop, 16)):
+            optimizer = build("nanoadam", layer, 1e-4, mask_interval=14)
+            state and optimizer.load_state_dict(state)
+            train(optimizer, lambda step: layer(randn(8, 320, seed=step)).square().mean(), steps)
+            state = through_disk(optimizer.state_dict())
+            optimizer.remove_hooks()
+        return layer.weight
+
+    assert torch.equal(run(stop), run(16))
+    assert not torch.equal(run(stop), models.seeded(nn.Linear, 320, 24).weight)
 
 
 def test_nanoadam_at_the_authors_rate_ends_no_worse_than_their_rule():
@@ -122,6 +149,19 @@ def test_a_quantised_model_is_refused_unless_it_has_adapters(name, tmp_path):
     with pytest.raises(OptionError, match="stream_adafactor or column_adafactor"):
         create_optimizer(name, model)
     assert create_optimizer(name, peft.get_peft_model(model, peft.LoraConfig(r=2))).method == name
+
+
+def test_quantised_layers_that_were_frozen_on_purpose_are_not_refused(tmp_path):
+    note_freezing(model := load(saved_base(tmp_path), skip=["lm_head", "up_proj"]))
+    first, *others = quantised_tensors(model).values()
+    for layer in others:
+        layer.requires_grad_(False)
+    with pytest.raises(OptionError, match="1 of this model's matrices"):
+        create_optimizer("nanoadam", model)
+    with pytest.raises(OptionError, match="1 of this model's matrices"):
+        create_optimizer("nanoadam", nn.Sequential(first, nn.LayerNorm(64)))
+    first.requires_grad_(False)
+    assert create_optimizer("nanoadam", model).method == "nanoadam"
 
 
 @pytest.mark.parametrize(("kind", "interval"), [("name", 1), ("name", 4), ("class", 4)])

@@ -20,7 +20,8 @@ def _send_dense_weights(owner: Any, name: str, model_of: Any) -> None:
 def send_dense_weights_for(kind: type[Any]) -> None:
     """Make this subclass of Trainer hand vLLM the trained weights of a model with overlays, if it is one of TRL's."""
     module = sys.modules.get(kind.__module__)
-    _send_dense_weights(getattr(module, "VLLMGeneration", None), "_iter_named_params", lambda each: each.model)
+    for name in ("_iter_model_params", "_iter_named_params"):  # the second may rename what the first yields
+        _send_dense_weights(getattr(module, "VLLMGeneration", None), name, lambda each: each.model)
     _send_dense_weights(module, "_iter_vllm_named_params", lambda model: model)
 
 

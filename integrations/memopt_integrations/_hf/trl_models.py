@@ -23,6 +23,7 @@ from memopt_core.binding import (
     capabilities_of,
     changes_few_columns,
     frozen_copy,
+    is_sharded,
     overlays_in,
     unwrap,
     whole_values,
@@ -71,10 +72,11 @@ def _what_to_share(trainer: Any) -> Shared:
 def _reference(trainer: Any, load: Original) -> Any:
     """Return the model as it is now. TRL would load its name from disk, which misses any training since."""
     model = trainer.model
-    if any(hasattr(param, "placements") for param in model.parameters()):  # FSDP2 allows no copy of its modules
+    if any(map(is_sharded, model.parameters())):  # FSDP2 allows no copy of its modules
         (reference := load()).resize_token_embeddings(len(model.get_input_embeddings().weight), mean_resizing=False)
+        own = reference.state_dict()
         for name, tensor in model.state_dict().items():
-            reference.state_dict()[name].copy_(whole_values(tensor))
+            own[name].copy_(whole_values(tensor))
         return reference
     for param in model.parameters() if trainer.args.world_size > 1 and not trainer.is_fsdp_enabled else ():
         if param.is_floating_point() and type(param) is torch.nn.Parameter:

@@ -71,7 +71,7 @@ def _add_estimate_arguments(parser: argparse.ArgumentParser) -> None:
         help="beside AdamW, only this one, or column_adafactor_4bit, lora, qlora or adamw_8bit; may be repeated",
     )
     add("--optim-args", "--optim_args", action="append", default=[], help="such as 'rank=8,k_init=0.02'")
-    add("--batch-size", type=_count, help="for each device and pass; this flag or the next five add activations")
+    add("--batch-size", type=_count, help="for each device and pass; this flag or the next six add activations")
     add("--sequence-length", type=_count, help="in tokens; by default 512, or the model's limit")
     add("--accumulation", type=_count, help="backward passes in a step; by default 1")
     add("--gradient-checkpointing", action="store_true", help="recompute each layer's activations")

@@ -58,7 +58,7 @@ class GatheredStore(GradientOwner):
             if OWNERS.get(id(copy)) is self:
                 del OWNERS[id(copy)]
 
-    def taken_parameters(self) -> list[Tensor]:
+    def watched_parameters(self) -> list[Tensor]:
         return list(self._shard_of)
 
     def _adopt(self, unit: FsdpUnit) -> None:

@@ -28,7 +28,7 @@ from memopt_core.base.record import (
     plain_tensors,
     records_in,
 )
-from memopt_core.base.writing import can_take
+from memopt_core.base.writing import can_take, text_config
 from memopt_core.optimizers.columns.quantised import peft_lora
 from memopt_core.optimizers.columns.quantised.overlay import Change, changes_in_state_dict, overlays_in, whole_modules
 from memopt_core.optimizers.columns.quantised.probing import sides_of_layer
@@ -61,12 +61,7 @@ def _tables_with_new_rows(model: nn.Module, values: Mapping[str, Tensor]) -> dic
 
     peft ties the head to the embedding's rows if the configuration says so, and knows no other ties.
     """
-    records, config, found = records_in(model), getattr(model, "config", None), {}
-    ties = bool(
-        config
-        and hasattr(config, "get_text_config")
-        and getattr(config.get_text_config(), "tie_word_embeddings", False)
-    )
+    records, ties, found = records_in(model), bool(getattr(text_config(model), "tie_word_embeddings", False)), {}
     for names in names_by_tensor(plain_tensors(model)).values():
         record = next((records[name] for name in names if name in records and records[name].rows), None)
         layer = model.get_submodule(names[0].rpartition(".")[0])
@@ -158,14 +153,9 @@ def _refuse_dequantising(*_: Any, **__: Any) -> None:
     raise ValueError("dequantize() would drop all that was trained. Use save_pretrained(), and then `memopt merge`.")
 
 
-def adapted_models(model: nn.Module) -> list[nn.Module]:
-    """Return the Transformers models that have overlays. Each is saved as an adapter."""
-    return [each for each in model.modules() if hasattr(type(each), "base_model_prefix") and overlays_in(each)]
-
-
 def save_as_adapter(model: nn.Module) -> None:
     """Make `save_pretrained` write the adapter, since `from_pretrained` would drop a whole model's overlays."""
-    for module in adapted_models(model):
+    for module in (each for each in model.modules() if hasattr(type(each), "base_model_prefix") and overlays_in(each)):
         vars(module).update(save_pretrained=partial(_save_pretrained, module), dequantize=_refuse_dequantising)
 
 

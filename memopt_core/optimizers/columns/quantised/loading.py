@@ -1,14 +1,15 @@
 """Putting a saved adapter, or the overlays in a `state_dict`, on a base."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from memopt_core.base.files import ADAPTER_FILE, open_tensors, weight_files
+from memopt_core.base.files import open_tensors, weight_files
 from memopt_core.base.names import names_by_tensor, tensors_of
 from memopt_core.base.origin import pretrained_parts
 from memopt_core.base.record import before_overwriting, note_new_rows, records_in
@@ -22,10 +23,8 @@ from memopt_core.optimizers.columns.quantised.overlay import (
 )
 from memopt_core.optimizers.columns.quantised.probing import record_quantised_base
 from memopt_core.optimizers.columns.quantised.setup import in_place_by_default, quantised_layers, refuse_unsloth
-from memopt_core.optimizers.columns.quantised.trainable import (
-    note_choices,
-    set_flags,
-)
+from memopt_core.optimizers.columns.quantised.trainable import note_choices, set_flags
+from memopt_core.state.checkpoint import CheckpointError
 
 
 def add_saved_overlays(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
@@ -46,26 +45,39 @@ def load_adapter(model: nn.Module, folder: Folder) -> None:
         folder: What `save_adapter`, `save_pretrained` or a `Trainer` wrote, or a LoRA adapter of peft's.
     """
     listing = Path(folder, "modules.json")
-    if not listing.is_file() or hasattr(type(model), "base_model_prefix"):
-        _load(model, Adapter(folder))
-        return
-    for entry in json.loads(listing.read_bytes()):  # a sentence-transformer's modules, such as a dense layer
-        module, place = model.get_submodule(entry["name"]), Path(folder, entry["path"])
-        if (place / ADAPTER_FILE).is_file():
-            _load(next(iter(pretrained_parts(module).values()), module), Adapter(place))
-        elif module.state_dict():
-            files = map(open_tensors, weight_files(place))
-            module.load_state_dict({key: file.read(key) for file in files for key in file.shapes})
+    if listing.is_file() and not hasattr(type(model), "base_model_prefix"):  # a sentence-transformer
+        entries = json.loads(listing.read_bytes())
+        loads = [_checked_part(model.get_submodule(each["name"]), Path(folder, each["path"])) for each in entries]
+    else:
+        loads = [_checked(model, Adapter(folder))]
+    for load in loads:
+        load()
 
 
-def _load(model: nn.Module, adapter: Adapter) -> None:
+def _checked_part(module: nn.Module, folder: Path) -> Callable[[], object]:
+    if parts := pretrained_parts(module):
+        return _checked(next(iter(parts.values())), Adapter(folder))
+    own = module.state_dict()
+    files = map(open_tensors, weight_files(folder) if own else ())
+    saved = {key: file.read(key) for file in files for key in file.shapes}
+    for name in (name for name, each in own.items() if name not in saved or saved[name].shape != each.shape):
+        raise CheckpointError(f"{folder} has no {name} of the shape {tuple(own[name].shape)}, as the model has.")
+    return partial(module.load_state_dict, {name: saved[name] for name in own})
+
+
+def _checked(model: nn.Module, adapter: Adapter) -> Callable[[], object]:
+    """Refuse another base, and return what loads the adapter."""
     if (saved := adapter.record) is not None:  # the model may be inside a wrapper
         model = next((each for each in model.modules() if type(each).__name__ == saved.kind), model)
     adapter.check_fits(model)
     refuse_unsloth(model)
     record_quantised_base(model)
     restored = {} if saved is None else saved.to_restore(model, adapter.whole, adapter.refusal)
-    records, is_first = records_in(model), not overlays_in(model)
+    return partial(_load, model, adapter, restored)
+
+
+def _load(model: nn.Module, adapter: Adapter, restored: Mapping[str, Tensor]) -> None:
+    saved, records, is_first = adapter.record, records_in(model), not overlays_in(model)
     note_choices(model, quantised_layers(model))
     set_overlays(model, {name: adapter.change(name) for name in adapter.sides})
     before_overwriting(model, adapter.whole.keys() | adapter.rows)

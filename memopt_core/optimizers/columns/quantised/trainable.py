@@ -10,15 +10,13 @@ from memopt_core._overrides import Overrides
 from memopt_core.base.names import names_by_tensor
 from memopt_core.base.origin import pretrained_parts
 from memopt_core.base.record import TensorRecord, plain_tensors, records_in
-from memopt_core.engine.roles import in_frozen_blocks
+from memopt_core.engine.roles import FROZEN_MARK, in_frozen_blocks, was_frozen
 from memopt_core.optimizers.columns.quantised.overlay import overlays_in
-
-_ASKED = "_memopt_asked_to_freeze"  # on a quantised weight
 
 
 def _set_flag(weight: Tensor, requires_grad: bool = True) -> Tensor:
     Tensor.requires_grad_(weight, requires_grad)
-    setattr(weight, _ASKED, not requires_grad)
+    setattr(weight, FROZEN_MARK, not requires_grad)
     return weight
 
 
@@ -28,7 +26,7 @@ def note_freezing(model: nn.Module) -> None:
         if "requires_grad_" not in vars(kind := type(weight)):
             flag = property(Tensor.requires_grad.__get__, _set_flag)  # type: ignore[arg-type, attr-defined]
             Overrides().set(kind, "requires_grad_", _set_flag).set(kind, "requires_grad", flag)
-        setattr(weight, _ASKED, False)
+        setattr(weight, FROZEN_MARK, False)
 
 
 def plain_parameters(model: nn.Module) -> dict[str, Tensor]:
@@ -80,7 +78,7 @@ def note_choices(model: nn.Module, quantised: Collection[nn.Module]) -> None:
         if param.requires_grad != untouched:
             record.choice = param.requires_grad
     layers = {f"{name}.weight": layer for name, layer in model.named_modules() if layer in quantised}
-    frozen = [name for name, layer in layers.items() if getattr(getattr(layer, "weight", None), _ASKED, False)]
+    frozen = [name for name, layer in layers.items() if was_frozen(layer)]
     for name in frozen if len(frozen) < len(layers) and not overlays_in(model) else ():
         records[name].choice = False
 
