@@ -53,6 +53,8 @@ def _untrained(values: Tensor, former: Sequence[int], axis: int, padding: Contai
 @torch.no_grad()
 def untrained_weights(model: nn.Module, params: Collection[Tensor]) -> dict[Tensor, Untrained]:
     """Return what is untrained in these parameters, if anything. Under FSDP2, every rank must call this."""
+    if not params:
+        return {}
     shapes, axes = shapes_in_base(model), input_axes(model)
     pretrained = {param for part in pretrained_parts(model).values() for param in part.parameters()}
     padding = {  # a pretrained table may be padded to a round size. Its files tell which rows were added

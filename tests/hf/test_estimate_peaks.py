@@ -135,7 +135,7 @@ def test_two_shallow_models_predict_a_deep_one(workload, method, monkeypatch):
     model = on_meta(models.llama, num_hidden_layers=5)
     assert trace.stack_of(model).shallow_depths == (2, 3)
     extrapolated = trace.pass_bytes(model, workload, method)
-    monkeypatch.setattr(trace, "stack_of", lambda _: trace.Stack("", 0, ()))
+    monkeypatch.setattr(trace, "stack_of", lambda *_: trace.Stack("", 0, ()))
     assert extrapolated == pytest.approx(trace.pass_bytes(model, workload, method), rel=0.01)
 
 
@@ -144,8 +144,8 @@ def test_two_shallow_models_predict_a_deep_one(workload, method, monkeypatch):
 def test_two_short_texts_predict_a_long_one_for_a_recurrent_model(checkpointing):
     config = transformers.MambaConfig(vocab_size=256, hidden_size=64, num_hidden_layers=1)
     model, workload = on_meta(partial(transformers.MambaForCausalLM, config)), Workload(8, 40, checkpointing)
-    assert trace.loops_over_tokens(model)
-    assert not trace.loops_over_tokens(on_meta(models.llama))
+    assert trace.probe(model).is_recurrent
+    assert trace.probe(on_meta(models.llama)) == (False, [])
     whole, extrapolated = (trace.pass_bytes(model, workload, plainly, None, each) for each in (False, True))
     assert extrapolated == pytest.approx(whole, rel=0.1)
 
@@ -232,3 +232,21 @@ def test_quantised_sizes_are_those_of_bitsandbytes():
     model(**models.batch(0)).loss.backward()
     (optimizer := bnb.optim.AdamW8bit(model.parameters())).step()
     assert adamw.state_bytes == pytest.approx(state_bytes(optimizer), rel=0.01)  # it also holds two small tables
+
+
+def test_shallow_copies_predict_streaming_on_a_model_with_sliding_layers_and_a_vision_tower(monkeypatch):
+    text = {"num_hidden_layers": 24, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, **WIDE}
+    vision = {"num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 28, "patch_size": 14, **WIDE}
+    config = transformers.Gemma3Config(
+        text_config=text | {"vocab_size": 4096, "sliding_window": 16}, vision_config=vision, mm_tokens_per_image=4
+    )
+    model = on_meta(transformers.Gemma3ForConditionalGeneration, config=config)
+    (idle,) = trace.probe(model).idle_lists
+    assert "vision_tower" in idle
+
+    def peak():
+        return Sizer(model, 1).row("stream_adafactor", {}, Workload(1, 64, checkpointing=True)).peak_bytes
+
+    extrapolated = peak()
+    monkeypatch.setattr(trace, "stack_of", lambda *_, **__: trace.Stack("", 0, ()))
+    assert extrapolated == pytest.approx(peak(), rel=0.02)

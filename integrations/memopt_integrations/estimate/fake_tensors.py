@@ -15,6 +15,7 @@ from memopt_core.binding import Overrides
 from memopt_integrations.base.model import copy_with_tensors
 
 _MOST_REAL_ENTRIES = 1 << 22
+_MOST_COUNTER_BYTES = 4096
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -168,8 +169,10 @@ class FakeMemoryMode(DispatchMode):
             if (key := id(storage)) not in known and key not in self._counted:
                 self._count(key, storage.nbytes())
                 weakref.finalize(storage, self._release, key)
-                kind = operation, *(tensor.shape for tensor in (*inputs, *outputs))
-                self.peaks[kind] = max(self.peaks.get(kind, 0), self._in_use)
+                # A method makes its counters at other moments in a deeper model, which would look like growth.
+                if storage.nbytes() > _MOST_COUNTER_BYTES or any(tensor.dim() > 1 for tensor in outputs):
+                    kind = operation, *(tensor.shape for tensor in (*inputs, *outputs))
+                    self.peaks[kind] = max(self.peaks.get(kind, 0), self._in_use)
         return result
 
 

@@ -1,7 +1,7 @@
 """Each method's memory on one model, with its peak if there is a workload."""
 
 import copy
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 
@@ -13,7 +13,7 @@ from memopt_core.binding.dry_run import dry_run
 from memopt_core.binding.sizes import Footprint, Plan, adamw_footprint, plan
 from memopt_integrations.estimate.fake_tensors import without_groups
 from memopt_integrations.estimate.peers import PEERS, QUANTISED, Packing, bits_of, method_of, peer_footprint, with_lora
-from memopt_integrations.estimate.trace import Method, Workload, layer_list, loops_over_tokens, pass_bytes
+from memopt_integrations.estimate.trace import Method, Probe, Workload, layer_list, pass_bytes, probe, shortened
 
 Options = dict[str, Any]
 
@@ -39,18 +39,27 @@ class Sizer:
         self.model, self.shards, self.has_reference = model, shards, has_reference
         self.dtype = next(model.parameters()).dtype
         self._plans: dict[str, Plan] = {}
+        self._unpacked_plans: dict[str, Plan] = {}
+        self._with_overlays: dict[str, nn.Module] = {}
         self._passes: dict[tuple[Workload, str, frozenset[tuple[str, float]]], int] = {}
 
     @cached_property
-    def _is_recurrent(self) -> bool:
-        return loops_over_tokens(self.model)
+    def _probe(self) -> Probe:
+        return probe(self.model)
+
+    def _key(self, name: str, options: Options) -> str:
+        """Return what decides a row's optimizer. Rows over 4 and 8 bits have the same, if their layers are."""
+        layers = len(Packing.for_row(name, self.model).layers(self.model)) if name in QUANTISED else None
+        return f"{method_of(name)} {layers} {options}"
 
     def _plan(self, name: str, options: Options) -> Plan:
         if name in PEERS:
             return Plan(peer_footprint(name, self.model, self.shards))
         if name == "adamw":
             return Plan(adamw_footprint(self.model, self.shards))
-        planned = plan(method_of(name), self._model_for(name, options), self.shards, **options)
+        if (key := self._key(name, options)) not in self._unpacked_plans:
+            self._unpacked_plans[key] = plan(method_of(name), self._model_for(name, options), self.shards, **options)
+        planned = self._unpacked_plans[key]
         saved = Packing.for_row(name, self.model).saved_bytes(self.model) if name in QUANTISED else 0
         held = planned.footprint
         return planned._replace(footprint=held._replace(weight_bytes=held.weight_bytes - saved))
@@ -59,12 +68,13 @@ class Sizer:
         """Return the model, or for a quantised row a copy with overlays. Its weights stay in the model's dtype."""
         if name not in QUANTISED:
             return self.model
-        entry, model = lookup(method_of(name)), copy.deepcopy(self.model)
-        assert entry.prepare_quantised is not None
-        entry.prepare_quantised(
-            model, entry.schema.validated(options), quantised=Packing.for_row(name, model).layers(model)
-        )
-        return model
+        if (key := self._key(name, options)) not in self._with_overlays:
+            entry, model = lookup(method_of(name)), copy.deepcopy(self.model)
+            assert entry.prepare_quantised is not None
+            layers = Packing.for_row(name, model).layers(model)
+            entry.prepare_quantised(model, entry.schema.validated(options), quantised=layers)
+            self._with_overlays[key] = model
+        return self._with_overlays[key]
 
     def _reference_bytes(self, name: str, options: Options, held: Footprint) -> tuple[int, int]:
         """Return what the reference of DPO or GRPO holds, and the matrix that it forms for a moment."""
@@ -113,18 +123,21 @@ class Sizer:
         method: Method
         shares: dict[str, float] = {}
         can = REGISTRY[name].capabilities if name in REGISTRY else None
+        given = options
         if workload.accumulates and method_of(name) in REGISTRY and lookup(method_of(name)).capabilities.streams:
             options = options | {"accumulation_steps": 2}
         if name in ("lora", "qlora"):
             kind, method = "lora", with_lora
         elif name in QUANTISED or (can and (can.second_order or (can.compact and self.shards == 1))):
-            kind, method = f"{name} {options}", partial(dry_run, method_of(name), **options)
+            kind, method = self._key(name, options), partial(dry_run, method_of(name), **options)
         else:
             kind, shares, method = "dense", self._gradient_shares(name, options), lambda _: nullcontext(Tensor.backward)
         if (key := (workload, kind, frozenset(shares.items()))) not in self._passes:
-            with without_groups() if can and can.second_order else nullcontext():
-                model = self._model_for(name, options)
-                self._passes[key] = pass_bytes(model, workload, method, shares, self._is_recurrent)
+            model, (is_recurrent, idle_lists) = self._model_for(name, given), self._probe
+            with without_groups() if can and can.second_order else nullcontext(), ExitStack() as cuts:
+                for path in idle_lists:
+                    cuts.enter_context(shortened(model, path, 0))
+                self._passes[key] = pass_bytes(model, workload, method, shares, is_recurrent)
         return self._passes[key]
 
     def row(self, name: str, options: Options, workload: Workload | None) -> Row:

@@ -3,7 +3,7 @@
 A deep model repeats its layers, so two shallow copies tell what each further layer adds.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
@@ -91,11 +91,12 @@ def layer_list(model: nn.Module) -> tuple[str, nn.ModuleList] | None:
     return max(lists, key=lambda item: sum(param.numel() for param in item[1].parameters()), default=None)
 
 
-def stack_of(model: Any) -> Stack:
+def stack_of(model: Any, checkpointing: bool = False) -> Stack:
+    """Return the model's repeated layers. With checkpointing, those of the same shapes keep the same tensors."""
     if (found := layer_list(model)) is None:
         return Stack("", 0, ())
     name, layers = found
-    kinds = getattr(model.config.get_text_config(), "layer_types", None) or [None]
+    kinds = (not checkpointing and getattr(model.config.get_text_config(), "layer_types", None)) or [None]
     looks = [
         (kinds[index % len(kinds)], [param.shape for param in layer.parameters()]) for index, layer in enumerate(layers)
     ]
@@ -111,8 +112,9 @@ def stack_of(model: Any) -> Stack:
 
 
 @contextmanager
-def _shortened(model: nn.Module, stack: Stack, depth: int) -> Iterator[None]:
-    parent, _, name = stack.name.rpartition(".")
+def shortened(model: nn.Module, path: str, depth: int) -> Iterator[None]:
+    """Cut a list of layers to this depth for a while."""
+    parent, _, name = path.rpartition(".")
     owner = model.get_submodule(parent)
     layers = getattr(owner, name)
     setattr(owner, name, layers[:depth])
@@ -139,15 +141,29 @@ def _traced(model: nn.Module, workload: Workload, method: Method, shares: Mappin
     return mode
 
 
-def loops_over_tokens(model: nn.Module) -> bool:
-    """Return whether a model runs more operations on a longer text, as Mamba does without its own kernels."""
-    stack = stack_of(model)
-    shallow = _shortened(model, stack, stack.shallow_depths[0]) if stack.shallow_depths else nullcontext()
+class Probe(NamedTuple):
+    """What two short texts show of a model."""
+
+    is_recurrent: bool = False  # whether a longer text takes more operations, as in Mamba without its own kernels
+    idle_lists: Sequence[str] = ()  # the lists of layers that never run, such as a vision tower's
+
+
+def probe(model: nn.Module) -> Probe:
+    stack, reached = stack_of(model, checkpointing=True), set[str]()
+
+    def watch(fake: nn.Module) -> AbstractContextManager[Callable[[Tensor], Any]]:
+        for name, module in fake.named_modules():
+            module.register_forward_pre_hook(lambda *_, name=name: reached.add(name))
+        return nullcontext(id)
+
+    shallow = shortened(model, stack.name, stack.shallow_depths[0]) if stack.shallow_depths else nullcontext()
     with suppress(Exception), suppress_logs(), shallow:  # the real trace says what is wrong
-        runs = (_traced(model, Workload(1, length), lambda _: nullcontext(id), {}) for length in (_SHORT, _LONGER))
-        short, longer = (run.operations for run in runs)
-        return longer - short > _LONGER - _SHORT
-    return False
+        short, longer = (_traced(model, Workload(1, length), watch, {}).operations for length in (_SHORT, _LONGER))
+        lists = [name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+        idle = [name for name in lists if not any(each.startswith(f"{name}.") for each in reached)]
+        outermost = [name for name in idle if not any(name.startswith(f"{other}.") for other in lists)]
+        return Probe(longer - short > _LONGER - _SHORT, outermost)
+    return Probe()
 
 
 def _peaks_from_short_texts(workload: Workload, trace: Callable[[Workload], FakeMemoryMode]) -> dict[Hashable, int]:
@@ -162,12 +178,12 @@ def _peaks_from_short_texts(workload: Workload, trace: Callable[[Workload], Fake
     return {kind: round(peak + more * (peak - found[0].get(kind, peak))) for kind, peak in found[1].items()}
 
 
-def _extrapolated_peak(model: nn.Module, trace: Callable[[], dict[Hashable, int]]) -> int:
+def _extrapolated_peak(model: nn.Module, stack: Stack, trace: Callable[[], dict[Hashable, int]]) -> int:
     """Extrapolate from two shallow traces, for each kind of operation, since a deep model may peak elsewhere."""
-    stack, traces = stack_of(model), []
+    traces = []
     with suppress(IndexError):  # the model counts its layers by its configuration
         for depth in stack.shallow_depths:
-            with _shortened(model, stack, depth):
+            with shortened(model, stack.name, depth):
                 traces.append(trace())
     if len(traces) < 2:
         return max(trace().values())
@@ -188,11 +204,12 @@ def pass_bytes(
     def trace(each: Workload) -> FakeMemoryMode:
         return _traced(model, each, method, shares or {})
 
+    stack = stack_of(model, workload.checkpointing)
     try:
         with suppress_logs():
             if is_recurrent and workload.sequence_length > _LONGER:
-                return _extrapolated_peak(model, lambda: _peaks_from_short_texts(workload, trace))
-            return _extrapolated_peak(model, lambda: trace(workload).peaks)
+                return _extrapolated_peak(model, stack, lambda: _peaks_from_short_texts(workload, trace))
+            return _extrapolated_peak(model, stack, lambda: trace(workload).peaks)
     except Exception as error:  # whatever the model's code makes of tensors without values
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         hint = "Its experts need --dtype bf16. " if "BF16" in cause else ""

@@ -132,8 +132,9 @@ def _next_change(overlay: Overlay | None, index: int, width: int, count: int, op
     old = overlay.change
     seed = options.seed if is_seeded or old.seed is None else old.seed
     count = count if options.rank or options.density or not len(old.columns) else len(old.columns)
-    columns = random_columns(seed, index, width, count)
-    if count == len(old.columns) and (not is_seeded or seed == old.seed or torch.equal(columns, old.columns.cpu())):
+    if count == len(old.columns) and (not is_seeded or seed == old.seed):
+        return old
+    if torch.equal(columns := random_columns(seed, index, width, count), old.columns.cpu()):
         return old
     return Change(columns, None, old.folded(width) if overlay.weight.any() else old.earlier, seed)
 
