@@ -149,6 +149,7 @@ METHODS = {
     "adamw_linear": Method("AdamW, linear layers only", _adamw, 1, embeddings="frozen"),
     "stream_adafactor": replace(_ours("stream_adafactor", "StreamAdafactor, fp32 weights"), dtype=torch.float32),
     "stream_adafactor_bf16": replace(_ours("stream_adafactor", "StreamAdafactor, bf16 weights"), dtype=torch.bfloat16),
+    "stream_adafactor_nf4": replace(_ours("stream_adafactor", "StreamAdafactor over NF4"), load_in_4bit=True),
     "column_adafactor": _ours("column_adafactor", "ColumnAdafactor"),
     "column_adafactor_linear": _ours("column_adafactor", "ColumnAdafactor, `layers=linear`", 3, layers="linear"),
     "column_adafactor_20": _ours("column_adafactor", "ColumnAdafactor, `density=0.2`", density=0.2),
@@ -161,6 +162,10 @@ METHODS = {
         "column_adafactor", "ColumnAdafactor, `density=1`, released and unclipped", density=1, grad_storage="release"
     ),
     "column_adafactor_nf4": replace(_ours("column_adafactor", "ColumnAdafactor over NF4", 3), load_in_4bit=True),
+    # Of SmolLM2-135M's layers that is 1.6%, the default share at 8B. QLoRA takes as much memory at rank 2.
+    "column_adafactor_nf4_11": replace(
+        _ours("column_adafactor", "ColumnAdafactor over NF4, `rank=11`", 3, rank=11), load_in_4bit=True
+    ),
     "column_adam": _ours("column_adam", "ColumnAdam"),
     "nanoadam": _ours("nanoadam", "NanoAdam", 10),
     "apollo": _ours("apollo", "APOLLO"),
@@ -179,6 +184,7 @@ METHODS = {
     "lora_equal": _peft("LoRA", "Lora", True, 3),
     "lora_fixed": Method("LoRA, its first factor frozen", _lora_with_fixed_inputs, 30, None, "frozen", "peft"),
     "qlora": replace(_peft("QLoRA, rank 20", "Lora", False, 3, rank=20), load_in_4bit=True),
+    "qlora_2": replace(_peft("QLoRA, rank 2", "Lora", False, 10, rank=2), load_in_4bit=True),
     "paca": _peft("PaCA", "Paca", True, 10),
     "shira": _peft("SHiRA", "Shira", True, 10),
     "adafactor": _trainers("Adafactor", _adafactor),

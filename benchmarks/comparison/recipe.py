@@ -30,15 +30,14 @@ _SECOND_ORDER = ["sparse_mfac", "adahessian"]
 _LINEAR_ONLY = ["adamw_linear", "column_adafactor_linear"]
 _PEERS = ["adafactor", "galore"]
 _FEW = ["adamw", "column_adafactor", "column_adam", "nanoadam"]
-_STREAMS = ["stream_adafactor", "stream_adafactor_bf16"]
+_STREAMS = ["stream_adafactor", "stream_adafactor_bf16", "stream_adafactor_nf4"]
+_IN_4_BITS = ["column_adafactor_nf4", "qlora", "column_adafactor_nf4_11", "qlora_2"]
 UNTUNED = _STREAMS  # these run only at AdamW's rate, unless the task needs two rates
 
 PLANS = {
     **dict.fromkeys(("translation_8", "translation_32"), Plan(3e-4, ["adamw", *_STREAMS])),
     **dict.fromkeys(("long_8", "long_32"), Plan(1e-3, ["adamw", *_STREAMS])),
-    "translation": Plan(
-        3e-4, [*SWEPT_METHODS, *_STREAMS, "column_adafactor_nf4", "qlora"], untrained=("lora_equal", "qlora")
-    ),
+    "translation": Plan(3e-4, [*SWEPT_METHODS, *_STREAMS, *_IN_4_BITS], untrained=("lora_equal", "qlora")),
     "long": Plan(3e-4, [*_COLUMNS, *_STREAMS, "column_adafactor_release", "column_adam", "lora_equal"]),
     "german": Plan(
         1e-3, [*_COLUMNS, "column_adam", "column_adafactor_linear", "nanoadam", *_LOW_RANK, *_ADAPTERS, *_PEERS]

@@ -152,8 +152,9 @@ def train(
 def run_trial(trial: Trial, setting: Setting, to_beat: float) -> Scores:
     task, method = TASKS[trial.task], METHODS[trial.method]
     setting = setting._replace(autocast=task.autocast)
+    if method.load_in_4bit:
+        task = replace(task, load_in_4bit=True)
     if isinstance(task, Translation):  # in the precision that people give each method
-        task = replace(task, load_in_4bit=method.load_in_4bit)
         setting = setting._replace(dtype=torch.float32 if trial.method == "adamw" else torch.bfloat16)
     if method.dtype is not None:
         setting = setting._replace(

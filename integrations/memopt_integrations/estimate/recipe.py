@@ -16,9 +16,9 @@ from memopt_integrations.estimate.trace import Workload
 _ADAMW_RATE = 2e-5
 # Multiples of AdamW's learning rate, as in docs/choosing.md.
 _RATE_MULTIPLES = dict.fromkeys(
-    ("adamw", "stream_adafactor", "column_adafactor", "column_adam", "nanoadam", "apollo"), 1
+    ("adamw", "stream_adafactor", "column_adafactor", "column_adam", "nanoadam", "apollo", *QUANTISED), 1
 )
-_RATE_MULTIPLES |= dict.fromkeys(("ldadamw", "dct_adamw", *QUANTISED), 3) | {"lora": 10, "qlora": 10}
+_RATE_MULTIPLES |= dict.fromkeys(("ldadamw", "dct_adamw"), 3) | {"lora": 10, "qlora": 10}
 _RENAMED = "activation_checkpointing"  # by Transformers 5, which warns of the old name
 _CHECKPOINTING = (
     _RENAMED if _RENAMED in transformers.TrainingArguments.__dataclass_fields__ else "gradient_checkpointing"
@@ -132,7 +132,8 @@ def code(choice: Choice) -> list[str]:
         lines.append(f"# Set learning_rate: {choice.name} needs another one than AdamW.")
     else:
         times = "" if multiple == 1 else f"{multiple:.0f} times "
-        lines.append(f"# Tune learning_rate, starting from {times}what you would give AdamW.")
+        more = " Try three times that too." * (choice.name in QUANTISED)
+        lines.append(f"# Tune learning_rate, starting from {times}what you would give AdamW.{more}")
     listed = (f"{key}={value!r}".replace("'", '"') for key, value in training_arguments(choice).items())
     kind = "trl.SFTConfig" if is_trl else "transformers.TrainingArguments"
     return [*lines, f"args = {kind}({', '.join(listed)})"]
