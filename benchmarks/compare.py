@@ -109,6 +109,9 @@ def main() -> None:
         if method in PLANS[costs.TASK].methods and records.find(kind="cost", method=method) is None:
             measured = costs.measure(method, Setting(args.data, args.device, args.size))
             records.add(kind="cost", method=method, machine=machine(args.device), **measured)
+    for method in costs.ESTIMATED.keys() & quality.get(costs.ESTIMATED_TASK, ()):
+        if records.find(kind="estimate", method=method) is None:
+            records.add(kind="estimate", method=method, peak_bytes=costs.estimated_peak(method))
     print("\n\n".join([*report.tables(quality, records), names]).strip())
     if args.plots:
         plots.draw(quality, records, args.plots)

@@ -46,9 +46,10 @@ def described(value):
     """The docstring, with its arguments as a list. A method's options have a table on its own page."""
     text = inspect.cleandoc(value.__doc__).partition("\n\nOptions:")[0]
     text, _, arguments = text.partition("\n\nArgs:\n")
-    by_name = f" By name: `{NAMES[value]}`." if value in NAMES else ""
+    if value in NAMES:  # all take the arguments of `MemoptOptimizer`
+        return f"{text} By name: `{NAMES[value]}`."
     items = re.sub(r"^    ([*\w, ]+): ", r"- `\1`: ", re.sub(r"\n {8}", " ", arguments), flags=re.MULTILINE)
-    return f"{text}{by_name}\n\n{items}".strip()
+    return f"{text}\n\n{items}".strip()
 
 
 def entries(name, value, level="###"):

@@ -74,7 +74,9 @@ def test_the_docs_show_the_recorded_results(tmp_path):
     assert all(records.find(kind="cost", method=method) for method in quality[costs.TASK])
     plots.draw(quality, records, tmp_path)
     assert (tmp_path / "loss-time.png").read_bytes().startswith(b"\x89PNG")
-    assert {path.name for path in tmp_path.glob("*.png")} == set(re.findall(r"loss-\w+\.png", page))
+    assert {path.name for path in tmp_path.glob("*.png")} == set(
+        re.findall(r"loss-\w+\.png", page + (ROOT / "README.md").read_text())
+    )
 
 
 @pytest.mark.parametrize(("flag", "message"), [("--seeds=0", "at least 1"), ("--seeds=1", "train.en is missing")])

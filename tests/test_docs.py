@@ -24,28 +24,34 @@ from memopt_integrations.cli import main
 from support import PAGES, ROOT, documented_commands
 
 RECIPES = ROOT / "docs" / "recipes.md"
-TABLE = re.compile(r"<!-- options: (\w+) -->\n(?:\|.*\n)*")
+TABLE = re.compile(r"<!-- options: (\w+)(?: beside (\w+))? -->\n(?:\|.*\n)*")
 
 
 def defaults(spec):
     return f"`{spec.default_by_name!r}`" + f"; in the class, `{spec.default!r}`" * (spec.by_name is not None)
 
 
-def table(name):
+def row(spec):
+    choices = f"; {spec.accepts}" if spec.accepts.startswith("one of") else ""
+    return f"| `{spec.name}` | {defaults(spec)} | {spec.help}{choices} |\n"
+
+
+def table(name, beside=None):
+    """The options that are the same as those of the method `beside` share one row."""
     common = KernelOptions.specs()
     specs = common if name == "common" else REGISTRY[name].schema.specs()
-    rows = [
-        f"| `{spec.name}` | {defaults(spec)} | {spec.accepts} | {spec.help} |\n"
-        for spec in specs.values()
-        if name == "common" or spec != common.get(spec.name)
-    ]
-    return f"<!-- options: {name} -->\n| Option | Default | Values | Meaning |\n|---|---|---|---|\n" + "".join(rows)
+    own = [spec for spec in specs.values() if name == "common" or spec != common.get(spec.name)]
+    shared = [spec for spec in own if beside and spec == REGISTRY[beside].schema.specs().get(spec.name)]
+    rows = [row(spec) for spec in own if spec not in shared]
+    rows += [f"| {', '.join(f'`{spec.name}`' for spec in shared)} | | As for `{beside}` |\n"] if shared else []
+    mark = f"{name} beside {beside}" if beside else name
+    return f"<!-- options: {mark} -->\n| Option | Default | Meaning |\n|---|---|---|\n" + "".join(rows)
 
 
 @pytest.mark.parametrize("name", ["common", *REGISTRY])
 def test_the_option_table_matches_the_schema(name):
-    tables = [match[0] for page in PAGES for match in TABLE.finditer(page.read_text()) if match[1] == name]
-    assert tables == [table(name)]
+    (found,) = [match for page in PAGES for match in TABLE.finditer(page.read_text()) if match[1] == name]
+    assert found[0] == table(*found.groups())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -135,4 +141,4 @@ def test_a_memopt_command_runs(command, capsys):
 if __name__ == "__main__":
     (ROOT / "docs" / "reference.md").write_text(reference.page())
     for page in PAGES:
-        page.write_text(TABLE.sub(lambda match: table(match[1]), page.read_text()))
+        page.write_text(TABLE.sub(lambda match: table(*match.groups()), page.read_text()))

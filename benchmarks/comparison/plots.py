@@ -39,6 +39,8 @@ def _figure(panels: int = 1) -> tuple[Any, Any]:
 def draw(quality: Quality, records: Records, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     _against_costs(quality, records, folder)
+    if costs.ESTIMATED_TASK in quality:
+        _headline(quality[costs.ESTIMATED_TASK], records, folder)
     tasks = [task for task in SWEPT_TASKS if task in quality]
     for name, panel in (("rate", _against_rate), ("density", _against_density)):
         figure, panels = _figure(len(tasks))
@@ -48,6 +50,23 @@ def draw(quality: Quality, records: Records, folder: Path) -> None:
             axes.grid(alpha=0.25)
             axes.legend()
         figure.savefig(folder / f"loss-{name}.png")
+
+
+def _headline(methods: dict[str, Any], records: Records, folder: Path) -> None:
+    """Ours have AdamW's learning rate, and the peers their own best."""
+    (figure, [axes]), points = _figure(), {}
+    for name in filter(methods.__contains__, costs.ESTIMATED):
+        (tuned, renamed), is_ours = methods[name], METHODS[name].is_ours
+        peak = records.find(kind="estimate", method=name)["peak_bytes"] / MIB
+        points[name] = peak, statistics.mean((renamed if is_ours else tuned).tests)
+        axes.plot(*points[name], "o" if is_ours else "s", color=_COLOURS[is_ours])
+    axes.margins(0.15)
+    axes.set(xlabel="Estimated peak memory, MiB", ylabel="Test loss, mean of two seeds")
+    axes.set_xlim(left=0)
+    axes.set_title("SmolLM2-135M-Instruct learns to translate. Circles are ours; lower left is better", size=10)
+    axes.grid(alpha=0.25)
+    _label_points(axes, points)
+    figure.savefig(folder / "loss-headline.png")
 
 
 def _against_rate(axes: Any, methods: dict[str, Any]) -> None:

@@ -11,7 +11,8 @@ from memopt_core.kernels import Kernels, is_reference
 from memopt_core.kernels.layout import BlockSelection
 from memopt_core.state import flat
 
-# The highest density at which the sampled product is used. docs/compact-gradients.md gives the grounds.
+# The highest density at which the sampled product is used. On a CPU it takes 0.1 of the tiled product's time at 1%, and
+# 0.8 at 20% (benchmarks/sampled_product.py). The GPU's is estimated; in half precision, tensor cores should always win.
 _SAMPLED_UP_TO = {
     ("cpu", torch.float32): 0.2,
     ("cpu", torch.bfloat16): 0.2,

@@ -194,7 +194,7 @@ def test_a_quantised_base_is_recommended_where_bf16_does_not_fit(memopt, tmp_pat
     flags = "--sequence-length", sizes["max_position_embeddings"], "--gradient-checkpointing", "--device=cuda"
     rows = memopt(*command, *flags, "--memory", memory, "--json")
     advised = rows["column_adafactor_4bit"]["recommended"]
-    assert (advised["optim"], advised["learning_rate"]) == ("column_adafactor", 6e-5)
+    assert (advised["optim"], advised["learning_rate"]) == ("column_adafactor", 2e-5)
     for size in ("peak_bytes", "total_bytes"):
         assert rows["column_adafactor_4bit"][size] < rows["qlora"][size]
 

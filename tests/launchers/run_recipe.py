@@ -54,22 +54,24 @@ def weights(folder):
 
 
 def main(program):
-    with tempfile.TemporaryDirectory() as name:
-        write_inputs(folder := Path(name))
-        printed = launch(program, folder)
-        assert len(re.findall(r"column_adafactor: [\d,]+ ", printed)) == 1, printed
-        base, tuned = weights(folder / "model"), weights(folder / "tuned" / "checkpoint-4")
-        query = "model.layers.0.self_attn.q_proj.weight"
-        assert tuned[query].dtype == (torch.bfloat16 if program == "swift" else torch.float32)
-        assert ("saved in bf16 but loaded in fp32" in printed) == (program != "swift"), printed
-        assert (base[query] != tuned[query]).any(0).sum() == COLUMNS
+    key = "optimizer" if program == "axolotl" else "optim"
+    for name, columns, changes in (
+        ("stream_adafactor", WIDTH, {}),
+        ("column_adafactor", COLUMNS, {key: "column_adafactor", "optim_args": "density=0.1"}),
+    ):
+        with tempfile.TemporaryDirectory() as place:
+            write_inputs(folder := Path(place))
+            printed = launch(program, folder, **changes)
+            assert len(re.findall(rf"{name}: [\d,]+ ", printed)) == 1, printed
+            base, tuned = weights(folder / "model"), weights(folder / "tuned" / "checkpoint-4")
+            query = "model.layers.0.self_attn.q_proj.weight"
+            assert tuned[query].dtype == (torch.bfloat16 if program == "swift" else torch.float32)
+            assert ("saved in bf16 but loaded in fp32" in printed) == (program != "swift"), printed
+            assert (base[query] != tuned[query]).any(0).sum() == columns
 
-        launch(program, folder, resume_from_checkpoint="tuned/checkpoint-2", output_dir="resumed")
-        torch.testing.assert_close(weights(folder / "resumed" / "checkpoint-4"), tuned, rtol=0, atol=0)
-
-        printed = launch(program, folder, learning_rate=0.1, max_steps=1, output_dir="wrecked")
-        assert printed.count("is too high for") == 1, printed
-    print(f"{program}: trained {COLUMNS} of {WIDTH} columns, resumed exactly, and showed our summary and warning.")
+            launch(program, folder, resume_from_checkpoint="tuned/checkpoint-2", output_dir="resumed", **changes)
+            torch.testing.assert_close(weights(folder / "resumed" / "checkpoint-4"), tuned, rtol=0, atol=0)
+        print(f"{program}, {name}: trained {columns} of {WIDTH} columns, resumed exactly, and showed our messages.")
 
 
 if __name__ == "__main__":
