@@ -23,6 +23,8 @@ from memopt_core.optimizers.sparse_mfac.rule import SparseMFAC
 from memopt_core.optimizers.stream_adafactor import StreamAdafactor
 from memopt_core.options import KernelOptions, OptionError, Options, suggestion
 
+ADDED_TOKENS = "memopt_added_tokens"  # on a model, if an integration has seen its tokenizer
+
 
 @dataclass(frozen=True)
 class Capabilities:
@@ -75,6 +77,8 @@ class Entry:
             options["exclude_layers"] = with_tied_names(
                 specs["exclude_layers"].checked(options["exclude_layers"]), model
             )
+        if self.takes("new_tokens") and (added := getattr(model, ADDED_TOKENS, ())):
+            options["new_tokens"] = sorted({*added, *specs["new_tokens"].checked(options.get("new_tokens", ()))})
         return options
 
     def prepare(self, model: nn.Module, options: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ from memopt_core.distributed.shards import is_sharded, write_whole_values
 
 def text_config(model: nn.Module) -> Any:
     config: Any = getattr(model, "config", None)
-    return config.gettext_config() if hasattr(config, "gettext_config") else None
+    return config.get_text_config() if hasattr(config, "get_text_config") else None
 
 
 def can_take(model: nn.Module, tensor: Tensor, shape: Sequence[int]) -> bool:

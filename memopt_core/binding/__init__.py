@@ -35,12 +35,13 @@ from memopt_core.optimizers.columns.quantised.setup import refuse_beside_adapter
 from memopt_core.optimizers.columns.quantised.trainable import note_freezing
 from memopt_core.options import Betas, Fragments, Group, Indices, KernelOptions, OptionSpec, suggestion
 from memopt_core.options.text import parse_options, parse_value, split_options
-from memopt_core.registry import Capabilities, Entry, capabilities_of, lookup
+from memopt_core.registry import ADDED_TOKENS, Capabilities, Entry, capabilities_of, lookup
 from memopt_core.state import unwrap
 from memopt_core.stats.recording import PREFIX, format_bytes, on_new_stats
 
 __all__ = [
     "ADAPTER_FILE",
+    "ADDED_TOKENS",
     "CHANGES_FILE",
     "LOADED_WITH",
     "PREFIX",

@@ -244,7 +244,7 @@ def in_frozen_blocks(model: nn.Module, quantised: Collection[nn.Module], trains:
     """Return the quantised layers whose nearest unquantised neighbours, such as a block's norms, are all frozen.
 
     Freezing leaves no mark on a quantised weight itself, so `trains` has the others. Transformers 4 loads all these
-    layers' biases frozen.
+    layers' biases frozen. If no watched layer was frozen, and the embeddings train, only the norms were meant.
     """
     inside = {param for layer in quantised for param in layer.parameters(recurse=False)}
     telling, found = trains.keys() - (() if any(trains.get(param) for param in inside) else inside), set()
@@ -258,4 +258,7 @@ def in_frozen_blocks(model: nn.Module, quantised: Collection[nn.Module], trains:
             visit(child, is_frozen)
 
     visit(model, is_frozen=False)
-    return found
+    marks = {getattr(getattr(layer, "weight", None), FROZEN_MARK, None) for layer in quantised}
+    tables = (module.weight for module in model.modules() if isinstance(module, nn.Embedding))
+    is_only_norms = marks == {False} and len(found) == len(quantised) and any(map(trains.get, tables))
+    return set() if is_only_norms else found

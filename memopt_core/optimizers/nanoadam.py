@@ -137,9 +137,19 @@ class SelectionFigures(Observer):
 
 NanoMember = Member[NanoAdamOptions]
 _MASKS = WeakTensorKeyDictionary()  # what gives each pruned parameter's mask
-_STARVED = "starved"  # a list beside each group's parameters
-_PATIENCE = 10  # steps; at first, a zero-initialised layer further on may hold a gradient back
-_LEAST_LIVE = 0.05  # the share of a selection that must have had a gradient by then
+_STARVED = "starved_at"  # a list beside each group's parameters: the step that found it so, or 0
+_FIRST_CHECK, _CHECK_EVERY = 10, 100  # steps; at first, a zero-initialised layer further on may hold a gradient back
+_LEAST_LIVE = 0.05  # the share of a selection that must be getting gradients
+
+
+def _starved_at(member: NanoMember) -> int:
+    return int(member.group[_STARVED][member.place]) if _STARVED in member.group else 0
+
+
+def _count_live(member: NanoMember) -> Tensor:
+    """Without gradients the first moment fades long before the second."""
+    first, second = (member.state[name].float() for name in ("exp_avg", "exp_avg_sq"))
+    return torch.count_nonzero(first.abs() > 1e-3 * second.sqrt()).float()
 
 
 def _layout(member: NanoMember) -> BlockLayout:
@@ -191,31 +201,30 @@ class _Zeros(Part):
 
     def admit(self, members: Members) -> None:
         for group in self.owner.param_groups:
-            group.setdefault(_STARVED, [False] * len(group["params"]))
+            group.setdefault(_STARVED, [0] * len(group["params"]))
 
     def end(self, members: Members) -> None:
-        """Find the tensors whose smallest weights a mask hides. This waits for the device, in one step only."""
-        due = [
-            each for each in members if each.steps_taken == _PATIENCE and each.compressed and each.options.skip_zeros
-        ]
-        due = [each for each in due if each.param.numel() and not is_token_table(each.role)]
-        for member, root in root_mean_squares(due, lambda each: each.state["exp_avg_sq"].count_nonzero().float()):
-            flags = member.group.setdefault(_STARVED, [False] * len(member.group["params"]))
-            flags[member.place] = float(root) ** 2 < _LEAST_LIVE * member.state["density"]
+        """Find the tensors whose smallest weights a mask hides. Such a step waits for the device."""
+        due = [each for each in members if each.steps_taken % _CHECK_EVERY == _FIRST_CHECK and each.compressed]
+        due = [each for each in due if each.options.skip_zeros and not (each.options.largest or _starved_at(each))]
+        due = [each for each in due if not is_token_table(each.role)]  # most of whose rows have no gradient anyway
+        for member, root in root_mean_squares(due, _count_live):
+            if float(root) ** 2 < _LEAST_LIVE * member.state["density"]:
+                steps = member.group.setdefault(_STARVED, [0] * len(member.group["params"]))
+                steps[member.place] = member.steps_taken
+                self.owner.warn("Some matrices' smallest weights get no gradient, so nanoadam trains their largest.")
 
 
 class _ByMagnitude(Selector[BlockEntries]):
     def choose(self, member: NanoMember, step: int) -> BlockEntries:
         options, kernels = member.options, member.kernels
-        is_starved = _STARVED in member.group and member.group[_STARVED][member.place]
-        is_due = options.selects_at(step) or (is_starved and step == _PATIENCE + 1)
-        if member.state.get("selected_at") and not is_due:
+        if member.state.get("selected_at", 0) > _starved_at(member) and not options.selects_at(step):
             return BlockEntries(kernels, _held(member), member.weights.shape)
         ranked = member.weights if options.mask_criterion == "weights" else member.grad
         if options.skip_zeros and member.param in _MASKS and member.shard is None:
             ranked = ranked.detach() * _MASKS[member.param]()
         layout = BlockLayout(ranked.numel(), _layout(member).block_size, options.density_at(step))
-        largest = options.largest or is_starved
+        largest = options.largest or bool(_starved_at(member))
         blocks = kernels.select_blocks(flat(ranked), layout, largest, options.skip_zeros and not largest)
         return BlockEntries(kernels, blocks, ranked.shape, is_new=True)
 

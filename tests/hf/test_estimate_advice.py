@@ -217,3 +217,14 @@ def test_the_quantised_layers_are_those_of_a_loaded_model(family, tmp_path):
     counted = set(Packing(4).layers(model))
     loaded = {name for name, each in load(tmp_path, kind=type(saved)).named_modules() if hasattr(each, "quant_storage")}
     assert {name for name, each in model.named_modules() if each in counted} == loaded
+
+
+@pytest.mark.one_transformers
+@pytest.mark.parametrize(
+    ("memory", "row", "dtype"), [("12GiB", "stream_adafactor", "float32"), ("4GiB", "stream_adafactor_4bit", "float16")]
+)
+def test_a_card_without_bf16_is_given_none(memory, row, dtype, memopt, tmp_path):  # noqa: F811
+    command = "estimate", folder_with(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 2}), "--json", "--memory", memory
+    found = memopt(*command, "--optim", "stream_adafactor", "--autocast", "fp16", "--device", "cuda")[row]
+    assert (found["recommended_dtype"], found["recommended"]["fp16"]) == (dtype, True)
+    assert "bf16" not in found["recommended"]

@@ -5,14 +5,14 @@ import json
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 
 import models
 from memopt_core import OptionError, create_optimizer, load_adapter
 from memopt_integrations import deltas
 from quantised import WIDE, load, logits, saved_base
 from support import assert_identical
-from trainers import arguments, sft_trainer, trained
+from trainers import arguments, sft_trainer, tokenizer, trained
 
 NAME, ADDED = "column_adafactor", 4
 every_tie = pytest.mark.parametrize("is_tied", [False, True], ids=["untied", "tied"])
@@ -99,3 +99,28 @@ def test_trls_chunked_loss_gives_the_rows_their_gradient(tmp_path):
 def test_tokens_that_are_added_for_a_second_stage_are_learnt(tmp_path):
     taught(model := load(saved_base(tmp_path)), 60)
     assert taught(grown(model), models.VOCABULARY, steps=60) > 0.8
+
+
+@pytest.mark.parametrize(("is_quantised", "is_cut"), [(True, False), (True, True), (False, False)])
+def test_tokens_that_are_added_in_spare_rows_train_and_resume(is_quantised, is_cut, tmp_path):
+    tokenizer().save_pretrained(base := saved_base(tmp_path / "base", **WIDE, vocab_size=80))
+    (words := AutoTokenizer.from_pretrained(base)).add_tokens(["<a>", "<b>"])
+    words.add_special_tokens({"pad_token": "<pad>"})
+    added = [models.VOCABULARY, models.VOCABULARY + 1]
+    data = [{"input_ids": [3, *added, 4], "labels": [3, *added, 4]}] * 16
+
+    def loaded():
+        model = load(base) if is_quantised else AutoModelForCausalLM.from_pretrained(base)
+        is_cut and model.resize_token_embeddings(len(words))
+        return model
+
+    def run(folder, resume=None):
+        args = arguments(tmp_path / folder, NAME, max_steps=4, save_strategy="steps", save_steps=2)
+        Trainer(model := loaded(), args, train_dataset=data, processing_class=words).train(resume)
+        return tables(model)
+
+    for old, new in zip(tables(loaded()), after := run("first"), strict=True):
+        counts = (old != new).sum(1)
+        assert (counts > (0 if is_quantised else 8)).nonzero().flatten().tolist() == added
+        assert counts[added].tolist() == [64, 64]
+    assert_identical(run("second", str(tmp_path / "first" / "checkpoint-2")), after)

@@ -217,9 +217,9 @@ def test_what_cannot_be_merged_or_resumed(tmp_path, base):
     assert not (tmp_path / "merged").exists()
 
 
-@pytest.mark.parametrize("optim", ["adamw_torch", "nanoadam"])
-def test_other_optimizers_get_the_refusal_of_transformers(tmp_path, base, optim):
-    with pytest.raises(ValueError, match="purely quantized"):
+@pytest.mark.parametrize(("optim", "refusal"), [("adamw_torch", "purely quantized"), ("nanoadam", "Choose stream_")])
+def test_other_optimizers_are_refused(tmp_path, base, optim, refusal):
+    with pytest.raises(ValueError, match=refusal):
         new_trainer(arguments(tmp_path, optim), model := load(base))
     assert not any("column_delta" in name for name in model.state_dict())
 

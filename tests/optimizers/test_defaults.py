@@ -72,6 +72,17 @@ def test_at_adamws_rate(name, edit):
     assert share_learnt(name, 2e-5, edit) > 0.4 * share_learnt("adamw", 2e-5, edit) > 0.1
 
 
+def test_nanoadam_goes_on_learning_under_a_mask_that_comes_later():
+    layer = models.seeded(nn.Linear, 320, 24)
+    optimizer, loss = build("nanoadam", layer, 1e-6), lambda step: layer(randn(8, 320, seed=step)).square().mean()
+    train(optimizer, loss, range(15))
+    masked_by_a_hook(layer)
+    train(optimizer, loss, range(15, 110))
+    before = layer.weight.detach().clone()
+    train(optimizer, loss, range(110, 113))
+    assert ((layer.weight - before).abs() > 1e-6).float().mean() == pytest.approx(0.01, rel=0.1)
+
+
 @pytest.mark.parametrize("stop", [5, 10, 11])
 def test_nanoadam_resumes_exactly_beside_a_mask(stop):
     def run(stop):
@@ -162,6 +173,16 @@ def test_quantised_layers_that_were_frozen_on_purpose_are_not_refused(tmp_path):
         create_optimizer("nanoadam", nn.Sequential(first, nn.LayerNorm(64)))
     first.requires_grad_(False)
     assert create_optimizer("nanoadam", model).method == "nanoadam"
+
+
+def test_freezing_the_norms_freezes_no_quantised_layer(tmp_path):
+    note_freezing(model := load(saved_base(tmp_path)))
+    for name, param in model.named_parameters():
+        "norm" in name and param.requires_grad_(False)
+    with pytest.raises(OptionError, match="14 of this model's matrices"):
+        create_optimizer("nanoadam", model)
+    create_optimizer("stream_adafactor", model)
+    assert ["column_delta" in name for name, each in model.named_parameters() if each.requires_grad] == [True] * 14
 
 
 @pytest.mark.parametrize(("kind", "interval"), [("name", 1), ("name", 4), ("class", 4)])

@@ -6,6 +6,7 @@ from typing import Any
 from memopt_core import OptionError
 from memopt_core.binding import UNSHARDABLE, Original, Overrides, overlays_in, refuse_beside_adapters
 from memopt_integrations._hf.arguments import chosen_entry, given_options, options_from
+from memopt_integrations._hf.tokens import note_added_tokens
 
 
 def prepare_model(model: Any, args: Any) -> Any:
@@ -20,6 +21,15 @@ def _refuse_unsupported(args: Any) -> None:
         raise OptionError(f"A quantised model cannot be trained here: {UNSHARDABLE}.")
     if getattr(args, "sync_ref_model", False):
         raise OptionError("sync_ref_model=True copies weights, and a quantised model's never change. Turn it off.")
+
+
+def _refuse_bitsandbytes(model: Any, method: str) -> None:
+    """Trainer refuses it too, but knows of no remedy besides adapters."""
+    is_quantised = getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False)
+    if is_quantised and not hasattr(model, "peft_config"):
+        raise OptionError(
+            f"{method} cannot train a quantised model. Choose stream_adafactor or column_adafactor, or add adapters."
+        )
 
 
 def bound_arguments(initialise: Original, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
@@ -37,11 +47,16 @@ def initialise(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> N
     settings, own_optimizer = given.get("args"), (given.get("optimizers") or [None])[0]
     refuse_beside_adapters(given.get("model"))
     entry = settings and chosen_entry(settings)
-    if own_optimizer is None and not (entry and entry.prepare_quantised):
+    if own_optimizer is None and not entry:
         original(*bound.args, **bound.kwargs)
         return
 
     def admit(model: Any) -> Any:
+        if entry and entry.takes("new_tokens"):
+            note_added_tokens(model, given.get("processing_class") or given.get("tokenizer"))
+        if entry and not entry.prepare_quantised and own_optimizer is None:
+            _refuse_bitsandbytes(model, entry.name)
+            return model
         is_plain = hasattr(model, "modules") and not hasattr(model, "_orig_mod")  # Trainer wants to compile it itself
         if is_plain and overlays_in(prepare_model(model, settings) if entry else model):
             if settings is not None:

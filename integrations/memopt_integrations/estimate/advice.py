@@ -1,9 +1,10 @@
 """Recommending the method of the best quality that fits, with the least change of settings."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +12,13 @@ import torch
 from memopt_core import REGISTRY, OptionError
 from memopt_core.binding import format_bytes
 from memopt_integrations.base.model import is_diffusion_model
-from memopt_integrations.estimate.peers import QUANTISED, Packing, method_of
+from memopt_integrations.estimate.peers import QUANTISED, Packing, bits_of, method_of
 from memopt_integrations.estimate.recipe import Choice, code, options_text, training_arguments
 from memopt_integrations.estimate.rows import Options, Sizer
 from memopt_integrations.estimate.trace import Workload, positions_of
 
 Candidate = tuple[str, Options]
+SizerIn = Callable[[torch.dtype], Sizer]
 
 # In the order of what they cost in quality and convenience. Each keeps those before it.
 _LEANER = (("compress_heads", True), ("grad_storage", "int8"), ("grad_storage", "release"))
@@ -104,14 +106,16 @@ def _settings(asked: Setting) -> Iterator[Setting]:
             yield Setting(sizer, split, passes * workload.batch_size // size)
 
 
-def _settings_by_dtype(asked: Setting) -> list[list[Setting]]:
-    sizer, workload, passes = asked
+def _precisions(row: str, asked: Setting) -> list[tuple[torch.dtype, Workload | None]]:
+    """Return the dtypes to try the weights in, each with its workload."""
+    sizer, workload, _ = asked
+    if workload and workload.autocast == torch.float16:  # as on a card without bf16; what trains must then be fp32
+        return [(torch.float16 if bits_of(row) else torch.float32, workload)]
     # In fp16 gradients underflow, and a loss scaler refuses to work.
-    found = [] if sizer.dtype == torch.float16 else [list(_settings(asked))]
-    if sizer.dtype != torch.bfloat16:
-        model = torch.nn.Module.to(copy.deepcopy(sizer.model), torch.bfloat16)
-        workload = workload and replace(workload, autocast=torch.bfloat16 if workload.device == "cuda" else None)
-        found.append(list(_settings(Setting(Sizer(model, sizer.shards, sizer.has_reference), workload, passes))))
+    found = [] if sizer.dtype == torch.float16 else [(sizer.dtype, workload)]
+    if sizer.dtype != torch.bfloat16 and row != "adamw":
+        autocast = torch.bfloat16 if workload and workload.device == "cuda" else None
+        found.append((torch.bfloat16, workload and replace(workload, autocast=autocast)))
     return found
 
 
@@ -137,9 +141,10 @@ def _least_change(candidate: Candidate, settings: Sequence[Setting], room: float
     return next((each for each in choices if needed_bytes(each) <= room), None)
 
 
-def _best(candidates: Iterable[Candidate], by_dtype: list[list[Setting]], room: float) -> Choice | None:
+def _best(candidates: Iterable[Candidate], asked: Setting, sizer_in: SizerIn, room: float) -> Choice | None:
     for candidate in candidates:
-        for settings in by_dtype[:1] if candidate[0] == "adamw" else by_dtype:
+        for dtype, workload in _precisions(candidate[0], asked):
+            settings = list(_settings(Setting(sizer_in(dtype), workload, asked.accumulation)))
             if choice := _least_change(candidate, settings, room):
                 return choice
     return None
@@ -172,7 +177,7 @@ def _changes(choice: Choice, asked: Setting, given: Options) -> list[str]:
     added = {option: value for option, value in choice.options.items() if option not in given}
     changes = [options_text(added)] if added else []
     if choice.sizer.dtype != asked.sizer.dtype:
-        changes.append("weights in bfloat16")
+        changes.append(f"weights in {str(choice.sizer.dtype).removeprefix('torch.')}")
     if choice.workload and asked.workload and choice.workload.checkpointing != asked.workload.checkpointing:
         changes.append("gradient checkpointing")
     if choice.accumulation > asked.accumulation:
@@ -197,7 +202,13 @@ def recommend(asked: Setting, methods: dict[str, Options], memory: int) -> Advic
     saved = Packing.of_checkpoint(sizer.model)
     if saved and saved.bits not in (4, 8):
         return Advice(None, {}, f"Cannot size this {saved.library} checkpoint. Give the one that it was made from.")
-    by_dtype = _settings_by_dtype(asked)
+
+    @cache
+    def sizer_in(dtype: torch.dtype) -> Sizer:
+        if dtype == sizer.dtype:
+            return sizer
+        return Sizer(torch.nn.Module.to(copy.deepcopy(sizer.model), dtype), sizer.shards, sizer.has_reference)
+
     # 4 bits come first. 8 are slower, so they are for a checkpoint that has them, or if nothing else was asked for.
     over_base = [(row, given_options(methods, row)) for row in QUANTISED if methods.keys() & {row, method_of(row)}]
     tiers: list[tuple[list[Candidate], str]] = [
@@ -210,7 +221,7 @@ def recommend(asked: Setting, methods: dict[str, Options], memory: int) -> Advic
     for candidates, opening in tiers[:1] if is_diffusion_model(sizer.model) else tiers:
         candidates = [each for each in candidates if saved is None or saved.is_trained_by(each[0])]
         for room, warning in ((_USABLE * memory, ""), (memory, ", with under a tenth to spare")):
-            if choice := _best(candidates, by_dtype, room):
+            if choice := _best(candidates, asked, sizer_in, room):
                 changes = _changes(choice, asked, given_options(methods, choice.name))
                 return _advice(opening.format(choice.name) + warning, choice, changes, room)
     if saved and not any(saved.is_trained_by(row) for row in ("qlora", *dict(over_base))):

@@ -43,7 +43,13 @@ class NewWeights(Part):
         tokens = self.owner.defaults["new_tokens"]
         check_new_tokens(tokens, tables := token_tables(model) if tokens else set())
         records = records_in(model)  # over a quantised base, tables train as a whole only if the user says so
-        kept = {model.get_parameter(name) for name, record in records.items() if record.rows and not record.choice}
+        has_overlays = any(member.role == "delta" for member in self.owner.members())
+        kept = {
+            param
+            for name, param in model.named_parameters(remove_duplicate=False)
+            if (record := records.get(name)) and record.base and not record.choice
+            if record.rows or (has_overlays and param in tables)  # a table that was cut or edited records no rows
+        }
         for member in undecided:
             columns, rows, is_whole = found.get(member.param, Untrained([], []))
             rows = sorted({*rows, *(tokens if member.param in tables else ())})
