@@ -89,7 +89,6 @@ def _load(model: nn.Module, adapter: Adapter, restored: Mapping[str, Tensor]) ->
     tensors = tensors_of(model)
     for name in (*restored, *adapter.whole):
         overwrite(model, tensors[name], restored[name] if name in restored else adapter.read(name))
-    with_rows = {tensors[name] for name, record in records.items() if record.rows and name not in adapter.whole}
     for record in records.values():
         record.rows, record.rest = [], None
     for name, rows in adapter.rows.items():
@@ -101,10 +100,8 @@ def _load(model: nn.Module, adapter: Adapter, restored: Mapping[str, Tensor]) ->
     if saved is None:
         wanted = in_place_by_default(model) | {name for name, each in records.items() if each.trains}
         wanted |= {f"{name}.weight" for name in adapter.sides}
-        if adapter.peft_config is None:  # format 1 trained all its overlays, and no rows
-            wanted = {name for name in wanted if tensors.get(name) not in with_rows}
-            for name in adapter.sides:
-                records[f"{name}.weight"].choice = None
+        for name in adapter.sides if adapter.peft_config is None else ():  # format 1 trained all its overlays
+            records[f"{name}.weight"].choice = None
     else:
         wanted = {name for name, each in saved.tensors.items() if each.trains} | (
             in_place_by_default(model) - saved.tensors.keys()
