@@ -1,4 +1,4 @@
-# Sourced by the other scripts. `prepare EXTRAS` makes and activates the virtual environment.
+# Sourced by the other scripts. `prepare [EXTRAS]` makes and activates the virtual environment.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${MEMOPT_VENV:-$root/.venv}
 
@@ -22,5 +22,5 @@ prepare() {
     export PATH="$venv/bin:$PATH"
     echo "Checking the packages in $venv; the first time takes a few minutes."
     once torch install torch
-    once "$1" install --editable "$root[$1]"
+    once "${1-core}" install --editable "$root${1:+[$1]}"
 }

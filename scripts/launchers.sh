@@ -6,7 +6,7 @@ for name in ${@:-llamafactory swift axolotl}; do
     (
         MEMOPT_VENV=$(cd "$(dirname "$0")/.." && pwd)/.venv-$name
         source "$(dirname "$0")/environment.sh"
-        prepare hf
+        prepare  # the launcher brings its own Transformers, which a later one's dependencies would break
         once launcher install "${packages[$name]}"
         # LLaMA-Factory brings these, whose compiled parts need CUDA's torch. Training on text uses neither.
         if [[ $name == llamafactory ]] && ! python -c 'import torchaudio, torchvision' 2>/dev/null; then
