@@ -161,6 +161,7 @@ def probe(model: nn.Module) -> Probe:
         short, longer = (_traced(model, Workload(1, length), watch, {}).operations for length in (_SHORT, _LONGER))
         lists = [name for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
         idle = [name for name in lists if not any(each.startswith(f"{name}.") for each in reached)]
+        idle = [name for name in idle if name.rpartition(".")[0] not in reached]  # an owner may read the weights itself
         outermost = [name for name in idle if not any(name.startswith(f"{other}.") for other in lists)]
         return Probe(longer - short > _LONGER - _SHORT, outermost)
     return Probe()
