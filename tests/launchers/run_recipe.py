@@ -71,6 +71,9 @@ def main(program):
 
             launch(program, folder, resume_from_checkpoint="tuned/checkpoint-2", output_dir="resumed", **changes)
             torch.testing.assert_close(weights(folder / "resumed" / "checkpoint-4"), tuned, rtol=0, atol=0)
+
+            printed = launch(program, folder, learning_rate=0.1, max_steps=1, output_dir="wrecked", **changes)
+            assert printed.count("is too high for") == 1, printed
         print(f"{program}, {name}: trained {columns} of {WIDTH} columns, resumed exactly, and showed our messages.")
 
 
