@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from memopt_core.engine.advice import refuse_untrainable
 from memopt_core.engine.optimizer import MemoptOptimizer
 from memopt_core.engine.roles import model_groups, with_tied_names
 from memopt_core.gradients.selected import SelectedStore
@@ -82,8 +83,10 @@ class Entry:
         return options
 
     def prepare(self, model: nn.Module, options: Mapping[str, Any]) -> None:
-        """Make a quantised model trainable, if this method can. A second call keeps what has been trained."""
-        if self.prepare_quantised is not None:
+        """Make a quantised model trainable, or refuse it. A second call keeps what has been trained."""
+        if self.prepare_quantised is None:
+            refuse_untrainable(model, self.name)
+        else:
             self.prepare_quantised(model, self.schema.validated(self.options_for(model, options)), "seed" in options)
 
     def create(

@@ -35,7 +35,7 @@ def _upcast_bytes(model: nn.Module) -> int:
     return sum(each.nbytes for each in wide) if is_upcast else 0
 
 
-def _refuse_untrainable(model: nn.Module, method: str) -> None:
+def refuse_untrainable(model: nn.Module, method: str) -> None:
     """Refuse quantised matrices that have neither overlays nor adapters, unless the user meant them to stay."""
     if not (packed := quantised_tensors(model)) or {"adapter", "delta"} & set((roles := roles_in(model)).values()):
         return
@@ -52,6 +52,8 @@ def _refuse_untrainable(model: nn.Module, method: str) -> None:
         # A layer that the user has quantised by hand, beside others that train, shows no sign of freezing.
         loaded = (each for each in model.modules() if hasattr(type(each), "base_model_prefix"))
         left_out |= layers.difference(*(part.modules() for part in loaded))
+    if not any(param.requires_grad for param in model.parameters()):  # as after `prepare_model_for_kbit_training`
+        left_out = set()
     if names := [name for name, layer in packed.items() if layer not in left_out]:
         raise OptionError(
             f"{len(names)} of this model's matrices are quantised, such as {names[0]}, and {method} cannot train them "
@@ -80,7 +82,7 @@ class GeneralAdvice(Part):
             )
 
     def attach(self, model: nn.Module) -> None:
-        _refuse_untrainable(model, self.owner.method)
+        refuse_untrainable(model, self.owner.method)
         roles = {member.role for member in self.owner.members() if member.param.requires_grad}
         if "delta" not in roles and (size := _upcast_bytes(model)):
             self.owner.warn(

@@ -101,10 +101,14 @@ def test_tokens_that_are_added_for_a_second_stage_are_learnt(tmp_path):
     assert taught(grown(model), models.VOCABULARY, steps=60) > 0.8
 
 
-@pytest.mark.parametrize(("is_quantised", "is_cut"), [(True, False), (True, True), (False, False)])
-def test_tokens_that_are_added_in_spare_rows_train_and_resume(is_quantised, is_cut, tmp_path):
-    tokenizer().save_pretrained(base := saved_base(tmp_path / "base", **WIDE, vocab_size=80))
-    (words := AutoTokenizer.from_pretrained(base)).add_tokens(["<a>", "<b>"])
+@pytest.mark.parametrize(
+    ("is_quantised", "is_cut", "words_in"),
+    [(True, False, "base"), (True, True, "base"), (False, False, "base"), (True, False, "elsewhere")],
+)
+def test_tokens_that_are_added_in_spare_rows_train_and_resume(is_quantised, is_cut, words_in, tmp_path):
+    base = saved_base(tmp_path / "base", **WIDE, vocab_size=80)
+    tokenizer().save_pretrained(tmp_path / words_in)
+    (words := AutoTokenizer.from_pretrained(tmp_path / words_in)).add_tokens(["<a>", "<b>"])
     words.add_special_tokens({"pad_token": "<pad>"})
     added = [models.VOCABULARY, models.VOCABULARY + 1]
     data = [{"input_ids": [3, *added, 4], "labels": [3, *added, 4]}] * 16

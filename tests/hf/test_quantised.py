@@ -224,6 +224,14 @@ def test_other_optimizers_are_refused(tmp_path, base, optim, refusal):
     assert not any("column_delta" in name for name in model.state_dict())
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_method_without_overlays_refuses_a_quantised_model_at_once(base, caplog, is_frozen):
+    model = peft.prepare_model_for_kbit_training(load(base)) if is_frozen else load(base)
+    with pytest.raises(OptionError, match="Choose stream_"):
+        create_optimizer("nanoadam", model)
+    assert "compresses nothing" not in caplog.text
+
+
 @pytest.mark.one_transformers
 def test_a_peft_model_trains_its_adapters(tmp_path, base):
     create_optimizer(NAME, changed := load(base))

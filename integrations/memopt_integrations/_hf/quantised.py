@@ -23,15 +23,6 @@ def _refuse_unsupported(args: Any) -> None:
         raise OptionError("sync_ref_model=True copies weights, and a quantised model's never change. Turn it off.")
 
 
-def _refuse_bitsandbytes(model: Any, method: str) -> None:
-    """Trainer refuses it too, but knows of no remedy besides adapters."""
-    is_quantised = getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False)
-    if is_quantised and not hasattr(model, "peft_config"):
-        raise OptionError(
-            f"{method} cannot train a quantised model. Choose stream_adafactor or column_adafactor, or add adapters."
-        )
-
-
 def bound_arguments(initialise: Original, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
     """Return a trainer's arguments, without any `PeftModel` whose frozen adapter has become part of the base."""
     bound = inspect.signature(initialise).bind_partial(*args, **kwargs)
@@ -54,8 +45,8 @@ def initialise(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> N
     def admit(model: Any) -> Any:
         if entry and entry.takes("new_tokens"):
             note_added_tokens(model, given.get("processing_class") or given.get("tokenizer"))
-        if entry and not entry.prepare_quantised and own_optimizer is None:
-            _refuse_bitsandbytes(model, entry.name)
+        if entry and not entry.prepare_quantised and own_optimizer is None and model is not None:
+            entry.prepare(model, {})  # Trainer refuses a quantised model too, but knows of no remedy besides adapters
             return model
         is_plain = hasattr(model, "modules") and not hasattr(model, "_orig_mod")  # Trainer wants to compile it itself
         if is_plain and overlays_in(prepare_model(model, settings) if entry else model):

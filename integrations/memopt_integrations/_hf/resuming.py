@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from memopt_core import OptionError
-from memopt_core.binding import Original, Overrides, unwrap
+from memopt_core.binding import Original, Overrides, is_sharded, unwrap
 from memopt_integrations._hf.accelerator import AcceleratorView
 from memopt_integrations.deltas import holds_changes
 from memopt_integrations.hf_names import require
@@ -58,7 +58,7 @@ class CheckpointConverter:
         trainer = self._trainer
         if self._kind is not None or self._has_weights:
             return
-        if any(hasattr(param, "placements") for param in trainer.model.parameters()):
+        if any(map(is_sharded, trainer.model.parameters())):
             raise OptionError(
                 f"{self._folder} was saved without FSDP2, and must be read before the model is sharded. "
                 "Resume with a new Trainer, and evaluate only afterwards."

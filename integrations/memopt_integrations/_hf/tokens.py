@@ -1,8 +1,20 @@
 """Finding added tokens that the model cannot show, since its table had spare rows for them, as Qwen's has."""
 
+from contextlib import suppress
 from typing import Any
 
 from memopt_core.binding import ADDED_TOKENS, LOADED_WITH
+
+
+def _as_saved(tokenizer: Any, model: Any) -> Any:
+    """Return the tokenizer in the model's files, or if they have none, in those that this one was loaded from."""
+    place = {key: value for key, value in getattr(model, LOADED_WITH, {}).items() if value}
+    for name in filter(None, dict.fromkeys((model.name_or_path, tokenizer.name_or_path))):
+        with suppress(Exception):  # each kind of tokenizer fails in its own way where it has no files
+            saved = type(tokenizer).from_pretrained(name, local_files_only=True, **place)
+            if saved.vocab_size == tokenizer.vocab_size:
+                return saved
+    return None
 
 
 def note_added_tokens(model: Any, processor: Any) -> None:
@@ -10,13 +22,8 @@ def note_added_tokens(model: Any, processor: Any) -> None:
     tokenizer = getattr(processor, "tokenizer", processor)
     if not (getattr(tokenizer, "added_tokens_decoder", None) and getattr(model, "name_or_path", None)):
         return
-    place = {key: value for key, value in getattr(model, LOADED_WITH, {}).items() if value}
-    try:
-        first = type(tokenizer).from_pretrained(model.name_or_path, local_files_only=True, **place)
-        rows = len(model.get_input_embeddings().weight)
-    except Exception:  # whatever a tokenizer makes of a base that has none, or a model of having no table
+    if (saved := _as_saved(tokenizer, model)) is None:
         return
-    if first.vocab_size == tokenizer.vocab_size:
-        padding = {tokenizer.pad_token_id} - {tokenizer.eos_token_id}
-        added = tokenizer.added_tokens_decoder.keys() - padding
-        setattr(model, ADDED_TOKENS, tuple(sorted(token for token in added if len(first) <= token < rows)))
+    added = tokenizer.added_tokens_decoder.keys() - ({tokenizer.pad_token_id} - {tokenizer.eos_token_id})
+    rows = getattr(model.config.get_text_config(), "vocab_size", 0)
+    setattr(model, ADDED_TOKENS, tuple(sorted(token for token in added if len(saved) <= token < rows)))
