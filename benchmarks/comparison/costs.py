@@ -1,7 +1,6 @@
 """Each method's state, peak memory and time in the very runs of one task, and its estimated peak in another."""
 
 from functools import partial
-from unittest import mock
 
 import torch
 
@@ -10,7 +9,6 @@ from comparison.tasks import TASKS
 from comparison.training import Setting, splits_of, training_step
 from memopt_core import state_bytes
 from memopt_integrations.base.model import meta_model
-from memopt_integrations.estimate import peers
 from memopt_integrations.estimate.rows import Sizer
 from memopt_integrations.estimate.trace import Workload
 from memory import forget_peak, in_new_process, peak_bytes
@@ -19,15 +17,15 @@ from timing import interleaved
 TASK = "german"
 ROUNDS = 5
 ESTIMATED_TASK = "translation"
-# The methods in the README's picture, each with its row of `memopt estimate` and the rank of its adapters.
+# The methods in the README's picture, each with its row of `memopt estimate` and its options.
 ESTIMATED = {
-    "adamw": ("adamw", None),
-    "stream_adafactor_bf16": ("stream_adafactor", None),
-    "stream_adafactor_nf4": ("stream_adafactor_4bit", None),
-    "column_adafactor": ("column_adafactor", None),
-    "column_adafactor_nf4": ("column_adafactor_4bit", None),
-    "lora_equal": ("lora", 25),
-    "qlora": ("qlora", 20),
+    "adamw": ("adamw", {}),
+    "stream_adafactor_bf16": ("stream_adafactor", {}),
+    "stream_adafactor_nf4": ("stream_adafactor_4bit", {}),
+    "column_adafactor": ("column_adafactor", {}),
+    "column_adafactor_nf4": ("column_adafactor_4bit", {}),
+    "lora_equal": ("lora", {"rank": 25}),
+    "qlora": ("qlora", {"rank": 20}),
 }
 
 
@@ -64,7 +62,6 @@ def measure(method: str, setting: Setting) -> dict[str, float]:
 
 def estimated_peak(method: str) -> int:
     """Return the bytes that a GPU would need for this method's run, with checkpointing."""
-    task, (row, rank) = TASKS[ESTIMATED_TASK], ESTIMATED[method]
+    task, (row, options) = TASKS[ESTIMATED_TASK], ESTIMATED[method]
     model = meta_model(task.name, torch.float32 if method == "adamw" else torch.bfloat16, False)
-    with mock.patch.object(peers, "LORA_RANK", rank):
-        return Sizer(model, 1).row(row, {}, Workload(task.rows, 64, True, torch.bfloat16, "cuda")).peak_bytes
+    return Sizer(model, 1).row(row, options, Workload(task.rows, 64, True, torch.bfloat16, "cuda")).peak_bytes

@@ -91,14 +91,16 @@ def training_step(setting: Setting, model: nn.Module, optimizers: list[Optimizer
 class WideProducts(TorchDispatchMode):
     """Multiplies bf16 matrices in fp32 and rounds the result, as tensor cores do. Many CPUs are very slow in bf16."""
 
-    PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+    PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "linear"})
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            operation.overloadpacket.__name__ not in self.PRODUCTS
-            or args[0].dtype != torch.bfloat16
-            or "out" in (kwargs or {})
-        ):
+        name = operation.overloadpacket.__name__
+        if name == "gemm_4bit":  # bitsandbytes' product would run outside this mode
+            from bitsandbytes.backends.default.ops import _gemm_4bit_default_impl
+
+            with self:
+                return _gemm_4bit_default_impl(*args, **kwargs or {})
+        if name not in self.PRODUCTS or args[0].dtype != torch.bfloat16 or "out" in (kwargs or {}):
             return operation(*args, **kwargs or {})
         return operation(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs or {}).bfloat16()
 

@@ -111,23 +111,23 @@ def _8bit_moment_bytes(count: int) -> int:
     return 4 * count if count < _SMALLEST_8BIT else count + 4 * -(-count // _BLOCK_8BIT)
 
 
-def peer_footprint(name: str, model: nn.Module, shards: int) -> Footprint:
+def peer_footprint(name: str, model: nn.Module, shards: int, rank: int = LORA_RANK) -> Footprint:
     dense = adamw_footprint(model, shards)
     if name == "adamw_8bit":
         state = 2 * sum(_8bit_moment_bytes(param.numel()) for param in model.parameters())
         return dense._replace(state_bytes=state // shards)
     matrices = [layer.weight for layer in _linear_layers(model).values()]
-    adapters = sum(4 * LORA_RANK * sum(matrix.shape) for matrix in matrices)  # peft keeps them in fp32
+    adapters = sum(4 * rank * sum(matrix.shape) for matrix in matrices)  # peft keeps them in fp32
     trained = (adapters + sum(param.nbytes for param in task_head(model))) // shards
     saved = Packing.for_row(name, model).saved_bytes(model) if name == "qlora" else 0
     return Footprint(dense.weight_bytes - saved // shards + trained, trained, 2 * trained)
 
 
-def _add_lora(layer: Any) -> None:
+def _add_lora(layer: Any, rank: int) -> None:
     inputs, outputs = layer.weight.shape if isinstance(layer, Conv1D) else layer.weight.shape[::-1]
     down, up = (
         layer.weight.new_empty(shape, dtype=torch.float32).requires_grad_()
-        for shape in ((LORA_RANK, inputs), (outputs, LORA_RANK))
+        for shape in ((rank, inputs), (outputs, rank))
     )
 
     def add(_: nn.Module, args: tuple[Tensor, ...], result: Tensor) -> Tensor:
@@ -138,10 +138,10 @@ def _add_lora(layer: Any) -> None:
 
 
 @contextmanager
-def with_lora(model: nn.Module) -> Iterator[Callable[[Tensor], Any]]:
+def with_lora(model: nn.Module, rank: int = LORA_RANK) -> Iterator[Callable[[Tensor], Any]]:
     model.requires_grad_(False)
     for param in task_head(model):
         param.requires_grad_()
     for layer in _linear_layers(model).values():
-        _add_lora(layer)
+        _add_lora(layer, rank)
     yield Tensor.backward

@@ -54,7 +54,7 @@ class Sizer:
 
     def _plan(self, name: str, options: Options) -> Plan:
         if name in PEERS:
-            return Plan(peer_footprint(name, self.model, self.shards))
+            return Plan(peer_footprint(name, self.model, self.shards, **options))
         if name == "adamw":
             return Plan(adamw_footprint(self.model, self.shards))
         if (key := self._key(name, options)) not in self._unpacked_plans:
@@ -123,17 +123,16 @@ class Sizer:
         method: Method
         shares: dict[str, float] = {}
         can = REGISTRY[name].capabilities if name in REGISTRY else None
-        given = options
-        if workload.accumulates and method_of(name) in REGISTRY and lookup(method_of(name)).capabilities.streams:
-            options = options | {"accumulation_steps": 2}
+        streams = method_of(name) in REGISTRY and lookup(method_of(name)).capabilities.streams
+        traced = options | {"accumulation_steps": 2} if streams and workload.accumulates else options
         if name in ("lora", "qlora"):
-            kind, method = "lora", with_lora
+            kind, method = f"lora {options}", partial(with_lora, **options)
         elif name in QUANTISED or (can and (can.second_order or (can.compact and self.shards == 1))):
-            kind, method = self._key(name, options), partial(dry_run, method_of(name), **options)
+            kind, method = self._key(name, traced), partial(dry_run, method_of(name), **traced)
         else:
             kind, shares, method = "dense", self._gradient_shares(name, options), lambda _: nullcontext(Tensor.backward)
         if (key := (workload, kind, frozenset(shares.items()))) not in self._passes:
-            model, (is_recurrent, idle_lists) = self._model_for(name, given), self._probe
+            model, (is_recurrent, idle_lists) = self._model_for(name, options), self._probe
             with without_groups() if can and can.second_order else nullcontext(), ExitStack() as cuts:
                 for path in idle_lists:
                     cuts.enter_context(shortened(model, path, 0))
