@@ -43,6 +43,8 @@ _SELECTION = FixedColumns()
 
 @dataclass(frozen=True)
 class StreamAdafactorOptions(AdafactorOptions):
+    gain = 1.5  # without it, the rule moves weights two thirds as far as AdamW with clipping
+
     density: float | None = option(
         None,
         "The share of each matrix's columns that train; by default 1, or 0.05 of a quantised layer's",

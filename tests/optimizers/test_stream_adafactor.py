@@ -17,8 +17,9 @@ from memopt_core import ColumnAdafactor, OptionError, RetryingScaler, StreamAdaf
 from support import assert_identical, compiled_backends, every_backend, randn, through_disk
 
 
-def oracle(weights, gradients, lr, passes, beta2=0.999, weight_decay=0.0, eps=1e-8):
+def oracle(weights, gradients, lr, passes, beta2=0.999, weight_decay=0.0, eps=1e-8, rms=None):
     """The manual's rule for one matrix, all of whose columns train."""
+    scale = np.clip(0.01 * (rms or np.sqrt((weights**2).mean())) / lr, 1, 1.5)
     w, beta, rho, count = weights.copy(), beta2 ** (1 / passes), 0.0, 0
     r, c = np.zeros(len(w)), np.zeros(w.shape[1])
     for g in gradients:
@@ -31,7 +32,7 @@ def oracle(weights, gradients, lr, passes, beta2=0.999, weight_decay=0.0, eps=1e
         u = g / (np.sqrt(np.outer(r / (1 - beta**count), c / c.mean())) + eps)
         u /= np.maximum(1, np.sqrt((u * u).mean(1, keepdims=True)) / 2)
         u /= np.maximum(1, np.sqrt(c / np.sort(c)[(len(c) - 1) // 2]))
-        w = w * (1 - lr * weight_decay / passes) - lr / math.sqrt(passes) * u
+        w = w * (1 - lr * weight_decay / passes) - lr / math.sqrt(passes) * scale * u
     return w
 
 
@@ -63,6 +64,14 @@ def test_it_follows_the_oracle_through_spikes_gaps_and_a_short_last_step(backend
     assert (stats["step"], stats["skipped_gradients"], stats["clipped_share"]) == (3, 3, 1 / 8)
 
 
+@pytest.mark.parametrize(("lr", "scale"), [(2e-5, 1.5), (1.6e-4, 1.25), (1e-3, 1)])
+def test_a_low_rate_gets_the_gain_and_a_high_one_does_not(lr, scale):
+    layer = nn.Linear(16, 8, bias=False).double()
+    layer.weight.data.fill_(0.02)
+    found = stream(layer, create_optimizer("stream_adafactor", layer, lr), [torch.ones(8, 16)])
+    torch.testing.assert_close(0.02 - found, torch.full_like(found, scale * lr), rtol=1e-5, atol=0)
+
+
 def test_the_running_mean_forgets():
     layer = models.seeded(nn.Linear, 8, 6).double()
     grads = [randn(6, 8, seed=seed).double() * (1 if seed < 60 else 50) for seed in range(90)]
@@ -71,11 +80,11 @@ def test_the_running_mean_forgets():
     torch.testing.assert_close(found, torch.tensor(expected))
 
 
-@pytest.mark.parametrize("density", [0.25, 1])
-def test_with_one_steady_pass_it_is_column_adafactor(density):
+@pytest.mark.parametrize("options", [{"density": 0.25}, {"density": 1, "lr_scale": 1}])
+def test_with_one_steady_pass_it_is_column_adafactor(options):
     def run(name):
         model = models.seeded(models.llama, tie_word_embeddings=True)
-        optimizer = create_optimizer(name, model, 1e-3, density=density, weight_decay=0.1, compact_grads=True)
+        optimizer = create_optimizer(name, model, 1e-3, weight_decay=0.1, compact_grads=True, **options)
         return train(model, optimizer, 3)
 
     torch.testing.assert_close(run("stream_adafactor"), run("column_adafactor"), rtol=1e-4, atol=1e-5)
@@ -97,7 +106,8 @@ def test_each_expert_has_its_own_past_and_an_idle_one_is_left_alone(backend, dev
     optimizer = create_optimizer("stream_adafactor", layer, 0.01, weight_decay=1, backend=backend)
     found = stream(layer, optimizer, grads).cpu()
     for index in range(3):
-        expected = oracle(start[index], [grad[index].double().numpy() for grad in grads], 0.01, 1, weight_decay=1)
+        own = [grad[index].double().numpy() for grad in grads]
+        expected = oracle(start[index], own, 0.01, 1, weight_decay=1, rms=np.sqrt((start**2).mean()))
         torch.testing.assert_close(found[index], torch.tensor(expected).float(), rtol=1e-4, atol=1e-6)
 
 

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 from torch import Tensor
 
@@ -33,6 +33,8 @@ def _rounded_share(width: int, density: float) -> int:
 
 @dataclass(frozen=True)
 class AdafactorOptions(ColumnOptions):
+    gain: ClassVar[float] = 1.0  # the scale where every column trains, at a low rate
+
     betas: Betas = option(
         (0.9, 0.999), "Decay rates of the two moments; only dense parameters have the first", at_least=0, below=1
     )

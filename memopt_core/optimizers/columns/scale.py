@@ -16,6 +16,8 @@ from memopt_core.optimizers.columns.selection import count_of
 from memopt_core.state import Buffer, Declaration, Replicated
 from memopt_core.state.member import Member, Members, Part
 
+_GAIN_SHARE = 0.2  # of `max_relative_step`. Without momentum, larger steps on every weight can make a run collapse
+
 
 def _squares_of(member: Member[Any]) -> Tensor:
     """Return the sum of this rank's squared weights. An overlay is taken to have the RMS of its layer."""
@@ -30,11 +32,12 @@ def _full_scale(member: Member[Any]) -> float:
 
 
 def _scale(member: Member[Any], rms: Tensor) -> Tensor:
-    """Return `n / k`, lowered until the columns' rate is `max_relative_step` of their tensor's RMS, but not below 1."""
+    """Return the larger of `n / k` and the method's gain, each capped by the tensor's RMS, but not below 1."""
     options, lr = member.options, peak_rate(member.group)
     if options.lr_scale is not None or not lr:
         return torch.full_like(rms, options.lr_scale or _full_scale(member))
-    return torch.clamp(rms * (options.max_relative_step / lr), 1, _full_scale(member))
+    cap = rms * (options.max_relative_step / lr)
+    return cap.clamp(1, _full_scale(member)).maximum((_GAIN_SHARE * cap).clamp(max=options.gain))
 
 
 def measured_sizes(members: Members) -> list[tuple[Member[Any], float]]:
