@@ -213,7 +213,7 @@ def test_a_resume_is_exact(dtype):
 @pytest.mark.parametrize(("before", "after"), [(1, 8), (8, 1)])
 def test_after_a_resume_with_other_micro_batches_the_steps_have_their_usual_size(before, after):
     def steps(passes, saved=None):
-        layer = nn.Linear(32, 48, bias=False)
+        layer = models.seeded(nn.Linear, 32, 48, bias=False)
         optimizer = StreamAdafactor(layer.parameters(), 1e-3, accumulation_steps=passes)
         saved and optimizer.load_state_dict(saved)
         first, rows = layer.weight.detach().clone(), randn(160, 48, 32, seed=passes) / 8
