@@ -36,7 +36,7 @@ def _scale(member: Member[Any], rms: Tensor) -> Tensor:
     options, lr = member.options, peak_rate(member.group)
     if options.lr_scale is not None or not lr:
         return torch.full_like(rms, options.lr_scale or _full_scale(member))
-    cap = rms * (options.max_relative_step / lr)
+    cap: Tensor = rms * (options.max_relative_step / lr)
     return cap.clamp(1, _full_scale(member)).maximum((_GAIN_SHARE * cap).clamp(max=options.gain))
 
 
