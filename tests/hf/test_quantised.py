@@ -225,10 +225,11 @@ def test_other_optimizers_are_refused(tmp_path, base, optim, refusal):
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
-def test_a_method_without_overlays_refuses_a_quantised_model_at_once(base, caplog, is_frozen):
+@pytest.mark.parametrize("name", ["nanoadam", "apollo"])  # APOLLO would find nothing to compress
+def test_a_method_without_overlays_refuses_a_quantised_model_at_once(base, caplog, name, is_frozen):
     model = peft.prepare_model_for_kbit_training(load(base)) if is_frozen else load(base)
     with pytest.raises(OptionError, match="Choose stream_"):
-        create_optimizer("nanoadam", model)
+        create_optimizer(name, model)
     assert "compresses nothing" not in caplog.text
 
 
