@@ -8,7 +8,7 @@ from torch import nn
 
 from memopt_core.engine.advice import refuse_untrainable
 from memopt_core.engine.optimizer import MemoptOptimizer
-from memopt_core.engine.roles import model_groups, with_tied_names
+from memopt_core.engine.roles import model_groups, token_tables, with_tied_names
 from memopt_core.gradients.selected import SelectedStore
 from memopt_core.optimizers.adahessian import AdaHessian
 from memopt_core.optimizers.apollo import Apollo
@@ -78,8 +78,10 @@ class Entry:
             options["exclude_layers"] = with_tied_names(
                 specs["exclude_layers"].checked(options["exclude_layers"]), model
             )
-        if self.takes("new_tokens") and (added := getattr(model, ADDED_TOKENS, ())):
-            options["new_tokens"] = sorted({*added, *specs["new_tokens"].checked(options.get("new_tokens", ()))})
+        if model is not None and self.takes("new_tokens") and (added := getattr(model, ADDED_TOKENS, ())):
+            rows = min(map(len, token_tables(model)), default=0)  # a tokenizer may have tokens that are never used
+            named = specs["new_tokens"].checked(options.get("new_tokens", ()))
+            options["new_tokens"] = sorted({*named, *(token for token in added if token < rows)})
         return options
 
     def prepare(self, model: nn.Module, options: Mapping[str, Any]) -> None:

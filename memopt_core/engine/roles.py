@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -158,7 +159,9 @@ def token_tables(model: nn.Module) -> set[Tensor]:
     heads = [named[name] for name, role in roles.items() if role == "vocabulary_head" and named[name].dim() == 2]
     embeddings = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
     owner: Any = next((each for each in model.modules() if hasattr(type(each), "get_input_embeddings")), None)
-    first = getattr(owner.get_input_embeddings(), "weight", None) if owner else max(embeddings, key=len, default=None)
+    first = max(embeddings, key=len, default=None)
+    with suppress(NotImplementedError):  # as from CLIP, which has two kinds of input
+        first = getattr(owner.get_input_embeddings(), "weight", None) if owner else first
     return {table for table in (first, *heads) if table is not None and table.is_floating_point()}
 
 

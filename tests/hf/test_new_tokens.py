@@ -5,7 +5,7 @@ import json
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
+from transformers import AutoModelForCausalLM, AutoTokenizer, CLIPConfig, CLIPModel, Trainer
 
 import models
 from memopt_core import OptionError, create_optimizer, load_adapter
@@ -103,10 +103,17 @@ def test_tokens_that_are_added_for_a_second_stage_are_learnt(tmp_path):
 
 @pytest.mark.parametrize(
     ("is_quantised", "is_cut", "words_in"),
-    [(True, False, "base"), (True, True, "base"), (False, False, "base"), (True, False, "elsewhere")],
+    [
+        (True, False, "base/weights"),
+        (True, True, "base/weights"),
+        (False, False, "base/weights"),
+        (True, False, "elsewhere"),
+        (True, False, "base"),
+    ],
 )
 def test_tokens_that_are_added_in_spare_rows_train_and_resume(is_quantised, is_cut, words_in, tmp_path):
-    base = saved_base(tmp_path / "base", **WIDE, vocab_size=80)
+    base = saved_base(tmp_path / "base" / "weights", **WIDE, vocab_size=80)
+    root, place = (base.parent, {"subfolder": "weights"}) if words_in == "base" else (base, {})
     tokenizer().save_pretrained(tmp_path / words_in)
     (words := AutoTokenizer.from_pretrained(tmp_path / words_in)).add_tokens(["<a>", "<b>"])
     words.add_special_tokens({"pad_token": "<pad>"})
@@ -114,7 +121,7 @@ def test_tokens_that_are_added_in_spare_rows_train_and_resume(is_quantised, is_c
     data = [{"input_ids": [3, *added, 4], "labels": [3, *added, 4]}] * 16
 
     def loaded():
-        model = load(base) if is_quantised else AutoModelForCausalLM.from_pretrained(base)
+        model = (load if is_quantised else AutoModelForCausalLM.from_pretrained)(root, **place)
         is_cut and model.resize_token_embeddings(len(words))
         return model
 
@@ -128,3 +135,14 @@ def test_tokens_that_are_added_in_spare_rows_train_and_resume(is_quantised, is_c
         assert (counts > (0 if is_quantised else 8)).nonzero().flatten().tolist() == added
         assert counts[added].tolist() == [64, 64]
     assert_identical(run("second", str(tmp_path / "first" / "checkpoint-2")), after)
+
+
+def test_a_model_of_two_towers_takes_added_tokens_as_far_as_its_table_goes(tmp_path):
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = tower | {"vocab_size": models.VOCABULARY + 1, "max_position_embeddings": 16}
+    CLIPModel(CLIPConfig(text_config=text, vision_config=tower)).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    (words := AutoTokenizer.from_pretrained(tmp_path)).add_tokens(["<a>", "<b>"])
+    trainer = Trainer(CLIPModel.from_pretrained(tmp_path), arguments(tmp_path / "run", NAME), processing_class=words)
+    trainer.create_optimizer()
+    assert list(trainer.optimizer.defaults["new_tokens"]) == [models.VOCABULARY]

@@ -8,10 +8,11 @@ from memopt_core.binding import ADDED_TOKENS, LOADED_WITH
 
 def _as_saved(tokenizer: Any, model: Any) -> Any:
     """Return the tokenizer in the model's files, or if they have none, in those that this one was loaded from."""
-    place = {key: value for key, value in getattr(model, LOADED_WITH, {}).items() if value}
-    for name in filter(None, dict.fromkeys((model.name_or_path, tokenizer.name_or_path))):
+    given = getattr(model, LOADED_WITH, {})
+    cache = given.get("cache_dir") or None
+    for name, subfolder in [(model.name_or_path, given.get("subfolder", "")), (tokenizer.name_or_path, "")]:
         with suppress(Exception):  # each kind of tokenizer fails in its own way where it has no files
-            saved = type(tokenizer).from_pretrained(name, local_files_only=True, **place)
+            saved = type(tokenizer).from_pretrained(name, local_files_only=True, cache_dir=cache, subfolder=subfolder)
             if saved.vocab_size == tokenizer.vocab_size:
                 return saved
     return None
@@ -25,5 +26,4 @@ def note_added_tokens(model: Any, processor: Any) -> None:
     if (saved := _as_saved(tokenizer, model)) is None:
         return
     added = tokenizer.added_tokens_decoder.keys() - ({tokenizer.pad_token_id} - {tokenizer.eos_token_id})
-    rows = getattr(model.config.get_text_config(), "vocab_size", 0)
-    setattr(model, ADDED_TOKENS, tuple(sorted(token for token in added if len(saved) <= token < rows)))
+    setattr(model, ADDED_TOKENS, tuple(sorted(token for token in added if token >= len(saved))))
