@@ -2,16 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 from transformers import get_linear_schedule_with_warmup
 
 from comparison.methods import METHODS, Optimizer, backward, optimizers_for
@@ -88,21 +87,21 @@ def training_step(setting: Setting, model: nn.Module, optimizers: list[Optimizer
     return loss
 
 
-class WideProducts(TorchDispatchMode):
-    """Multiplies bf16 matrices in fp32 and rounds the result, as tensor cores do. Many CPUs are very slow in bf16."""
+def _multiply_wide(kernel: Any, keys: Any, *operands: torch.Tensor, **scalars: Any) -> torch.Tensor:
+    if operands[0].dtype != torch.bfloat16:
+        return kernel.call_boxed(keys, *operands, **scalars)
+    return kernel.call_boxed(keys, *(each.float() for each in operands), **scalars).bfloat16()
 
-    PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "linear"})
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = operation.overloadpacket.__name__
-        if name == "gemm_4bit":  # bitsandbytes' product would run outside this mode
-            from bitsandbytes.backends.default.ops import _gemm_4bit_default_impl
-
-            with self:
-                return _gemm_4bit_default_impl(*args, **kwargs or {})
-        if name not in self.PRODUCTS or args[0].dtype != torch.bfloat16 or "out" in (kwargs or {}):
-            return operation(*args, **kwargs or {})
-        return operation(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs or {}).bfloat16()
+@contextmanager
+def wide_products() -> Iterator[None]:
+    """Multiply bf16 matrices in fp32 and round the result, as tensor cores do. Many CPUs are very slow in bf16."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name in ("mm", "addmm", "bmm", "baddbmm"):
+            kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
+            library.impl(name, functools.partial(_multiply_wide, kernel), "CPU", with_keyset=True)
+        yield
 
 
 def _score(task: Task, setting: Setting, model: nn.Module, batches: list[Batch]) -> float | None:
@@ -139,7 +138,7 @@ def train(
     schedules = [get_linear_schedule_with_warmup(optimizer, steps // 10, steps) for optimizer in optimizers]
     in_bf16 = setting.autocast or setting.dtype == torch.bfloat16
     is_slow = in_bf16 and setting.device == "cpu" and not torch.cpu.get_capabilities().get("avx512_bf16")
-    with WideProducts() if is_slow else nullcontext():
+    with wide_products() if is_slow else nullcontext():
         for step in range(steps if optimizers else 0):
             batches = splits.train[step * passes :][:passes]
             if isinstance(task, Translation) and passes > 1 and not streams:
