@@ -88,6 +88,19 @@ def test_a_peak_is_what_torchs_allocator_sees(make, name, options, checkpointing
 
 
 @pytest.mark.one_transformers
+def test_no_method_stays_below_the_frozen_models_forward_pass():
+    sizer = Sizer(on_meta(models.llama, **WIDE), 1)
+    leanest = {"column_adafactor": {"layers": "linear", "rank": 1, "grad_storage": "release"}, "nanoadam": {}}
+    for workload in (
+        Workload(1, 32, True),
+        Workload(2, 32, autocast=torch.bfloat16),
+        Workload(1, 32, chunked_loss=True),
+    ):
+        peaks = [sizer.row(name, options, workload).peak_bytes for name, options in leanest.items()]
+        assert sizer.forward_bytes(None) < sizer.forward_bytes(workload) <= min(peaks)
+
+
+@pytest.mark.one_transformers
 def test_a_freed_gradient_counts_only_while_it_is_dense():
     sizer = Sizer(on_meta(models.llama, hidden_size=256, vocab_size=1024, num_hidden_layers=1), 1)
     largest = sizer.model.lm_head.weight.nbytes

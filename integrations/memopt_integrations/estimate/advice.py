@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import tee
 from typing import Any, NamedTuple
 
 import torch
@@ -150,6 +151,17 @@ def _best(candidates: Iterable[Candidate], asked: Setting, sizer_in: SizerIn, ro
     return None
 
 
+def _may_fit_unquantised(asked: Setting, sizer_in: SizerIn, memory: int) -> bool:
+    """Whether the leanest forward pass fits. If not, that saves sizing every method and its variants."""
+    dtype, workload = _precisions("lora", asked)[-1]
+    *_, (sizer, workload, _) = _settings(Setting(sizer_in(dtype), workload))
+    return sizer.forward_bytes(workload and replace(workload, accumulates=False)) <= memory
+
+
+def _step_after(length: int) -> int:
+    return (length // _LENGTH_STEP + 1) * _LENGTH_STEP
+
+
 def _longest_sequence(choice: Choice, room: float) -> int | None:
     """Return the most tokens, in steps of 128 and up to the model's limit, with which this choice fits."""
     model: Any = choice.sizer.model
@@ -160,10 +172,13 @@ def _longest_sequence(choice: Choice, room: float) -> int | None:
         return needed_bytes(choice._replace(workload=replace(workload, sequence_length=length)))
 
     fits, too_long = workload.sequence_length, min(positions_of(model) or _LONGEST, _LONGEST)
+    # The peak is convex in the length, so nothing fits past its tangent, and the chord's guess fits.
+    if (first := _step_after(fits)) < too_long and (growth := needed(first) - needed(fits)) > 0:
+        most = fits + (first - fits) * (room - needed(fits)) / growth
+        too_long = too_long if too_long <= most else int(most) // _LENGTH_STEP * _LENGTH_STEP
     if too_long <= fits or needed(too_long) <= room:
         return max(fits, too_long)
-    while (first := (fits // _LENGTH_STEP + 1) * _LENGTH_STEP) < too_long:
-        # The peak is convex in the length, so the chord's guess fits, and the step after it often does not.
+    while (first := _step_after(fits)) < too_long:
         guess = fits + (too_long - fits) * (room - needed(fits)) / (needed(too_long) - needed(fits))
         length = max(first, int(guess) // _LENGTH_STEP * _LENGTH_STEP)
         if length == first and needed(length) <= room:  # or the search would creep
@@ -211,17 +226,19 @@ def recommend(asked: Setting, methods: dict[str, Options], memory: int) -> Advic
 
     # 4 bits come first. 8 are slower, so they are for a checkpoint that has them, or if nothing else was asked for.
     over_base = [(row, given_options(methods, row)) for row in QUANTISED if methods.keys() & {row, method_of(row)}]
-    tiers: list[tuple[list[Candidate], str]] = [
-        ([] if saved else list(_unquantised(sizer, methods, workload is not None)), "Recommended: {}"),
+    may_fit = not saved and _may_fit_unquantised(asked, sizer_in, memory)
+    tiers: list[tuple[Iterable[Candidate], str]] = [
+        (_unquantised(sizer, methods, workload is not None) if may_fit else [], "Recommended: {}"),
         (over_base, "Recommended: {}"),
         ([("lora", {})], "None of memopt's methods shown fits. LoRA does"),
         ([("qlora", {})], "Only QLoRA fits"),
     ]
     # A close fit of a better tier is still worth knowing about, but it is called close.
     for candidates, opening in tiers[:1] if is_diffusion_model(sizer.model) else tiers:
-        candidates = [each for each in candidates if saved is None or saved.is_trained_by(each[0])]
-        for room, warning in ((_USABLE * memory, ""), (memory, ", with under a tenth to spare")):
-            if choice := _best(candidates, asked, sizer_in, room):
+        usable = tee(each for each in candidates if saved is None or saved.is_trained_by(each[0]))
+        rooms = (_USABLE * memory, ""), (memory, ", with under a tenth to spare")
+        for tried, (room, warning) in zip(usable, rooms, strict=True):
+            if choice := _best(tried, asked, sizer_in, room):
                 changes = _changes(choice, asked, given_options(methods, choice.name))
                 return _advice(opening.format(choice.name) + warning, choice, changes, room)
     if saved and not any(saved.is_trained_by(row) for row in ("qlora", *dict(over_base))):

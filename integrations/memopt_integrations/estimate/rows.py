@@ -1,7 +1,8 @@
 """Each method's memory on one model, with its peak if there is a workload."""
 
 import copy
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple, cast
 
@@ -30,6 +31,11 @@ class Row(NamedTuple):
 
 def _bytes(module: nn.Module) -> int:
     return sum(param.nbytes for param in module.parameters())
+
+
+def _forward_only(model: nn.Module) -> AbstractContextManager[Callable[[Tensor], Any]]:
+    model.requires_grad_(False)
+    return nullcontext(id)
 
 
 class Sizer:
@@ -119,6 +125,13 @@ class Sizer:
         outside, layer = _bytes(self.model) - _bytes(layers), max(map(_bytes, layers), default=0)
         return round(outside + 3 * layer + 2 * gradient_share * (outside + layer))
 
+    def _traced(self, model: nn.Module, workload: Workload, method: Method, shares: dict[str, float]) -> int:
+        is_recurrent, idle_lists = self._probe
+        with ExitStack() as cuts:
+            for path in idle_lists:
+                cuts.enter_context(shortened(model, path, 0))
+            return pass_bytes(model, workload, method, shares, is_recurrent)
+
     def _pass_bytes(self, name: str, options: Options, workload: Workload) -> int:
         method: Method
         shares: dict[str, float] = {}
@@ -132,12 +145,14 @@ class Sizer:
         else:
             kind, shares, method = "dense", self._gradient_shares(name, options), lambda _: nullcontext(Tensor.backward)
         if (key := (workload, kind, frozenset(shares.items()))) not in self._passes:
-            model, (is_recurrent, idle_lists) = self._model_for(name, options), self._probe
-            with without_groups() if can and can.second_order else nullcontext(), ExitStack() as cuts:
-                for path in idle_lists:
-                    cuts.enter_context(shortened(model, path, 0))
-                self._passes[key] = pass_bytes(model, workload, method, shares, is_recurrent)
+            with without_groups() if can and can.second_order else nullcontext():
+                self._passes[key] = self._traced(self._model_for(name, options), workload, method, shares)
         return self._passes[key]
+
+    def forward_bytes(self, workload: Workload | None) -> int:
+        """Return the peak of the frozen model's forward pass, which no method on unquantised weights stays below."""
+        weights = adamw_footprint(self.model, self.shards).weight_bytes
+        return weights + (self._traced(self.model, workload, _forward_only, {}) if workload else 0)
 
     def row(self, name: str, options: Options, workload: Workload | None) -> Row:
         held = self.footprint(name, options)
