@@ -1,4 +1,4 @@
-"""Our methods beside their peers: quality on six tasks, state, peak memory and step time.
+"""Our methods beside their peers: quality on seven tasks, state, peak memory and step time.
 
 DATA holds banking77, multi30k and wikitext2. Results go into --output as they come, and running the command again goes
 on from there. A peer that is not installed is left out.

@@ -5,8 +5,11 @@ import random
 import re
 
 import pytest
+import torch
 
+import models
 from comparison import costs, plots, report, search
+from comparison.language import batched
 from comparison.methods import METHODS
 from comparison.quality import Study
 from comparison.records import Records
@@ -77,6 +80,16 @@ def test_the_docs_show_the_recorded_results(tmp_path):
     assert {path.name for path in tmp_path.glob("*.png")} == set(
         re.findall(r"loss-\w+\.png", page + (ROOT / "README.md").read_text())
     )
+
+
+def test_an_answer_counts_as_exact_if_greedy_decoding_gives_it():
+    model, rows = models.seeded(models.gpt2).eval(), []
+    for length in range(2, 8):
+        ids = model.generate(torch.arange(1, length + 1)[None], min_new_tokens=3, max_new_tokens=3, do_sample=False)[0]
+        ids[-1] = (ids[-1] + (length % 3 == 0)) % models.VOCABULARY
+        rows.append({"input_ids": ids, "labels": ids.masked_fill(torch.arange(len(ids)) < length, -100)})
+    (batch,) = batched(rows, len(rows))
+    assert TASKS["intents"].score(model(**batch), batch) == (4, 6)
 
 
 @pytest.mark.parametrize(("flag", "message"), [("--seeds=0", "at least 1"), ("--seeds=1", "train.en is missing")])

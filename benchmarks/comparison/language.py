@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from comparison.splits import Batch, Splits, cut, renumbered, shuffled
@@ -19,6 +20,19 @@ def summed_loss(output: Any, batch: Batch) -> tuple[float, int]:
     """Return the sum of a batch's losses, and how many tokens it is over."""
     tokens = int((batch["labels"][:, 1:] >= 0).sum())
     return float(output.loss) * tokens, tokens
+
+
+def answered(tokenizer: Any, prompt: str, answer: str) -> Batch:
+    """Return one example, whose labels are the answer and its end."""
+    asked, said = tokenizer([prompt, answer + tokenizer.eos_token]).input_ids
+    return {"input_ids": torch.tensor(asked + said), "labels": torch.tensor([-100] * len(asked) + said)}
+
+
+def batched(rows: list[Batch], together: int) -> list[Batch]:
+    """Examples of like length share a batch. The padding comes last, where causal attention needs no mask."""
+    rows, fills = sorted(rows, key=lambda row: len(row["labels"])), {"input_ids": 0, "labels": -100}
+    groups = (rows[start : start + together] for start in range(0, len(rows), together))
+    return [{key: pad_sequence([row[key] for row in group], True, fills[key]) for key in fills} for group in groups]
 
 
 def load(name: str, load_in_4bit: bool, dtype: torch.dtype = torch.float32, **options: Any) -> nn.Module:

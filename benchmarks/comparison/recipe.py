@@ -44,6 +44,7 @@ PLANS = {
     ),
     "english": Plan(3e-4, [*SWEPT_METHODS, *_LINEAR_ONLY, "lora_1", "lora_fixed", "paca"]),
     "banking77": Plan(1e-3, [*_FEW, "stream_adafactor", "lora_equal"], has_new_weights=True),
+    "intents": Plan(3e-4, [*SWEPT_METHODS, *_STREAMS[1:], *_IN_4_BITS[:2]]),
     "scratch": Plan(
         1e-3,
         [

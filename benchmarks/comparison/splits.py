@@ -24,8 +24,9 @@ def renumbered(*parts: list[Batch]) -> Splits:
     batches = [batch for part in parts for batch in part]
     vocabulary = torch.cat([batch["input_ids"].ravel() for batch in batches]).unique()
     for batch in batches:
-        ids = batch["input_ids"]
-        batch |= {key: torch.searchsorted(vocabulary, ids) for key in batch if batch[key] is ids}
+        for key in ("input_ids", "labels"):
+            if (ids := batch[key]).dim() == 2:  # a classifier's labels are no tokens
+                batch[key] = torch.searchsorted(vocabulary, ids).where(ids >= 0, ids)
     return Splits(*parts, vocabulary)
 
 

@@ -1,72 +1,20 @@
 """What the methods train. Each task chooses the rate on one split and reports on another."""
 
-import csv
 import math
-import random
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM
 
+from comparison.banking import Banking77, Intents
 from comparison.language import ENGLISH, FineTuning, summed_loss
-from comparison.splits import Batch, Splits, cut, renumbered, shuffled
+from comparison.splits import Batch, Splits, shuffled
 from comparison.translation import Translation
 
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH, LENGTH = 16, 32
-
-
-@dataclass(frozen=True)
-class Banking77:
-    """Fine-tuning. The score is accuracy."""
-
-    whole_vocabulary: bool = False
-
-    title, files = "MiniLM on Banking77: accuracy", ("banking77/train.csv", "banking77/test.csv")
-    pretrained, higher_is_better, autocast = True, True, False
-    steps, accumulation, choosing_rows, classes = 150, 1, 1000, 77
-
-    def model(self, splits: Splits) -> nn.Module:
-        dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-        model = AutoModelForSequenceClassification.from_pretrained(ENCODER, num_labels=self.classes, **dropout)
-        return cut(model, splits)
-
-    def splits(self, folder: Path, size: float, seed: int) -> Splits:
-        tables = []
-        for name in self.files:
-            with (folder / name).open(encoding="utf-8-sig", newline="") as file:
-                tables.append([(row["text"], row["category"]) for row in csv.DictReader(file)])
-            random.Random(0).shuffle(tables[-1])  # the files are sorted by class
-        train, test = tables
-        labels = {label: index for index, label in enumerate(sorted({label for _, label in train}))}
-        tokenizer = AutoTokenizer.from_pretrained(ENCODER)
-
-        def batches(rows: Sequence[tuple[str, str]], pool: int) -> list[Batch]:
-            """Rows of like length share a batch, within each pool, so that little time goes into padding."""
-            rows = rows[: math.ceil(len(rows) * size)]
-            encoded = [
-                {**tokenizer(text, truncation=True, max_length=LENGTH), "labels": labels[label]} for text, label in rows
-            ]
-            pools = (encoded[start : start + pool] for start in range(0, len(rows), pool))
-            ordered = [row for rows in pools for row in sorted(rows, key=lambda row: len(row["input_ids"]))]
-            starts = range(0, len(ordered), BATCH)
-            return [dict(tokenizer.pad(ordered[start : start + BATCH], return_tensors="pt")) for start in starts]
-
-        choosing, rest = train[: self.choosing_rows], train[self.choosing_rows :]
-        shuffle = random.Random(seed).shuffle
-        shuffle(rest)
-        training = batches(rest[: self.steps * BATCH], pool=25 * BATCH)
-        shuffle(training)
-        parts = training, batches(choosing, len(choosing)), batches(test, len(test))
-        return Splits(*parts) if self.whole_vocabulary else renumbered(*parts)
-
-    def score(self, output: Any, batch: Batch) -> tuple[float, int]:
-        return float((output.logits.argmax(-1) == batch["labels"]).sum()), len(batch["labels"])
 
 
 class WikiText2:
@@ -95,7 +43,7 @@ class WikiText2:
     score = staticmethod(summed_loss)
 
 
-Task = Banking77 | WikiText2 | FineTuning | Translation
+Task = Banking77 | Intents | WikiText2 | FineTuning | Translation
 
 _GERMAN = ("multi30k/train.de", "multi30k/valid.de")
 
@@ -108,6 +56,7 @@ TASKS: dict[str, Task] = {
     "german": FineTuning("distilgpt2 on German, 48 steps: loss", _GERMAN),
     "english": FineTuning("distilgpt2 on English, 48 steps: loss", ENGLISH),
     "banking77": Banking77(),
+    "intents": Intents(),
     "scratch": WikiText2(),
 }
 for _passes in (8, 32):  # the same data, in fewer steps

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
-from comparison.language import ENGLISH, FineTuning, load, summed_loss
+from comparison.language import ENGLISH, FineTuning, answered, batched, load, summed_loss
 from comparison.splits import Batch, Splits
 
 _INSTRUCTION = {"role": "system", "content": "Translate into German."}
@@ -27,13 +26,6 @@ def _pairs(folder: Path, split: str, count: float) -> list[tuple[str, str]]:
 def _prompt(tokenizer: Any, english: str) -> str:
     chat = [_INSTRUCTION, {"role": "user", "content": english}]
     return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-
-
-def _batched(rows: list[Batch], together: int) -> list[Batch]:
-    """Pairs of like length share a batch. The padding comes last, where causal attention needs no mask."""
-    rows, fills = sorted(rows, key=lambda row: len(row["labels"])), {"input_ids": 0, "labels": -100}
-    groups = (rows[start : start + together] for start in range(0, len(rows), together))
-    return [{key: pad_sequence([row[key] for row in group], True, fills[key]) for key in fills} for group in groups]
 
 
 @dataclass(frozen=True)
@@ -62,12 +54,11 @@ class Translation:
         tokenizer, shuffle = AutoTokenizer.from_pretrained(self.name), random.Random(seed).shuffle
 
         def encoded(english: str, german: str) -> Batch:
-            prompt, answer = tokenizer([_prompt(tokenizer, english), german + tokenizer.eos_token]).input_ids
-            return {"input_ids": torch.tensor(prompt + answer), "labels": torch.tensor([-100] * len(prompt) + answer)}
+            return answered(tokenizer, _prompt(tokenizer, english), german)
 
         def batches(split: str, count: int, together: int = self.rows) -> list[Batch]:
             shuffle(rows := [encoded(*pair) for pair in _pairs(folder, split, count * size)])
-            shuffle(made := _batched(rows, together))
+            shuffle(made := batched(rows, together))
             return made
 
         scored = (batches(split, self.scored_pairs) for split in ("valid", "test"))
@@ -75,7 +66,7 @@ class Translation:
 
     def regrouped(self, pairs: list[Batch]) -> list[Batch]:
         """Return a step's single pairs in fewer batches, whose gradients have the same sum."""
-        return _batched([{key: ids[0] for key, ids in pair.items()} for pair in pairs], self.rows)
+        return batched([{key: ids[0] for key, ids in pair.items()} for pair in pairs], self.rows)
 
     score = staticmethod(summed_loss)
 
