@@ -127,17 +127,19 @@ class Rate(NamedTuple):
         return self.uncapped is not None and self.rate < 0.999 * self.uncapped
 
     @property
+    def has_gain(self) -> bool:
+        return self.uncapped is not None and self.rate > 1.001 * self.uncapped
+
+    @property
     def is_too_high(self) -> bool:
         return self.rate > 2 * max(self.cap, MAX_RELATIVE_STEP) * self.rms > 0
 
     @property
     def remedy(self) -> str:
         highest = MAX_RELATIVE_STEP * self.rms
-        if self.uncapped is None:
+        if self.uncapped is None and self.lr <= 2 * highest:
             return "Remove lr_scale, so that the rate is capped."
-        if self.lr > 2 * highest:
-            return f"Use AdamW's rate for full fine-tuning, not LoRA's: at most {highest:.1g}."
-        return "The cap was set for a lower rate. Create the optimizer with the highest rate of your schedule."
+        return f"Use AdamW's rate for full fine-tuning, not LoRA's: at most {highest:.1g}."
 
 
 def _span(values: list[Any]) -> str:
@@ -207,10 +209,13 @@ class RateAdvice(Part):
 
     def summary(self) -> str:
         rates = [each for each in self._rates() if each.uncapped is not None]
-        if not (capped := [each for each in rates if each.is_capped]):
-            return ""
-        return (
-            f"max_relative_step caps the scale in {len(capped)} of {len(rates)} matrices: their columns get a rate of "
-            f"{_span([each.rate for each in capped])}, where scaling lr for their density would give "
-            f"{_span([each.uncapped for each in capped])}."
-        )
+        sentences = []
+        if capped := [each for each in rates if each.is_capped]:
+            sentences.append(
+                f"max_relative_step caps the scale in {len(capped)} of {len(rates)} matrices: their columns get a rate "
+                f"of {_span([each.rate for each in capped])}, where scaling lr for their density would give "
+                f"{_span([each.uncapped for each in capped])}."
+            )
+        if raised := [each.rate for each in rates if each.has_gain]:
+            sentences.append(f"The gain gives {len(raised)} of {len(rates)} matrices a rate of {_span(raised)}.")
+        return " ".join(sentences)

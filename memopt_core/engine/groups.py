@@ -19,17 +19,20 @@ _FOREIGN_OPTIONS = {
     *("amsgrad", "maximize", "momentum", "nesterov", "dampening", "correct_bias", "betas", "eps"),
     *("rank", "scale", "proj_type", "update_proj_gap", "k_init", "density", "sparse", "enable_lowrank"),
 }
-CONSTRUCTED_LR = "constructed_lr"
+CONSTRUCTED_LR = "constructed_lr"  # or the highest since, if the rate has risen past the planned one
 REGROUPED = (
     "A group's parameters were replaced or flattened, as deepspeed.initialize() does. memopt needs each tensor's "
     "shape and does not run under DeepSpeed: use DDP or FSDP2. To add parameters, use add_param_group()."
 )
 
 
-def peak_rate(group: Group) -> float:
+def planned_rate(group: Group) -> float:
     """Return a group's rate before any scheduler. torch's leave theirs in the group."""
-    planned = next((group[key] for key in ("max_lr", "initial_lr", CONSTRUCTED_LR) if key in group), 0)
-    return max(float(planned), float(group["lr"]))
+    return float(next((group[key] for key in ("max_lr", "initial_lr", CONSTRUCTED_LR) if key in group), 0))
+
+
+def peak_rate(group: Group) -> float:
+    return max(planned_rate(group), float(group["lr"]))
 
 
 def _split_names(group: Group) -> tuple[list[Tensor], list[str]]:

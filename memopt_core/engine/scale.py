@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memopt_core.engine.groups import CONSTRUCTED_LR, peak_rate
+from memopt_core.engine.groups import CONSTRUCTED_LR, peak_rate, planned_rate
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.layout import chunks
+from memopt_core.options import Group
 from memopt_core.state.member import Member, Members, Part
 
 _CAPS = "scale_caps"  # a list beside each group's parameters
+_ROUNDING = 1.001  # a schedule's own arithmetic may put its peak a little above the planned rate
 
 
 def sum_of_squares(weights: Tensor) -> Tensor:
@@ -50,12 +52,35 @@ def cap_of(member: Member[Any]) -> float | None:
     return cap
 
 
-class ScaleCaps(Part):
-    """Sets each tensor's cap before its first step, which waits for the device once."""
+class ForPeakRate(Part):
+    """Keeps scales that depend on each group's highest rate, which a schedule may show only by reaching it."""
+
+    def renew(self, group: Group) -> None:
+        """Called when the group's rate has risen past the one that its scales were set for."""
+        raise NotImplementedError
 
     def admit(self, members: Members) -> None:
         for group in self.owner.param_groups:
             group.setdefault(CONSTRUCTED_LR, group["lr"])  # a warm-up may write to `lr` and leave no other trace
+
+    def prepare(self, members: Members) -> None:
+        for group in {id(member.group): member.group for member in members}.values():
+            if group["lr"] > _ROUNDING * max(planned_rate(group), group.get(CONSTRUCTED_LR, 0)):
+                group[CONSTRUCTED_LR] = float(group["lr"])
+                self.renew(group)
+
+    before_update = prepare  # which comes first where weights move in the backward pass
+
+
+class ScaleCaps(ForPeakRate):
+    """Sets each tensor's cap before its first step, which waits for the device."""
+
+    def renew(self, group: Group) -> None:
+        group[_CAPS] = [None] * len(group["params"])
+
+    def admit(self, members: Members) -> None:
+        super().admit(members)
+        for group in self.owner.param_groups:
             group.setdefault(_CAPS, [None] * len(group["params"]))  # a sharded load fills in only the keys that exist
 
     def begin(self, members: Members) -> None:

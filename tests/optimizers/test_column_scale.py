@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from memopt_core import ColumnAdafactor, ColumnAdam, OptionError, create_optimizer
+from memopt_core import ColumnAdafactor, ColumnAdam, OptionError, StreamAdafactor, create_optimizer
 from memopt_core.binding.summary import summarize
 from support import through_disk
 
@@ -97,12 +97,19 @@ def test_the_summary_says_where_the_cap_binds():
     assert "would give 0.002." in line
 
 
+def test_the_summary_says_where_there_is_a_gain():
+    assert "The gain" not in summarize(StreamAdafactor([weights()], 1e-3))
+    line = summarize(StreamAdafactor([weights(), weights(0.001)], 2e-5))
+    assert line.endswith("The gain gives 1 of 2 matrices a rate of 3e-05.")
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "remedy"),
     [
         (ColumnAdafactor, {"lr": 1.5e-3}, None),
         (ColumnAdafactor, {"lr": 3e-3}, "at most 0.001"),
         (ColumnAdafactor, {"lr": 1e-3, "lr_scale": 20}, "Remove lr_scale"),
+        (ColumnAdafactor, {"lr": 3e-3, "lr_scale": 1}, "at most 0.001"),
         (ColumnAdam, {"lr": 4e-5}, None),
         (ColumnAdam, {"lr": 1e-4}, None),
         (ColumnAdam, {"lr": 1e-3, "lr_scale": 20}, "Remove lr_scale"),
@@ -115,13 +122,38 @@ def test_a_rate_that_is_too_high_gets_one_warning_at_set_up(kind, options, remed
     assert len(warnings(caplog)) == bool(remedy)
 
 
-def test_a_rate_that_rises_above_the_one_that_set_the_scale(caplog):
+@pytest.mark.parametrize("name", ["column_adafactor", "column_adam", "nanoadam", "stream_adafactor"])
+@pytest.mark.parametrize("peak", [2e-5, 5e-4])
+@pytest.mark.parametrize("has_scheduler", [False, True])
+def test_a_rate_that_rises_past_the_first_gets_the_scale_of_its_peak(name, peak, has_scheduler):
+    def changes(created_at, resumes_at=None):
+        torch.manual_seed(0)
+        layer, found = nn.Linear(160, 64, bias=False, dtype=torch.float64), []
+        nn.init.normal_(layer.weight, std=0.02)
+        optimizer = create_optimizer(name, layer, created_at)
+        has_scheduler and optimizer.param_groups[0].update(initial_lr=created_at)
+        for step, share in enumerate((0, 0.1, 1, 0.5, 0.2)):
+            if step == resumes_at:
+                saved = through_disk(optimizer.state_dict())
+                optimizer.remove_hooks()
+                (optimizer := create_optimizer(name, layer, created_at)).load_state_dict(saved)
+            optimizer.param_groups[0]["lr"], before = share * peak, layer.weight.detach().clone()
+            layer(torch.ones(160, dtype=torch.float64)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            found.append((before - layer.weight).max().item())
+        return found[2:]
+
+    assert changes(0) == pytest.approx(changes(peak), rel=0.01)
+    assert changes(0) == changes(0, resumes_at=2) == changes(0, resumes_at=3)
+
+
+def test_a_rate_that_rises_too_high_gets_one_warning(caplog):
     optimizer = ColumnAdafactor([param := weights()], 0)
-    for lr, count in ((1e-5, 0), (5e-5, 0), (5e-4, 1), (9e-4, 1)):
+    for lr, count in ((1e-5, 0), (5e-4, 0), (3e-3, 1), (9e-3, 1)):
         optimizer.param_groups[0]["lr"] = lr
         change_in_a_step(optimizer, param)
         assert len(warnings(caplog)) == count
-    assert "highest rate of your schedule" in caplog.text
 
 
 def test_weights_that_are_loaded_later_are_judged_at_the_first_step(caplog):

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from memopt_core.engine.advice import Rate
-from memopt_core.engine.groups import CONSTRUCTED_LR, peak_rate
+from memopt_core.engine.groups import peak_rate
 from memopt_core.engine.roles import is_token_table
-from memopt_core.engine.scale import root_mean_squares, sum_of_squares
+from memopt_core.engine.scale import ForPeakRate, root_mean_squares, sum_of_squares
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.optimizers.columns.layout import base_of, layer_width
 from memopt_core.optimizers.columns.selection import count_of
+from memopt_core.options import Group
 from memopt_core.state import Buffer, Declaration, Replicated
-from memopt_core.state.member import Member, Members, Part
+from memopt_core.state.member import Member, Members
 
 _GAIN_SHARE = 0.2  # of `max_relative_step`. Without momentum, larger steps on every weight can make a run collapse
 
@@ -61,19 +62,22 @@ def capped_rates(members: Members) -> list[Rate]:
     return rates
 
 
-class CappedScale(Part):
+def _set_scales(members: Members) -> None:
+    for member, rms in root_mean_squares(members, _squares_of):
+        member.state["scale"].copy_(_scale(member, rms))
+
+
+class CappedScale(ForPeakRate):
     """Sets each tensor's `scale` before its first step, without waiting for the device."""
 
     @staticmethod
     def declare(member: Member[Any]) -> Declaration:
         return {"scale": Buffer((1,), compute_dtype(member.param.dtype), shard_axis=Replicated())}
 
-    def admit(self, members: Members) -> None:
-        for group in self.owner.param_groups:
-            group.setdefault(CONSTRUCTED_LR, group["lr"])  # a warm-up may write to `lr` and leave no other trace
+    def renew(self, group: Group) -> None:
+        _set_scales([each for each in self.owner.members() if each.group is group and "scale" in each.state])
 
     @staticmethod
     def set_for(members: Members) -> None:
         """Set the scales of those that are about to get their first update."""
-        for member, rms in root_mean_squares([each for each in members if not each.state["selected_at"]], _squares_of):
-            member.state["scale"].copy_(_scale(member, rms))
+        _set_scales([each for each in members if not each.state["selected_at"]])
