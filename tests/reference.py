@@ -34,7 +34,7 @@ Everything else is internal, and may move or go."""
 
 
 def call_of(value):
-    if value in NAMES or value is MemoptOptimizer:
+    if value is MemoptOptimizer:
         return "(params, lr, **options)"
     if inspect.isclass(value) and issubclass(value, Exception):
         return ""
@@ -46,15 +46,16 @@ def described(value):
     """The docstring, with its arguments as a list. A method's options have a table on its own page."""
     text = inspect.cleandoc(value.__doc__).partition("\n\nOptions:")[0]
     text, _, arguments = text.partition("\n\nArgs:\n")
-    if value in NAMES:  # all take the arguments of `MemoptOptimizer`
-        return f"{text} By name: `{NAMES[value]}`."
     items = re.sub(r"^    ([*\w, ]+): ", r"- `\1`: ", re.sub(r"\n {8}", " ", arguments), flags=re.MULTILINE)
     return f"{text}\n\n{items}".strip()
 
 
 def entries(name, value, level="###"):
     if value is REGISTRY:
-        yield f"{level} `REGISTRY`\n\nEach optimizer's class, options and capabilities, by name: {', '.join(REGISTRY)}."
+        classes = ", ".join(f"`{kind.__name__}` (`{name}`)" for kind, name in NAMES.items())
+        yield f"{level} `REGISTRY`\n\nEach optimizer's class, options and capabilities, by name."
+        yield f"The classes take the arguments of `MemoptOptimizer`, and have pages of their own: {classes}."
+    if value is REGISTRY or value in NAMES:
         return
     assert value.__doc__, f"{name} has no docstring"
     yield f"{level} `{name}{call_of(value)}`\n\n{described(value)}"

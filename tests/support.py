@@ -17,7 +17,7 @@ from memopt_core import REGISTRY
 from memopt_core.registry import Entry
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "benchmarks/results/README.md"]
 # The contract and distributed tests also hold the manual's worked example to everything.
 ENTRIES = REGISTRY | {"lion": Entry(Lion, "An example")}
 GPU = torch.cuda.is_available()

@@ -63,7 +63,7 @@ def test_a_second_run_adds_only_what_is_missing(tmp_path):
 def test_the_docs_show_the_recorded_results(tmp_path):
     """Going through the recipe again also shows that every search in it ran to its end."""
     records = Records(RECORDED)
-    page = (ROOT / "docs" / "comparison.md").read_text()
+    page = (ROOT / "docs" / "comparison.md").read_text() + RECORDED.with_name("README.md").read_text()
     shown = [name for name, task in TASKS.items() if task.title in page]
     studies = [Study(task, lambda trial, to_beat: records.scores(trial), seeds=2) for task in shown]
     quality = {}
