@@ -3,6 +3,7 @@
 The model is `whole_training.py`'s. Each figure comes from new processes on loopback.
 """
 
+import gc
 import os
 import sys
 
@@ -34,6 +35,8 @@ def work(method: str) -> None:
     figures = bytes_sent() - before, resident_bytes("VmHWM") - baseline, state_bytes(optimizer)
     if dist.get_rank() == 0:
         print(*(figure / model.num_parameters() for figure in figures))
+    del wrapped, optimizer  # if DDP outlives its group, freeing it can deadlock with gloo's threads
+    gc.collect()
     dist.destroy_process_group()
 
 

@@ -6,6 +6,7 @@ scikit-learn's digits. A run found in `--output` is resumed.
 
 import argparse
 import functools
+import gc
 import os
 import shutil
 import sys
@@ -206,6 +207,8 @@ def main() -> None:
             if rank() == 0:
                 print(report, flush=True)
     if dist.is_initialized():
+        del run  # if DDP outlives its group, freeing it can deadlock with gloo's threads
+        gc.collect()
         dist.destroy_process_group()
 
 
