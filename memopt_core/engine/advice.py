@@ -121,6 +121,12 @@ class Rate(NamedTuple):
     rms: float
     cap: float  # `max_relative_step`
     uncapped: float | None  # the rate without that cap, unless `lr_scale` replaces it
+    gain: float = 1.0  # the method's, at a rate that is low enough
+
+    @property
+    def is_below_its_most(self) -> bool:
+        """Whether a lower `lr` would get a higher scale."""
+        return self.uncapped is not None and self.rate < 0.999 * max(self.uncapped, self.gain * self.lr)
 
     @property
     def is_capped(self) -> bool:
@@ -200,7 +206,7 @@ class RateAdvice(Part):
                 self._highest[place] = float(group["lr"]), member.steps_taken
             highest, step = self._highest[place]
             is_low = member.steps_taken == step + _PLATEAU and 0 < 2 * highest < peak_rate(group)
-            if is_low and any(each.is_capped and each.member.group is group for each in self._rates()):
+            if is_low and any(each.is_below_its_most and each.member.group is group for each in self._rates()):
                 self.owner.warn(
                     f"The columns' scale was capped for a learning rate of {peak_rate(group):.2g}, but the rate has "
                     f"stopped rising at {highest:.2g}, so they learn more slowly than they should. Create the "

@@ -19,20 +19,22 @@ _FOREIGN_OPTIONS = {
     *("amsgrad", "maximize", "momentum", "nesterov", "dampening", "correct_bias", "betas", "eps"),
     *("rank", "scale", "proj_type", "update_proj_gap", "k_init", "density", "sparse", "enable_lowrank"),
 }
-CONSTRUCTED_LR = "constructed_lr"  # or the highest since, if the rate has risen past the planned one
+CONSTRUCTED_LR = "constructed_lr"
+RISEN_LR = "risen_lr"  # the highest so far, if the rate has risen past the planned one
 REGROUPED = (
     "A group's parameters were replaced or flattened, as deepspeed.initialize() does. memopt needs each tensor's "
     "shape and does not run under DeepSpeed: use DDP or FSDP2. To add parameters, use add_param_group()."
 )
 
 
-def planned_rate(group: Group) -> float:
-    """Return a group's rate before any scheduler. torch's leave theirs in the group."""
-    return float(next((group[key] for key in ("max_lr", "initial_lr", CONSTRUCTED_LR) if key in group), 0))
+def recorded_peak(group: Group) -> float:
+    """Return the highest rate that a group is known to get. torch's schedulers leave theirs in the group."""
+    planned = next((group[key] for key in ("max_lr", "initial_lr", CONSTRUCTED_LR) if key in group), 0)
+    return float(max(planned, group.get(RISEN_LR, 0)))
 
 
 def peak_rate(group: Group) -> float:
-    return max(planned_rate(group), float(group["lr"]))
+    return max(recorded_peak(group), float(group["lr"]))
 
 
 def _split_names(group: Group) -> tuple[list[Tensor], list[str]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memopt_core.engine.groups import CONSTRUCTED_LR, peak_rate, planned_rate
+from memopt_core.engine.groups import CONSTRUCTED_LR, RISEN_LR, peak_rate, recorded_peak
 from memopt_core.kernels.interface import compute_dtype
 from memopt_core.kernels.layout import chunks
 from memopt_core.options import Group
@@ -62,11 +62,12 @@ class ForPeakRate(Part):
     def admit(self, members: Members) -> None:
         for group in self.owner.param_groups:
             group.setdefault(CONSTRUCTED_LR, group["lr"])  # a warm-up may write to `lr` and leave no other trace
+            group.setdefault(RISEN_LR, 0.0)  # a sharded load fills in only the keys that exist
 
     def prepare(self, members: Members) -> None:
         for group in {id(member.group): member.group for member in members}.values():
-            if group["lr"] > _ROUNDING * max(planned_rate(group), group.get(CONSTRUCTED_LR, 0)):
-                group[CONSTRUCTED_LR] = float(group["lr"])
+            if group["lr"] > _ROUNDING * recorded_peak(group):
+                group[RISEN_LR] = float(group["lr"])
                 self.renew(group)
 
     before_update = prepare  # which comes first where weights move in the backward pass
@@ -81,7 +82,7 @@ class ScaleCaps(ForPeakRate):
     def admit(self, members: Members) -> None:
         super().admit(members)
         for group in self.owner.param_groups:
-            group.setdefault(_CAPS, [None] * len(group["params"]))  # a sharded load fills in only the keys that exist
+            group.setdefault(_CAPS, [None] * len(group["params"]))
 
     def begin(self, members: Members) -> None:
         new = [

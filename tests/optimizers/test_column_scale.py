@@ -64,8 +64,9 @@ def test_the_cap_is_for_the_rate_before_any_scheduler(warm_up):
         (4e-5, [1e-6] * 12, False),  # the cap does not bind
     ],
 )
-def test_a_cap_that_was_set_for_a_rate_that_never_comes(created_at, rates, warns, caplog):
-    optimizer = ColumnAdafactor([param := weights()], created_at)
+@pytest.mark.parametrize("method", [ColumnAdafactor, StreamAdafactor])  # the latter loses its gain
+def test_a_cap_that_was_set_for_a_rate_that_never_comes(method, created_at, rates, warns, caplog):
+    optimizer = method([param := weights()], created_at)
     for rate in rates:
         optimizer.param_groups[0]["lr"] = rate
         change_in_a_step(optimizer, param)
@@ -146,6 +147,23 @@ def test_a_rate_that_rises_past_the_first_gets_the_scale_of_its_peak(name, peak,
 
     assert changes(0) == pytest.approx(changes(peak), rel=0.01)
     assert changes(0) == changes(0, resumes_at=2) == changes(0, resumes_at=3)
+
+
+@pytest.mark.parametrize("name", ["column_adafactor", "column_adam", "nanoadam", "stream_adafactor"])
+def test_a_layer_that_is_unfrozen_after_an_unplanned_peak_gets_the_scale_of_that_peak(name):
+    def change(planned):
+        torch.manual_seed(0)
+        early, late = layers = nn.ModuleList(nn.Linear(160, 64, bias=False, dtype=torch.float64) for _ in range(2))
+        nn.init.normal_(late.weight, std=0.02)
+        optimizer, before = create_optimizer(name, layers, planned), late.weight.detach().clone()
+        for layer, lr in ((early, 5e-4), (late, 1e-5)):
+            optimizer.param_groups[0].update(initial_lr=planned, lr=lr)
+            layer(torch.ones(160, dtype=torch.float64)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return (before - late.weight).max().item()
+
+    assert change(1e-5) == pytest.approx(change(5e-4), rel=0.01)
 
 
 def test_a_rate_that_rises_too_high_gets_one_warning(caplog):

@@ -211,7 +211,7 @@ def test_a_resume_is_exact(dtype):
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 8), (8, 1)])
-def test_after_a_resume_with_other_micro_batches_the_steps_have_their_usual_size(before, after):
+def test_after_a_resume_with_other_micro_batches_the_steps_have_their_usual_size(before, after, caplog):
     def steps(passes, saved=None):
         layer = models.seeded(nn.Linear, 32, 48, bias=False)
         optimizer = StreamAdafactor(layer.parameters(), 1e-3, accumulation_steps=passes)
@@ -221,6 +221,7 @@ def test_after_a_resume_with_other_micro_batches_the_steps_have_their_usual_size
         return float(moved.norm()), optimizer.state_dict()
 
     assert steps(after, steps(before)[1])[0] == pytest.approx(steps(after)[0], rel=1e-3)
+    assert caplog.text.count("start anew") == caplog.text.count(f"from {before} to {after}") == 1
 
 
 def test_multiplying_a_gradient_by_zero_is_refused_like_clearing_it():

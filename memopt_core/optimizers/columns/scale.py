@@ -58,7 +58,7 @@ def capped_rates(members: Members) -> list[Rate]:
         lr, options = peak_rate(member.group), member.options
         scale = member.state["scale"] if member.steps_taken else _scale(member, torch.tensor(rms, device="cpu"))
         uncapped = lr * _full_scale(member) if options.lr_scale is None else None
-        rates.append(Rate(member, lr, lr * float(scale), rms, options.max_relative_step, uncapped))
+        rates.append(Rate(member, lr, lr * float(scale), rms, options.max_relative_step, uncapped, options.gain))
     return rates
 
 
