@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from comparison.language import LANGUAGE_MODEL, answered, batched, load
+from comparison.language import LANGUAGE_MODEL, answered, load, shuffled_batches
 from comparison.splits import Batch, Splits, cut, renumbered
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -86,16 +86,14 @@ class Intents:
     def splits(self, folder: Path, size: float, seed: int) -> Splits:
         """Every seed has the same examples, in other batches and another order."""
         train, test = (_rows(folder / name) for name in self.files)
-        tokenizer, shuffle = AutoTokenizer.from_pretrained(LANGUAGE_MODEL), random.Random(seed).shuffle
+        tokenizer, rng = AutoTokenizer.from_pretrained(LANGUAGE_MODEL), random.Random(seed)
 
         def batches(rows: Sequence[tuple[str, str]], together: int) -> list[Batch]:
             encoded = [
                 answered(tokenizer, f"{text.strip()}\nIntent:", f" {label.replace('_', ' ').lower()}")
                 for text, label in rows[: math.ceil(len(rows) * size)]
             ]
-            shuffle(encoded)
-            shuffle(made := batched(encoded, together))
-            return made
+            return shuffled_batches(encoded, together, rng)
 
         training = train[self.scored_rows :][: self.steps * self.accumulation * self.rows]
         scored = (batches(rows[: self.scored_rows], BATCH) for rows in (train, test))

@@ -1,6 +1,7 @@
 """Fine-tuning a pretrained language model on plain text."""
 
 import math
+import random
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,12 @@ def batched(rows: list[Batch], together: int) -> list[Batch]:
     rows, fills = sorted(rows, key=lambda row: len(row["labels"])), {"input_ids": 0, "labels": -100}
     groups = (rows[start : start + together] for start in range(0, len(rows), together))
     return [{key: pad_sequence([row[key] for row in group], True, fills[key]) for key in fills} for group in groups]
+
+
+def shuffled_batches(rows: list[Batch], together: int, rng: random.Random) -> list[Batch]:
+    rng.shuffle(rows)  # so that examples of one length meet in other batches
+    rng.shuffle(batches := batched(rows, together))
+    return batches
 
 
 def load(name: str, load_in_4bit: bool, dtype: torch.dtype = torch.float32, **options: Any) -> nn.Module:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer
 
-from comparison.language import ENGLISH, FineTuning, answered, batched, load, summed_loss
+from comparison.language import ENGLISH, FineTuning, answered, batched, load, shuffled_batches, summed_loss
 from comparison.splits import Batch, Splits
 
 _INSTRUCTION = {"role": "system", "content": "Translate into German."}
@@ -51,15 +51,13 @@ class Translation:
 
     def splits(self, folder: Path, size: float, seed: int) -> Splits:
         """Every seed has the same pairs, in other batches and another order."""
-        tokenizer, shuffle = AutoTokenizer.from_pretrained(self.name), random.Random(seed).shuffle
+        tokenizer, rng = AutoTokenizer.from_pretrained(self.name), random.Random(seed)
 
         def encoded(english: str, german: str) -> Batch:
             return answered(tokenizer, _prompt(tokenizer, english), german)
 
         def batches(split: str, count: int, together: int = self.rows) -> list[Batch]:
-            shuffle(rows := [encoded(*pair) for pair in _pairs(folder, split, count * size)])
-            shuffle(made := batched(rows, together))
-            return made
+            return shuffled_batches([encoded(*pair) for pair in _pairs(folder, split, count * size)], together, rng)
 
         scored = (batches(split, self.scored_pairs) for split in ("valid", "test"))
         return Splits(batches("train", self.steps * self.rows, self.rows if self.accumulation == 1 else 1), *scored)

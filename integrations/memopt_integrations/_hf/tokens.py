@@ -10,7 +10,8 @@ def _as_saved(tokenizer: Any, model: Any) -> Any:
     """Return the tokenizer in the model's files, or if they have none, in those that this one was loaded from."""
     given = getattr(model, LOADED_WITH, {})
     cache = given.get("cache_dir") or None
-    for name, subfolder in [(model.name_or_path, given.get("subfolder", "")), (tokenizer.name_or_path, "")]:
+    places = (model.name_or_path, given.get("subfolder", "")), (tokenizer.name_or_path, "")
+    for name, subfolder in dict.fromkeys(places):
         with suppress(Exception):  # each kind of tokenizer fails in its own way where it has no files
             saved = type(tokenizer).from_pretrained(name, local_files_only=True, cache_dir=cache, subfolder=subfolder)
             if saved.vocab_size == tokenizer.vocab_size:

@@ -153,7 +153,7 @@ def _best(candidates: Iterable[Candidate], asked: Setting, sizer_in: SizerIn, ro
 
 def _may_fit_unquantised(asked: Setting, sizer_in: SizerIn, memory: int) -> bool:
     """Whether the leanest forward pass fits. If not, that saves sizing every method and its variants."""
-    dtype, workload = _precisions("lora", asked)[-1]
+    dtype, workload = _precisions("stream_adafactor", asked)[-1]
     *_, (sizer, workload, _) = _settings(Setting(sizer_in(dtype), workload))
     return sizer.forward_bytes(workload and replace(workload, accumulates=False)) <= memory
 
