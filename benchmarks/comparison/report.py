@@ -60,10 +60,12 @@ def _quality_table(task: str, methods: dict[str, tuple[Outcome, Outcome | None]]
     )
     plain = next((f", {renamed.trial.lr:g}" for _, renamed in methods.values() if renamed), "")
     header = [TASKS[task].title, "Tuned", f"Its learning rate{shared}", f"At AdamW's rate{plain}"]
-    rows = (
+    rows = [
         [METHODS[name].label, _score(task, tuned), _rate(tuned), _score(task, renamed)]
         for name, (tuned, renamed) in methods.items()
-    )
+    ]
+    if all(renamed and renamed.trial == tuned.trial and tuned.bracketed for tuned, renamed in methods.values()):
+        return _table([header[0], header[-1]], ([row[0], row[-1]] for row in rows))
     return _table(header, rows)
 
 
