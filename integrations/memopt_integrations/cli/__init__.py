@@ -68,7 +68,7 @@ def _add_estimate_arguments(parser: argparse.ArgumentParser) -> None:
         "--optim",
         action="append",
         metavar="NAME",
-        help="beside AdamW, only this one, or column_adafactor_4bit, lora, qlora or adamw_8bit; may be repeated",
+        help="beside AdamW, only this row, such as stream_adafactor, stream_adafactor_4bit or qlora; may be repeated",
     )
     add("--optim-args", "--optim_args", action="append", default=[], help="such as 'rank=8,k_init=0.02'")
     add("--batch-size", type=_count, help="for each device and pass; this flag or the next six add activations")
