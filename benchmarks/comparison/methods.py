@@ -184,6 +184,8 @@ METHODS = {
     "lora_equal": _peft("LoRA", "Lora", True, 3),
     "lora_fixed": Method("LoRA, its first factor frozen", _lora_with_fixed_inputs, 30, None, "frozen", "peft"),
     "qlora": replace(_peft("QLoRA, rank 20", "Lora", False, 3, rank=20), load_in_4bit=True),
+    # On pythia-14m this trains as many weights as either Adafactor.
+    "qlora_6": replace(_peft("QLoRA, rank 6", "Lora", False, 3, rank=6), load_in_4bit=True),
     "qlora_2": replace(_peft("QLoRA, rank 2", "Lora", False, 10, rank=2), load_in_4bit=True),
     "paca": _peft("PaCA", "Paca", True, 10),
     "shira": _peft("SHiRA", "Shira", True, 10),

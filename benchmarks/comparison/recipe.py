@@ -38,7 +38,10 @@ PLANS = {
     **dict.fromkeys(("translation_8", "translation_32"), Plan(3e-4, ["adamw", *_STREAMS])),
     **dict.fromkeys(("long_8", "long_32"), Plan(1e-3, ["adamw", *_STREAMS])),
     "translation": Plan(3e-4, [*SWEPT_METHODS, *_STREAMS, *_IN_4_BITS], untrained=("lora_equal", "qlora")),
-    "long": Plan(3e-4, [*_COLUMNS, *_STREAMS, "column_adafactor_release", "column_adam", "lora_equal"]),
+    "long": Plan(
+        3e-4,
+        [*_COLUMNS, "column_adafactor_release", "column_adam", "lora_equal", *_STREAMS, _IN_4_BITS[0], "qlora_6"],
+    ),
     "german": Plan(
         1e-3, [*_COLUMNS, "column_adam", "column_adafactor_linear", "nanoadam", *_LOW_RANK, *_ADAPTERS, *_PEERS]
     ),

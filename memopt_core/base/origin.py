@@ -189,11 +189,11 @@ def trace(model: nn.Module, quantised: Mapping[str, Tensor]) -> tuple[dict[str, 
         *parts,
         *(f"{name}." for name, each in model.named_modules() if hasattr(each, "pretrained_cfg")),
     )  # timm's
+    seen = {tensor for name, tensor in tensors.items() if name in found}
     for name, tensor in tensors.items() if parts else ():  # the user's own layers around them
-        if not name.replace("_orig_mod.", "").startswith(pretrained) and isinstance(tensor, nn.Parameter):
-            found[name] = Provenance(
-                None, is_new=has_values(tensor) and not any(tensor is tensors[key] for key in found)
-            )
+        if not name.startswith(pretrained) and isinstance(tensor, nn.Parameter):
+            found[name] = Provenance(None, is_new=has_values(tensor) and tensor not in seen)
+            seen.add(tensor)
     # A new layer's bias may look like the base's, since both may be zero.
     layers = {name.rpartition(".")[0] for name, each in found.items() if each.is_new and tensors[name].dim() > 1}
     biases = {name: Provenance(None, is_new=True) for layer in layers if (name := f"{layer}.bias") in tensors}

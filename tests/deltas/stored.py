@@ -1,7 +1,8 @@
 """Writes tests/checkpoints/fine_tunes: each kind of file in which a release has saved a fine-tune.
 
 `python tests/deltas/stored.py NAME...` writes those kinds with whichever memopt is on the path, and never rewrites one.
-`delta_v1` comes from commit e1392ad, and all others from 687124f. NAME.pt has what that memopt made of the files.
+`delta_v1` comes from commit e1392ad, `adapter_stream_adafactor` from 0.4.0, and all others from 687124f.
+NAME.pt has what that memopt made of the files.
 """
 
 import hashlib
@@ -111,8 +112,8 @@ def write_changes(optim, name, scratch):
     return {"weights": checksum(model.state_dict()), "later": later}
 
 
-def write_adapter(name, scratch):
-    later = trainable(train(load("base"), scratch, "column_adafactor"))
+def write_adapter(optim, name, scratch):
+    later = trainable(train(load("base"), scratch, optim))
     keep_checkpoint(scratch, name)
     memopt_core.load_adapter(model := load("base"), name)
     merged = load_file(deltas.merge("base", name, scratch / "merged") / "model.safetensors")
@@ -130,7 +131,8 @@ WRITERS = {
     "delta_v2": write_delta_v2,
     "changes_column_adafactor": partial(write_changes, "column_adafactor"),
     "changes_nanoadam": partial(write_changes, "nanoadam"),
-    "adapter_4bit": write_adapter,
+    "adapter_4bit": partial(write_adapter, "column_adafactor"),
+    "adapter_stream_adafactor": partial(write_adapter, "stream_adafactor"),
     "lightning_4bit": write_lightning,
 }
 

@@ -50,16 +50,19 @@ def test_a_checkpoint_of_changes_loads_and_resumes(optim, tmp_path):
     assert_moved_alike(resumed, trainable(loaded), then["later"])
 
 
-def test_an_adapter_over_4_bits_loads_merges_and_resumes(tmp_path):
-    checkpoint, then = FOLDER / "adapter_4bit", expected("adapter_4bit")
+@pytest.mark.parametrize(
+    ("name", "optim"), [("adapter_4bit", "column_adafactor"), ("adapter_stream_adafactor", "stream_adafactor")]
+)
+def test_an_adapter_over_4_bits_loads_merges_and_resumes(name, optim, tmp_path):
+    checkpoint, then = FOLDER / name, expected(name)
     load_adapter(loaded := load(BASE), checkpoint)
     assert checksum(trainable(loaded)) == then["weights"]
     torch.testing.assert_close(logits(loaded), then["logits"], atol=1e-4, rtol=0)
     main(["merge", str(BASE), str(checkpoint), "--output", str(tmp_path / "merged")])
     assert checksum(load_file(tmp_path / "merged" / "model.safetensors")) == then["merged"]
-    resumed = train(load(BASE), tmp_path, "column_adafactor", resume=checkpoint)
+    resumed = train(load(BASE), tmp_path, optim, resume=checkpoint)
     assert_moved_alike(resumed, trainable(loaded), then["later"])
-    with_rows = train(load(BASE), tmp_path, "column_adafactor", "new_tokens=3", resume=checkpoint)
+    with_rows = train(load(BASE), tmp_path, optim, "new_tokens=3", resume=checkpoint)
     assert trainable(with_rows).keys() == trainable(resumed).keys()
 
 

@@ -25,8 +25,7 @@ from memopt_core.state.member import Member, Members, Part
 
 
 def check_new_tokens(tokens: Any, tables: set[Tensor]) -> None:
-    if tokens and not (tables and all(tokens[-1] < len(table) for table in tables)):
-        size = min(map(len, tables), default=0)
+    if tokens and tokens[-1] >= (size := min(map(len, tables), default=0)):
         raise OptionError(f"new_tokens names token {tokens[-1]}, but the model's input embeddings have {size}.")
 
 
