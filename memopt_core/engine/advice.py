@@ -223,5 +223,8 @@ class RateAdvice(Part):
                 f"{_span([each.uncapped for each in capped])}."
             )
         if raised := [each.rate for each in rates if each.has_gain]:
-            sentences.append(f"The gain gives {len(raised)} of {len(rates)} matrices a rate of {_span(raised)}.")
+            sentences.append(
+                f"To move about as far as under AdamW, {len(raised)} of {len(rates)} matrices have a gain, which makes "
+                f"their rate {_span(raised)}."
+            )
         return " ".join(sentences)

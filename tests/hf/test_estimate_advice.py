@@ -121,7 +121,7 @@ def test_the_best_quality_that_fits_is_recommended(memopt, tmp_path):  # noqa: F
         ((name, row),) = ((name, row) for name, row in rows.items() if "recommended" in row)
         return name, row["recommended"].get("optim_args")
 
-    assert advised("160GiB", "--dtype=fp32") == ("adamw", None)
+    assert advised("160GiB", "--dtype=fp32") == ("column_adafactor", "density=1")
     assert advised("80GiB") == advised("40GiB") == ("column_adafactor", "density=1")
     assert advised("32GiB") == ("column_adafactor", "density=1,grad_storage=int8")
     assert advised("24GiB") == ("column_adafactor", "density=1,grad_storage=release")
@@ -137,13 +137,27 @@ def test_the_best_quality_that_fits_is_recommended(memopt, tmp_path):  # noqa: F
 
 
 @pytest.mark.one_transformers
-def test_the_longest_sequence_fits_and_the_next_does_not(memopt, tmp_path):  # noqa: F811
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [([], "adamw"), (["--optim=stream_adafactor"], "stream_adafactor"), (["--optim=adahessian"], "adamw")],
+)
+def test_adamw_is_recommended_unless_a_smaller_method_was_named(flags, name, memopt, tmp_path):  # noqa: F811
+    models.llama().save_pretrained(tmp_path)
+    text = memopt("estimate", tmp_path, "--memory=1GiB", *flags)
+    assert f"Recommended: {name}," in text
+    assert ("does not need memopt" in text) == (name == "adamw")
+
+
+@pytest.mark.one_transformers
+@pytest.mark.parametrize(("batch_size", "step"), [(1, 128), (8, 16)])
+def test_the_longest_sequence_fits_and_the_next_does_not(batch_size, step, memopt, tmp_path):  # noqa: F811
     folder = folder_with(tmp_path, LLAMA_3_8B | {"num_hidden_layers": 1, "max_position_embeddings": 2**17})
     command = "estimate", folder, "--optim=adamw", "--json", "--device=cuda", "--memory=24GiB", "--dtype=fp32"
-    longest = memopt(*command, "--sequence-length", 128)["adamw"]["longest_sequence"]
+    longest = memopt(*command, "--sequence-length", 16, "--batch-size", batch_size)["adamw"]["longest_sequence"]
     sizer = Sizer(meta_model(str(folder), torch.float32, False), 1)
     peaks = [
-        sizer.row("adamw", {}, Workload(1, length, device="cuda")).peak_bytes for length in (longest, longest + 128)
+        sizer.row("adamw", {}, Workload(batch_size, length, device="cuda")).peak_bytes
+        for length in (longest, longest + step)
     ]
     assert peaks[0] <= 0.9 * 24 * 2**30 < peaks[1]
 

@@ -99,6 +99,15 @@ def test_a_base_that_was_saved_quantised_merges_into_its_original_alone(base, tm
         deltas.merge(tmp_path / "other", adapter, tmp_path / "wrong")
 
 
+def test_a_merged_model_has_the_licence_of_its_base_but_not_its_card(tmp_path):
+    models.llama(**WIDE).save_pretrained(base := tmp_path / "base")
+    for name in ("README.md", "LICENSE.md"):
+        (base / name).write_text("Of the base")
+    tuned(load(base)).save_pretrained(tmp_path / "adapter")
+    merged = deltas.merge(base, tmp_path / "adapter", tmp_path / "merged")
+    assert [path.name for path in merged.glob("*.md")] == ["LICENSE.md"]
+
+
 def test_an_adapter_goes_on_its_base_in_any_precision_and_under_any_head(base, tmp_path):
     tuned(load(base)).save_pretrained(tmp_path / "adapter")
     for options in ({"dtype": torch.bfloat16}, {"quantiser": "int8"}, {"kind": AutoModelForSequenceClassification}):

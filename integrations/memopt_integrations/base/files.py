@@ -32,6 +32,7 @@ _SIDE_FILES = (
     *(".model", ".tiktoken", ".spm", ".codes", ".bpe", ".vocab", ".tokenizer"),
 )
 _TEMPLATES = "additional_chat_templates"
+_CARD = "README.md"  # the base's would claim its results for the tuned model
 _NOT_COPIED = ("config.json", "adapter_config.json", "trainer_state.json")
 # Where a tokenizer finds these, they win over its other files.
 _OVERRIDING = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json", _TEMPLATES)
@@ -153,7 +154,7 @@ class ModelFiles:
     def copy_side_files(self, run: Path, output: Path) -> None:
         """Copy the tokenizer, the subfolders and the like to `output`: first this model's, and then a run's."""
         stale = _OVERRIDING if (run / "tokenizer_config.json").is_file() else ()
-        for folder, left_out in ((self.folder, (*_NOT_COPIED, *stale)), (run, _NOT_COPIED)):
+        for folder, left_out in ((self.folder, (*_NOT_COPIED, _CARD, *stale)), (run, _NOT_COPIED)):
             for path in (path for part in _parts(folder) for path in part.iterdir() if path.is_file()):
                 first, *inner = (name := path.relative_to(folder)).parts
                 if first not in left_out and (inner or (_is_side_file(path) and not first.endswith(".index.json"))):

@@ -25,11 +25,12 @@ SizerIn = Callable[[torch.dtype], Sizer]
 _LEANER = (("compress_heads", True), ("grad_storage", "int8"), ("grad_storage", "release"))
 _DENSITIES = (0.5, 0.25, 0.1)  # between every weight and the default
 _USABLE = 0.9  # the rest is for the estimate's error, the allocator's gaps and the device's own needs
-_LENGTH_STEP, _LONGEST = 128, 1 << 17  # tokens
+_LONGEST = 1 << 17  # tokens
 _RELEASE_COSTS = (
     "grad_storage=release allows no gradient accumulation and no clipping. "
     "To keep them, estimate again with --optim-args grad_storage=int8."
 )
+_ADAMW_FITS = "AdamW fits, so this run does not need memopt."
 
 
 class Setting(NamedTuple):
@@ -82,14 +83,20 @@ def _by_weights_trained(methods: dict[str, Options]) -> list[Candidate]:
 
 
 def _unquantised(sizer: Sizer, methods: dict[str, Options], is_traced: bool) -> Iterator[Candidate]:
-    """Yield AdamW on fp32 weights, and then the methods that take less memory: first all that train every weight."""
-    if sizer.dtype.itemsize > 2:  # AdamW rounds to nearest, and in half precision loses most updates
-        yield "adamw", {}
+    """Yield the methods that take less memory than AdamW: first all that train every weight.
+
+    AdamW itself comes before them, unless the user has named some.
+    """
+    # AdamW rounds to nearest, and in half precision loses most updates.
+    plain: list[Candidate] = [("adamw", {})] if sizer.dtype.itemsize > 2 else []
+    before, after = (plain, []) if methods.keys() >= REGISTRY.keys() else ([], plain)
+    yield from before
     adamw = sizer.footprint("adamw", {}).total_bytes
     for name, given in _by_weights_trained(methods):
         yield from (
             each for each in _variants(sizer, name, given, is_traced) if sizer.footprint(*each).total_bytes < adamw
         )
+    yield from after
 
 
 def _settings(asked: Setting) -> Iterator[Setting]:
@@ -158,12 +165,20 @@ def _may_fit_unquantised(asked: Setting, sizer_in: SizerIn, memory: int) -> bool
     return sizer.forward_bytes(workload and replace(workload, accumulates=False)) <= memory
 
 
+def _length_step(length: float) -> int:
+    return 16 if length < 1024 else 128
+
+
+def _rounded_down(length: float) -> int:
+    return int(length - length % _length_step(length))
+
+
 def _step_after(length: int) -> int:
-    return (length // _LENGTH_STEP + 1) * _LENGTH_STEP
+    return _rounded_down(length) + _length_step(length)
 
 
 def _longest_sequence(choice: Choice, room: float) -> int | None:
-    """Return the most tokens, in steps of 128 and up to the model's limit, with which this choice fits."""
+    """Return the most tokens, rounded down, with which this choice fits. The model's own limit holds too."""
     model: Any = choice.sizer.model
     if (workload := choice.workload) is None or model.main_input_name != "input_ids":
         return None
@@ -175,14 +190,14 @@ def _longest_sequence(choice: Choice, room: float) -> int | None:
     # The peak is convex in the length, so nothing fits past its tangent, and the chord's guess fits.
     if (first := _step_after(fits)) < too_long and (growth := needed(first) - needed(fits)) > 0:
         most = fits + (first - fits) * (room - needed(fits)) / growth
-        too_long = too_long if too_long <= most else int(most) // _LENGTH_STEP * _LENGTH_STEP
+        too_long = too_long if too_long <= most else _rounded_down(most)
     if too_long <= fits or needed(too_long) <= room:
         return max(fits, too_long)
     while (first := _step_after(fits)) < too_long:
         guess = fits + (too_long - fits) * (room - needed(fits)) / (needed(too_long) - needed(fits))
-        length = max(first, int(guess) // _LENGTH_STEP * _LENGTH_STEP)
+        length = max(first, _rounded_down(guess))
         if length == first and needed(length) <= room:  # or the search would creep
-            fits, length = first, max(first, (first + too_long) // 2 // _LENGTH_STEP * _LENGTH_STEP)
+            fits, length = first, max(first, _rounded_down((first + too_long) / 2))
         fits, too_long = (length, too_long) if needed(length) <= room else (fits, length)
     return fits
 
@@ -205,10 +220,11 @@ def _advice(opening: str, choice: Choice, changes: list[str], room: float) -> Ad
     size = (
         f"at a peak of {format_bytes(needed)}" if choice.workload else f"in {format_bytes(needed)} before activations"
     )
-    unlike = f" Unlike the table, that is with {', and '.join(changes)}." if changes else ""
+    unlike = f" Unlike the table, that is with {'; '.join(changes)}." if changes else ""
     length = [f"With these settings, sequences of up to {longest:,} tokens fit."] if longest else []
-    costs = [_RELEASE_COSTS] * (choice.options.get("grad_storage") == "release")
-    text = "\n".join([f"{opening}, {size}.{unlike}", *length, *costs, "", *code(choice)])
+    notes = [_RELEASE_COSTS] * (choice.options.get("grad_storage") == "release")
+    notes += [_ADAMW_FITS] * (choice.name == "adamw")
+    text = "\n".join([f"{opening}, {size}.{unlike}", *length, *notes, "", *code(choice)])
     return Advice(choice.name, training_arguments(choice), text, choice.sizer.dtype, needed, longest)
 
 
