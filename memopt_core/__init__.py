@@ -24,7 +24,7 @@ from memopt_core.state import state_bytes
 from memopt_core.state.checkpoint import CheckpointError
 from memopt_core.transforms import dct2, dct3_matrix, hadamard_transform
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 
 __all__ = [

@@ -23,9 +23,10 @@ ESTIMATED = {
     "stream_adafactor_bf16": ("stream_adafactor", {}),
     "stream_adafactor_nf4": ("stream_adafactor_4bit", {}),
     "column_adafactor": ("column_adafactor", {}),
-    "column_adafactor_nf4": ("column_adafactor_4bit", {}),
+    "column_adafactor_nf4_11": ("column_adafactor_4bit", {"rank": 11}),
     "lora_equal": ("lora", {"rank": 25}),
     "qlora": ("qlora", {"rank": 20}),
+    "qlora_2": ("qlora", {"rank": 2}),
 }
 
 

@@ -6,7 +6,7 @@ Clipping each matrix against its own past is ours.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -36,7 +36,7 @@ from memopt_core.optimizers.columns.scale import CappedScale, capped_rates
 from memopt_core.optimizers.columns.selection import FixedColumns
 from memopt_core.options import OptionError, option
 from memopt_core.state import Buffer, Declaration, Replicated, Scalar, State
-from memopt_core.state.member import Member, Owner, Role
+from memopt_core.state.member import Member, Role
 
 _SELECTION = FixedColumns()
 
@@ -83,11 +83,11 @@ def _declare_history(member: StreamMember) -> Declaration:
     return {"history": Buffer(shape, dtype, shard_axis=0 if is_stacked(member) else Replicated()), "passes": Scalar()}
 
 
-def _forget_other_micro_batches(member: StreamMember, owner: Owner) -> None:
+def _forget_other_micro_batches(member: StreamMember, warn: Callable[[str], None]) -> None:
     """Start the moments and the history anew if the number of passes has changed, and with it the gradients' size."""
     state, passes = member.state, member.options.accumulation_steps
     if state["passes"] not in (0, passes):
-        owner.warn(f"The passes in a step went from {state['passes']} to {passes}, so the moments start anew.")
+        warn(f"The passes in a step went from {state['passes']} to {passes}, so the moments start anew.")
         for name in ("row_var", "col_var", "history"):
             state[name].zero_()
     state["passes"] = passes
@@ -192,7 +192,7 @@ class StreamAdafactor(MemoptOptimizer[StreamAdafactorOptions]):
             selected, this = self.store.selected(member), self.store.pass_of(member)
             if _SELECTION.advance(member, selected.selection):
                 _dither(member, selected.selection.layout)
-            _forget_other_micro_batches(member, self)
+            _forget_other_micro_batches(member, self.warn)
             if (
                 grad := update_rows(member, selected, member.options.accumulation_steps, this.loss_scale, this.norms)
             ) is None:

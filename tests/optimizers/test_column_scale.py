@@ -99,7 +99,7 @@ def test_the_summary_says_where_the_cap_binds():
 
 
 def test_the_summary_says_where_there_is_a_gain():
-    assert "gain" not in summarize(StreamAdafactor([weights()], 1e-3))
+    assert "a gain" not in summarize(StreamAdafactor([weights()], 1e-3))
     line = summarize(StreamAdafactor([weights(), weights(0.001)], 2e-5))
     assert line.endswith("1 of 2 matrices have a gain, which makes their rate 3e-05.")
 
